@@ -1,0 +1,146 @@
+"""The recipes and the command line, which train.py, train_horovod.py and train_ipu.py share."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Recipe(NamedTuple):
+    widths: tuple[int, ...]  # of the three stages; none means torchvision's ResNet-18
+    epochs: int
+    global_batch_size: int
+    optimizer: str
+    learning_rate: float  # the peak
+    momentum: float
+    smoothing: float  # of the labels
+    flip: bool
+    shift: int  # px each way
+    small_share: float  # of the steps, from the start, that see 24 px pictures
+    tta: bool  # also report the score of six views of each test picture
+
+
+# fmt: off
+RECIPES = {
+    #                  widths      epochs batch optimizer  rate  mom. smooth flip shift small  tta
+    "quick":    Recipe((32,  64, 128),  1, 128, "muon",   0.4,  0.85, 0.2,  True,  0,  0.0, False),
+    "standard": Recipe((32,  96, 160),  6, 192, "muon",   0.4,  0.85, 0.2,  True,  1,  0.5, False),
+    "best":     Recipe((64, 192, 256), 12, 384, "muon",   0.4,  0.85, 0.2,  True,  2,  0.5, True),
+    "original": Recipe((),              5, 256, "sgd",    0.001, 0.9, 0.0,  False, 0,  0.0, False),
+}
+# fmt: on
+
+
+def at_least(low: float, kind: type = int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= kind(text) <= 1e18:
+            raise argparse.ArgumentTypeError(f"must be from {low} to 1e18, not {text}")
+        return kind(text)
+
+    return number
+
+
+def build_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description,
+        usage="%(prog)s [flags]",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    flag = parser.add_argument_group("data").add_argument
+    flag(
+        "--data-dir",
+        type=Path,
+        default="~/.torch/datasets",
+        metavar="DIR",
+        help="holds CIFAR-10, or receives its download (default: %(default)s)",
+    )
+    flag(
+        "--dataloader-workers",
+        type=at_least(0),
+        metavar="N",
+        help="matters only on IPUs (default: 5); elsewhere the data stays on the device",
+    )
+
+    flag = parser.add_argument_group("recipe", "Unset flags take the recipe's value.").add_argument
+    flag("--recipe", choices=RECIPES, default="standard", help="(default: %(default)s)")
+    flag("--epochs", type=at_least(1), metavar="N", help=_by_recipe("epochs"))
+    flag(
+        "--batch-size",
+        type=at_least(1),
+        metavar="N",
+        help=f"per replica; unset, the replicas share {_by_recipe('global_batch_size')}",
+    )
+    flag(
+        "--learning-rate",
+        "--lr",
+        type=at_least(0, float),
+        metavar="RATE",
+        help=f"the peak; other rates keep their ratio to it {_by_recipe('learning_rate')}",
+    )
+    flag("--momentum", type=at_least(0, float), help=f"SGD's {_by_recipe('momentum')}")
+    flag("--optimizer", choices=["muon", "sgd"], help=f"for the filters {_by_recipe('optimizer')}")
+
+    flag = parser.add_argument_group("run").add_argument
+    flag("--output", type=Path, metavar="DIR", help="run folder (default: runs/cifar_resnet/<n>)")
+    flag("--resume", action="store_true", help="go on from --output, or from the newest run")
+    flag("--evaluate", type=Path, metavar="CHECKPOINT", help="score a checkpoint and stop")
+    flag("--max-steps", type=at_least(1), metavar="N", help="save, validate and stop after step N")
+    flag("--seed", type=at_least(0), default=0, metavar="N", help="(default: %(default)s)")
+    flag(
+        "--num-replicas",
+        type=at_least(1),
+        metavar="N",
+        help="copies of the model (default: 1 on a CPU, one per GPU up to 4, 4 on IPUs)",
+    )
+    parser.set_defaults(device_iterations=1)
+    return parser
+
+
+def add_device_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("machine").add_argument
+    flag("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="(default: auto)")
+    flag(
+        "--precision",
+        choices=["auto", "fp32", "bf16", "fp16"],
+        default="auto",
+        help="auto takes half precision where the hardware is faster with it (default: auto)",
+    )
+    flag("--compile", action="store_true", help="use torch.compile")
+
+
+def _by_recipe(field: str) -> str:
+    values = ", ".join(f"{name} {getattr(recipe, field)}" for name, recipe in RECIPES.items())
+    return f"({values})"
+
+
+def parse_with_recipe(
+    parser: argparse.ArgumentParser, argv: Sequence[str] | None
+) -> argparse.Namespace:
+    """Parse the flags, and fill those that were left out from the recipe."""
+    args = parser.parse_args(argv)
+    if args.evaluate and args.resume:
+        parser.error("--evaluate and --resume exclude each other")
+    if args.recipe == "original" and args.optimizer == "muon":
+        parser.error("--recipe original has only --optimizer sgd")
+    for name, value in RECIPES[args.recipe]._asdict().items():
+        if getattr(args, name, None) is None:
+            setattr(args, name, value)
+    return args
+
+
+@contextmanager
+def short_errors(*kinds: type[Exception]) -> Iterator[None]:
+    """End with the message and status 2 on these errors. Any other is a bug: it keeps its trace."""
+    try:
+        yield
+    except kinds as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        raise SystemExit(2) from None
+    except KeyboardInterrupt:
+        print("interrupted; --resume goes on from the last checkpoint", file=sys.stderr)
+        raise SystemExit(130) from None

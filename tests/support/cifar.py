@@ -1,0 +1,31 @@
+"""Tiny data sets in CIFAR-10's binary layout."""
+
+import numpy as np
+
+# Runs a script with BatchNorm's statistics taken out, so that shares of a batch add up exactly.
+# The stem gets fixed directions too, since each LAPACK gives eigenvectors its own signs.
+WITHOUT_BATCH_NORM = """
+import runpy, sys, torch
+torch.nn.BatchNorm2d.forward = lambda self, features: features + self.bias[:, None, None]
+torch.linalg.eigh = lambda matrix: (matrix.diag(), torch.eye(12).double())
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def records(count, seed):
+    """Noise around one colour per class, which a few steps can learn. (count, 3073) uint8."""
+    draws = np.random.default_rng(seed)
+    labels = draws.integers(10, size=count)
+    colours = np.random.default_rng(99).integers(200, size=(10, 3, 1))
+    pixels = colours[labels] + draws.integers(56, size=(count, 3, 1024))
+    return np.column_stack([labels, pixels.reshape(count, -1)]).astype(np.uint8)
+
+
+def write_cifar(folder, train=60, test=23):
+    batches = folder / "cifar-10-batches-bin"
+    batches.mkdir(parents=True)
+    for number, part in enumerate(np.array_split(records(train, 0), 5), 1):
+        part.tofile(batches / f"data_batch_{number}.bin")
+    records(test, 1).tofile(batches / "test_batch.bin")
+    return folder
