@@ -1,0 +1,109 @@
+"""Several ranks against one, and against themselves."""
+
+import json
+import math
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from elastic_data import EpochPlan, validation_keys
+from support import (
+    ROOT,
+    assert_identical,
+    environment,
+    result,
+    run_python,
+    torchrun,
+    weights,
+    words,
+)
+
+SCRIPT = ROOT / "imagenet_elastic" / "train.py"
+WORKER = ROOT / "tests" / "support" / "elastic_worker.py"
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_each_picture_comes_once_an_epoch_whatever_the_ranks_and_the_stops(seed):
+    draw = random.Random(seed)
+    count, size, epoch = draw.randint(1, 90), draw.randint(1, 20), draw.randint(1, 3)
+    per_epoch = math.ceil(count / size)
+    step, end, seen = (epoch - 1) * per_epoch, epoch * per_epoch, []
+    while step < end:
+        stop, world, cap = draw.randint(step + 1, end), draw.randint(1, 7), draw.randint(1, 6)
+        for rank in range(world):
+            for keys in EpochPlan(count, seed, epoch, size, cap, rank, world).keys(
+                range(step, stop)
+            ):
+                assert 1 <= len(keys) <= cap
+                seen += keys
+        step = stop
+    assert sorted(seen) == [(epoch, index) for index in range(count)]
+    shares = [validation_keys(count, cap, rank, world) for rank in range(world)]
+    assert sorted(index for share in shares for keys in share for index in keys) == list(
+        range(count)
+    )
+
+
+def test_the_order_changes_with_epoch_and_seed():
+    orders = [
+        EpochPlan(50, seed, epoch, 5, 5, 0, 1).order for seed, epoch in [(0, 1), (0, 2), (1, 1)]
+    ]
+    assert len(np.unique(orders, axis=0)) == 3
+
+
+@pytest.mark.slow
+def test_two_ranks_then_three_match_one_process(folder):
+    """Batches of 11, 11 and 2 give uneven shares, accumulation, and shares of one and of none."""
+    flags = [WORKER, folder, "--image-size 16 --epochs 2 --device cpu --precision fp32 -b 3"]
+    env = {"NO_NORM": "1"}
+    run_python(*flags, "--output one -b 11", env=env)
+    torchrun(2, *flags, "--output many --global-batch-size 11 --max-steps 2", env=env)
+    Path("validated").unlink()
+    assert "global batch 11" in torchrun(3, *flags, "--output many -b 7", env=env).stdout
+    torch.testing.assert_close(
+        weights("many/checkpoint.pth.tar"), weights("one/checkpoint.pth.tar")
+    )
+    assert len(Path("validated").read_text().split()) == 2 * 13  # though rank 2 had no batch
+    one, many = result(Path("one")), result(Path("many"))
+    assert (many["val_count"], many["top1"]) == (13, one["top1"])
+
+
+@pytest.mark.slow
+def test_resume_is_exact_at_three_ranks_with_workers_and_dropout(folder):
+    flags = [SCRIPT, folder, "-a mobilenet_v3_small --image-size 32 -b 2 -j 1 --epochs 1"]
+    flags.append("--global-batch-size 7 --lr 0.01 --device cpu --output")
+    torchrun(3, *flags, "unbroken")
+    torchrun(3, *flags, "resumed --max-steps 2")
+    torchrun(3, *flags, "resumed")
+    assert_identical(weights("resumed/checkpoint.pth.tar"), weights("unbroken/checkpoint.pth.tar"))
+
+
+@pytest.mark.slow
+def test_ranks_stay_in_step_while_skipping(folder):
+    shutil.copytree(folder, "data")
+    for path in [*Path("data/train/cat").iterdir(), Path("data/val/ant/extra.jpg")]:
+        path.write_bytes(b"<html>")
+    torchrun(2, WORKER, "data --image-size 16 --epochs 1 -b 1 --skip-bad-pictures --output run")
+    assert (result(Path("run"))["skipped_pictures"], result(Path("run"))["val_count"]) == (5, 12)
+
+
+@pytest.mark.slow
+def test_sigterm_to_the_whole_process_group_saves_first(folder):
+    flags = "--image-size 16 -b 1 -j 2 -p 1 --epochs 999 --output run"
+    command = [sys.executable, *words(WORKER, folder, flags)]
+    options = {"env": environment(), "stdout": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen(command, text=True, **options) as job:
+        next(line for line in job.stdout if "data wait" in line and " 3/24" in line)
+        os.killpg(job.pid, signal.SIGTERM)
+        job.communicate(timeout=25)
+    taken = json.loads(Path("steps.jsonl").read_text().splitlines()[-1])["step"] + 1
+    assert job.returncode == 128 + signal.SIGTERM
+    assert torch.load("run/checkpoint.pth.tar", weights_only=True)["step"] == taken

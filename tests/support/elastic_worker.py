@@ -1,0 +1,64 @@
+"""imagenet_elastic/train.py with a tiny model, a record of the pictures it reads, and cues.
+
+With DRILL_WORLD set, the job waits before step 7 at that world size until the file `go` appears,
+so that a fault lands at a known place. At any other size it waits for the missing node.
+"""
+
+import functools
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+sys.path[0] = str(Path(__file__).parents[1])
+
+import torch
+import torchvision
+
+from support import load_script
+from support.tiny_model import tiny_model
+
+train = load_script("imagenet_elastic/train.py")
+image_folder = sys.modules["image_folder"]
+torchvision.models.get_model = functools.partial(tiny_model, norm="NO_NORM" not in os.environ)
+rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+real_step, real_load, real_save = train.Trainer.step, image_folder.load_picture, torch.save
+pictures = []
+
+
+def load_picture(path):
+    pictures.append(path.name)
+    if path.parents[1].name == "val":
+        with Path("validated").open("a") as file:
+            print(path.name, file=file)
+    return real_load(path)
+
+
+def step(trainer, number, *rest):
+    wanted = int(os.environ.get("DRILL_WORLD", 0))
+    if wanted and (number == 7 or world != wanted) and not Path("go").exists():
+        if world == wanted:
+            Path(f"waiting-{os.getpid()}").touch()
+        while not (Path("go").exists() or trainer.cluster.signalled):
+            time.sleep(0.05)
+    pictures.clear()
+    real_step(trainer, number, *rest)
+    record = {"step": number, "rank": rank, "world": world, "pid": os.getpid(), "time": time.time()}
+    with Path("steps.jsonl").open("a") as file:
+        print(json.dumps({**record, "pictures": pictures}), file=file)
+
+
+def save(state, file, **options):
+    if Path(f"die-while-saving-{os.getpid()}").exists() and state["step"] == 9:
+        file.write(b"the first half")
+        file.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+    real_save(state, file, **options)
+
+
+if rank == 1 and Path("go").exists():
+    time.sleep(2)  # a rank that comes back late must not meet its dead peer's address
+train.Trainer.step, image_folder.load_picture, torch.save = step, load_picture, save
+train.main()
