@@ -1,0 +1,207 @@
+"""One tiny network, written in each layout. Only DINOv2-small is a published file."""
+
+import argparse
+import datetime
+import re
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from dino_backbone import Backbone
+from dino_weights import locate, read_backbone
+from image_folder import normalise
+from support import assert_identical, load_script, needs_hub, refusal, words
+from support.dino import reference_features, tiny_vit
+
+script = load_script("dino_linear/train.py")
+OTHER = tiny_vit(seed=1)
+HEAD = {"mlp.0.weight": torch.zeros(4, 4)}
+
+
+def backbone(source, flags="--image-size 32"):
+    args = script.parse_args(words("--data_path . --n_last_blocks 4", flags))
+    return Backbone(read_backbone(locate(str(source)), args.checkpoint_key), args)
+
+
+def under(prefix, weights):
+    return {prefix + name: value for name, value in weights.items()}
+
+
+def dino_full(weights):
+    return {
+        "teacher": under("backbone.", weights) | under("head.", HEAD),
+        "student": under("module.backbone.", OTHER) | under("module.head.", HEAD),
+        "optimizer": {
+            "state": {0: {"exp_avg": torch.ones(1)}},
+            "param_groups": [{"lr": np.float64(1)}],
+        },
+        "args": argparse.Namespace(arch="vit_small"),
+        "epoch": 100,
+    }
+
+
+def graphcore_full(weights):
+    model = under("student.", OTHER) | under("teacher_head.", HEAD) | under("teacher.", weights)
+    return {"model": {name: value.half() for name, value in model.items()}, "center": torch.ones(1)}
+
+
+def dinov2_training(weights):
+    def chunked(name):
+        return re.sub(
+            r"blocks\.(\d)", lambda found: f"blocks.{int(found[1]) // 2}.{found[1]}", name
+        )
+
+    tensors = {f"backbone.{chunked(name)}": value for name, value in weights.items()}
+    return {"teacher": tensors | under("dino_head.", HEAD) | under("ibot_head.", HEAD)}
+
+
+def as_timm(weights):
+    names = {"register_tokens": "reg_token"}
+    weights = {
+        names.get(name, name).replace("w12", "fc1").replace("w3", "fc2"): value
+        for name, value in weights.items()
+        if name != "mask_token"
+    }
+    if "reg_token" in weights:
+        weights["cls_token"] = weights["cls_token"] + weights["pos_embed"][:, :1]
+        weights["pos_embed"] = weights["pos_embed"][:, 1:]
+    return weights
+
+
+def as_transformers(weights):
+    parts = {"blocks": "encoder.layer", "attn.proj": "attention.output.dense"}
+    parts |= {"pos_embed": "position_embeddings", "patch_embed.proj": "patch_embeddings.projection"}
+    parts |= {"w12": "weights_in", "w3": "weights_out", "gamma": "lambda1", ".ls": ".layer_scale"}
+    if "mask_token" not in weights:
+        parts |= {"norm1": "layernorm_before", "norm2": "layernorm_after"}
+        parts |= {"mlp.fc1": "intermediate.dense", "mlp.fc2": "output.dense"}
+    renamed = {"pooler.dense.weight": torch.zeros(1)}
+    for name, value in weights.items():
+        front = (
+            ""
+            if name.startswith("blocks")
+            else "layer"
+            if name.startswith("norm")
+            else "embeddings."
+        )
+        for old, new in parts.items():
+            name = name.replace(old, new)
+        if "qkv" in name:
+            for part, third in zip(("query", "key", "value"), value.chunk(3)):
+                renamed[name.replace("attn.qkv", f"attention.attention.{part}")] = third.clone()
+        else:
+            renamed[front + name] = value
+    return renamed
+
+
+LAYOUTS = {
+    "flat": dict,
+    "dino full": dino_full,
+    "dino full with BatchNorm": lambda w: {"teacher": under("module.backbone.", w)},
+    "graphcore full": graphcore_full,
+    "graphcore linear": lambda w: {
+        "model": under("backbone.", w) | under("linear_classifier.", HEAD)
+    },
+    "dinov2 training": dinov2_training,
+    "timm": as_timm,
+    "timm training": lambda w: {"state_dict": as_timm(OTHER), "state_dict_ema": as_timm(w)},
+    "transformers": as_transformers,
+    "transformers task": lambda w: (
+        under("dinov2.", as_transformers(w)) | under("classifier.", HEAD)
+    ),
+}
+KINDS = {
+    "dino": {},
+    "dinov2": {"version": 2},
+    "registers": {"version": 2, "registers": True},
+    "giant": {"version": 2, "gated": True},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_gives_the_reference_features(layout, kind):
+    weights, images = tiny_vit(**KINDS[kind]), torch.randn(2, 3, 32, 32)
+    torch.save(LAYOUTS[layout](weights), "weights.pth")
+    tokens, patch_mean = reference_features(weights, images)
+    features = backbone("weights.pth", "--image-size 32 --patch-mean")(images)
+    torch.testing.assert_close(features, torch.cat([*tokens, patch_mean], 1), atol=1e-4, rtol=0)
+
+
+def test_a_model_folder_the_student_and_the_native_size():
+    Path("model").mkdir()
+    safetensors.torch.save_file(as_transformers(OTHER), "model/model.safetensors")
+    torch.save(dino_full(tiny_vit()), "full.pth")
+    images = torch.randn(2, 3, 24, 24)
+    expected = torch.cat(reference_features(OTHER, images)[0][-2:], 1)
+    for source in ("model", "full.pth"):
+        network = backbone(source, "--image-size 24 --n_last_blocks 2 --checkpoint_key student")
+        torch.testing.assert_close(network(images), expected, atol=1e-4, rtol=0)
+    assert not any(layer.training for layer in network.train().modules())
+
+
+def test_dino_interleaves_one_class_token_with_the_patch_mean():
+    torch.save(OTHER, "weights.pth")
+    images = torch.randn(2, 3, 32, 32)
+    tokens, patch_mean = reference_features(OTHER, images)
+    features = backbone("weights.pth", "--image-size 32 --n_last_blocks 1 --patch-mean")(images)
+    torch.testing.assert_close(
+        (features[:, ::2], features[:, 1::2]), (tokens[-1], patch_mean), atol=1e-4, rtol=0
+    )
+
+
+def test_a_file_from_numpy_1_opens_and_exports_as_plain_tensors():
+    torch.save(dino_full(OTHER), "new.pth")
+    with zipfile.ZipFile("new.pth") as new, zipfile.ZipFile("old.pth", "w") as old:
+        for name in new.namelist():
+            old.writestr(name, new.read(name).replace(b"numpy._core", b"numpy.core"))
+    load_script("dino_linear/export_backbone.py").main(["old.pth", "plain.pth"])
+    assert_identical(torch.load("plain.pth", weights_only=True), OTHER)
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "cause"),
+    [
+        (
+            {"state_dict": {"module.linear.weight": torch.ones(1)}},
+            "",
+            "seems to hold a linear head",
+        ),
+        ({"bn1.running_mean": torch.ones(1)}, "", "a convolutional network"),
+        ({"made": datetime.date.today()}, "", "datetime.date, which is not safe"),
+        (
+            {k: v for k, v in OTHER.items() if k != "blocks.2.norm1.bias"},
+            "",
+            "lacks blocks.2.norm1.bias",
+        ),
+        ({**OTHER, "dist_token": torch.ones(1)}, "", "unexpected dist_token"),
+        ({"teacher": OTHER}, "--checkpoint_key student", "--checkpoint_key student"),
+        (OTHER, "--arch vit_small", "384 wide"),
+        (OTHER, "--patch_size 16", "--patch_size"),
+        (OTHER, "--image-size 30", "multiple of the patch"),
+        (OTHER, "--n_last_blocks 5", "--n_last_blocks"),
+        (OTHER, "--pretrained_weights weights/typo.pth", "no file at weights/typo.pth"),
+        (OTHER, "--di 2", "train_ipu.py"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_any_other_file_or_a_contradiction_stops_the_run(content, flags, cause, folder, capsys):
+    torch.save(content, "weights.pth")
+    base = "--pretrained_weights weights.pth --cache_dir cache --image-size 32 --data_path"
+    assert cause in refusal(capsys, script.main, words(base, folder, flags))
+
+
+@pytest.mark.parametrize("size", [224, 112])
+def test_the_published_weights_give_the_official_codes_features(size):
+    needs_hub("facebook/dinov2-small")
+    recorded = np.load(Path(__file__).with_name("dinov2_small.npz"))
+    images = normalise(torch.tensor(recorded[f"pixels_{size}"]))
+    tokens = recorded[f"class_tokens_{size}"].reshape(2, -1)
+    for flag, expected in (("", tokens), ("--patch-mean", recorded[f"patch_mean_{size}"])):
+        features = backbone("facebook/dinov2-small", f"--image-size {size} {flag}")(images).numpy()
+        error = features[:, -expected.shape[1] :] - expected
+        assert np.linalg.norm(error) < 1e-4 * np.linalg.norm(expected)
