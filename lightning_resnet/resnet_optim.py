@@ -1,0 +1,84 @@
+"""The five optimizers and the three schedules."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def rate_factor(recipe: Any, step: int) -> float:
+    """What --lr is multiplied by at optimizer step 0, 1, 2..."""
+    epochs = held = step / recipe.steps_per_epoch
+    updates = epochs  # of the rate; with no frequency given, one an epoch, smoothly
+    if recipe.lr_scheduler_freq:
+        updates = math.floor(epochs * recipe.lr_scheduler_freq + 1e-9)
+        held = updates / recipe.lr_scheduler_freq
+    if recipe.lr_schedule == "cosine":
+        decay = (1 + math.cos(math.pi * held / recipe.epoch)) / 2
+    elif recipe.lr_schedule == "step":
+        decay = recipe.lr_decay ** sum(held >= drop for drop in recipe.lr_epoch_decay)
+    else:
+        decay = recipe.lr_decay**updates
+    # The warm-up moves with every step. Held, it would spend its first stretch at a rate of 0.
+    return decay * (min(1, epochs / recipe.warmup_epoch) if recipe.warmup_epoch else 1)
+
+
+def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    """Biases and the norms' scales, which have one dimension, do not decay."""
+    return [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": weight_decay},
+        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+
+
+def optimizer_options(recipe: Any) -> dict[str, float]:
+    """The arguments that PyTorch's optimizers and PopTorch's have in common."""
+    options = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
+    if recipe.optimizer != "adamw":
+        options["momentum"] = recipe.momentum
+    if not recipe.optimizer.startswith("sgd"):
+        options["eps"] = recipe.optimizer_eps
+    if recipe.optimizer.startswith("rmsprop"):
+        options["alpha"] = recipe.rmsprop_decay
+    return options
+
+
+def build_optimizer(model: nn.Module, recipe: Any, fused: bool) -> torch.optim.Optimizer:
+    kinds: dict[str, Any] = {
+        "sgd": torch.optim.SGD,
+        "sgd_combined": torch.optim.SGD,  # it differs only in how an IPU stores its momentum
+        "adamw": torch.optim.AdamW,
+        "rmsprop": torch.optim.RMSprop,
+        "rmsprop_tf": TFRMSprop,
+    }
+    groups = parameter_groups(model, recipe.weight_decay)
+    speed = {} if recipe.optimizer.startswith("rmsprop") else {"fused": fused}
+    return kinds[recipe.optimizer](groups, **optimizer_options(recipe), **speed)
+
+
+class TFRMSprop(torch.optim.Optimizer):
+    """TensorFlow's form: the mean square starts at 1, eps is under the root, and the rate is
+    inside the momentum."""
+
+    def __init__(self, params: Any, **defaults: float) -> None:
+        super().__init__(params, defaults)
+
+    def step(self, closure: Any = None) -> Any:
+        loss = closure() if closure else None  # Lightning runs forward and backward in here
+        for group in self.param_groups:
+            for weight in group["params"]:
+                self._update(weight, self.state[weight], group)
+        return loss
+
+    @torch.no_grad()
+    def _update(self, weight: Any, state: dict[str, Any], group: dict[str, Any]) -> None:
+        if not state:
+            state.update(square=torch.ones_like(weight), momentum=torch.zeros_like(weight))
+        gradient = weight.grad.add(weight, alpha=group["weight_decay"])
+        root = state["square"].lerp_(gradient.square(), 1 - group["alpha"]).add(group["eps"]).sqrt()
+        weight.sub_(
+            state["momentum"].mul_(group["momentum"]).addcdiv_(gradient, root, value=group["lr"])
+        )

@@ -1,0 +1,274 @@
+"""train.py's job on Graphcore IPUs. Not run on IPU hardware: it is tested against a stand-in.
+
+  python train_ipu.py --config cifar10 --replicas 4 --precision 16.16 --loss-scaling 128
+  poprun --num-instances 2 --num-replicas 4 --ipus-per-replica 2 \\
+      python train_ipu.py --config cifar10 --pipeline-splits layer3 --gradient-accumulation 4
+
+It needs Lightning 1.9.5, the last of its line with IPUStrategy. One of Lightning's steps is one
+call of the compiled model, which covers accumulation, replicas and device iterations.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import sys
+import warnings
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+sys.path[:0] = [str(Path(__file__).resolve().parent), str(Path(__file__).resolve().parents[1])]
+
+import pytorch_lightning as pl
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.meters import ScoreMeter  # copy common/ with this folder
+
+from resnet_checkpoint import SafeCheckpointIO
+from resnet_flags import (
+    at_least,
+    build_parser,
+    flag_group,
+    parse_with_preset,
+    settle_batch,
+    short_errors,
+)
+from resnet_ipu_data import IpuDataModule
+from resnet_module import Classifier
+from resnet_optim import optimizer_options, parameter_groups
+from resnet_report import Report
+from resnet_run import Run
+
+try:
+    import popdist
+    import popdist.poptorch
+    import poptorch
+except ImportError:  # --help needs no SDK
+    poptorch = None
+
+NO_SDK = (
+    "train_ipu.py needs poptorch and popdist, which come with Graphcore's Poplar SDK.\n"
+    "Enable the SDK and install requirements-ipu.txt, or use train.py on a CPU or a GPU."
+)
+PRECISIONS = {"auto": "16.32", "fp16": "16.32", "fp32": "32.32"}
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Namespace:
+    parser = build_parser(__doc__)
+    flag = flag_group(parser, "IPU")
+    precisions = ["16.16", "16.32", "32.32", *PRECISIONS]
+    flag("--precision", str, "auto", "input.weights, in bits; auto is 16.32", choices=precisions)
+    flag("--device-iterations", at_least(1), 1, "optimizer steps per call")
+    flag("--pipeline-splits", str, [], "layers that begin a new IPU, such as layer3/0", nargs="+")
+    flag("--loss-scaling", at_least(1, float), 1.0, "keeps small gradients within float16")
+    flag(
+        "--initial-loss-scaling", at_least(1, float), None, "doubles up to that, in equal stretches"
+    )
+    parser.set_defaults(device="ipu", dataloader_worker=8)
+    args = parse_with_preset(parser, argv)
+    if args.cutmix_alpha or args.ema_decay:
+        parser.error("--cutmix-alpha and --ema-decay are not for IPUs: use train.py")
+    if (args.initial_loss_scaling or 1) > args.loss_scaling:
+        parser.error("--initial-loss-scaling must not be above --loss-scaling")
+    args.precision = PRECISIONS.get(args.precision, args.precision)
+    return args
+
+
+class Instances:
+    """The host processes that poprun started. The IPUs average their gradients themselves;
+    Horovod only carries what is on the hosts."""
+
+    def __init__(self) -> None:
+        self.launched = popdist.isPopdistEnvSet()
+        self.index, self.count, self.hvd = 0, 1, None
+        if self.launched:
+            popdist.init()
+            self.index, self.count = popdist.getInstanceIndex(), popdist.getNumInstances()
+        if self.count > 1:
+            import horovod.torch as hvd
+
+            hvd.init()
+            self.hvd = hvd
+
+    def options(self, args: Namespace, training: bool) -> Any:
+        stages = len(args.pipeline_splits) + 1
+        if self.launched:
+            options = popdist.poptorch.Options(ipus_per_replica=stages)  # has its replicas set
+        else:
+            options = poptorch.Options().replicationFactor(args.replicas).autoRoundNumIPUs(True)
+        # Inference does not accumulate, so it is device iterations that must fill its pipeline.
+        options.deviceIterations(
+            args.device_iterations if training else max(args.device_iterations, stages)
+        )
+        options.Training.gradientAccumulation(args.gradient_accumulation if training else 1)
+        options.randomSeed(args.seed)
+        return options.outputMode(poptorch.OutputMode.All)  # the default keeps one micro-batch
+
+    def gather(self, value: Any) -> list[Any]:
+        return self.hvd.allgather_object(value) if self.hvd else [value]
+
+
+def loss_scale(args: Namespace, share_done: float) -> float:
+    """Double from the initial scale to the final one, in equal stretches of the run."""
+    first = args.initial_loss_scaling or args.loss_scaling
+    stretches = math.ceil(math.log2(args.loss_scaling / first)) + 1
+    return min(args.loss_scaling, first * 2 ** int(share_done * stretches))
+
+
+class IpuClassifier(Classifier):
+    args: Namespace
+    instances: Instances
+
+    @property
+    def device(self) -> torch.device:
+        """Tracing marks the module as being on the IPU, but its hooks count on the host."""
+        return torch.device("cpu")
+
+    def prepare(self, args: Namespace, instances: Instances) -> None:
+        self.args, self.instances, self.updates_per_step = args, instances, args.device_iterations
+        if instances.hvd:
+            instances.hvd.broadcast_parameters(self.state_dict(), root_rank=0)
+        if args.precision == "16.16":
+            self.model.half()
+        layers = {name.replace(".", "/"): layer for name, layer in self.model.named_modules()}
+        for stage, name in enumerate(args.pipeline_splits, 1):
+            layer = layers.pop(name.replace(".", "/"), None)
+            if layer is None:
+                raise ValueError(
+                    f"--pipeline-splits: {name} is no layer of {args.model}, or comes twice"
+                )
+            poptorch.BeginBlock(layer, ipu_id=stage)
+
+    def training_step(self, batch: Sequence[Tensor], batch_idx: Any) -> dict[str, Tensor]:
+        images, targets = batch[:2]  # probabilities, (N, classes)
+        logits, smoothing = self(images).float(), self.hparams["label_smoothing"]
+        logs = F.log_softmax(logits, dim=1)  # PopTorch's cross-entropy has no smoothing
+        losses = -(1 - smoothing) * (targets * logs).sum(1) - smoothing * logs.mean(1)
+        return {"loss": poptorch.identity_loss(losses, reduction="mean"), "logits": logits}
+
+    def build_optimizer(self) -> torch.optim.Optimizer:
+        name, scale = self.args.optimizer, loss_scale(self.args, 0)
+        options: dict[str, Any] = {**optimizer_options(self.args), "loss_scaling": scale}
+        if name.startswith("sgd"):
+            kind, options["use_combined_accum"] = poptorch.optim.SGD, name == "sgd_combined"
+            options.update({"velocity_scaling": scale} if name == "sgd_combined" else {})
+        elif name == "adamw":
+            kind = poptorch.optim.AdamW
+        else:
+            kind, options["use_tf_variant"] = poptorch.optim.RMSprop, name == "rmsprop_tf"
+        return kind(parameter_groups(self.model, self.args.weight_decay), **options)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """IPUStrategy sends the optimizer, with its new rate and scale, right after this hook."""
+        optimizer: Any = self.trainer.optimizers[0]
+        total_steps = self.args.epoch * self.hparams["steps_per_epoch"]
+        optimizer.loss_scaling = loss_scale(self.args, self.step / total_steps)
+        if self.args.optimizer == "sgd_combined":
+            for group in optimizer.param_groups:
+                group["velocity_scaling"] = optimizer.loss_scaling
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_end({**outputs, "batch_loss": outputs["loss"]}, batch, batch_idx)
+
+    def on_validation_start(self) -> None:
+        """Each instance's BatchNorm statistics come from its own pictures. Keep instance 0's."""
+        if self.instances.hvd:
+            self.instances.hvd.broadcast_parameters(self.state_dict(), root_rank=0)
+            for executor in self.trainer.strategy.poptorch_models.values():  # type: ignore[attr-defined]
+                if executor.isCompiled() and executor.isAttachedToDevice():
+                    executor.copyWeightsToDevice()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        # PopTorch gives buffers a class of its own, which a safe load would refuse.
+        weights = checkpoint["state_dict"].items()
+        checkpoint["state_dict"] = {key: value.as_subclass(Tensor) for key, value in weights}
+
+    def is_first(self) -> bool:
+        return self.instances.index == 0  # IPUStrategy takes every instance for the first
+
+    def total(self, meter: ScoreMeter) -> ScoreMeter:
+        if self.instances.hvd:
+            meter.sums = self.instances.hvd.allreduce(meter.sums, op=self.instances.hvd.Sum)
+        return meter
+
+
+class SaveEachEpoch(pl.Callback):
+    """Lightning 1.9's ModelCheckpoint would write from every instance, under changing names."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, _: Any) -> None:
+        trainer.optimizers[0].state_dict()  # all instances read the device together
+        if self.run.rank == 0:
+            trainer.save_checkpoint(self.run.checkpoint_path)
+
+
+def fit_to_machine(args: Namespace) -> Instances:
+    if poptorch is None:
+        raise ImportError(NO_SDK)
+    if not pl.__version__.startswith("1.9"):
+        raise ImportError(f"Lightning is {pl.__version__}; install requirements-ipu.txt")
+    instances = Instances()
+    args.replicas = popdist.getNumTotalReplicas() if instances.launched else args.replicas
+    settle_batch(args, args.replicas)
+    needed = 2 * len(args.pipeline_splits) + 1
+    if args.gradient_accumulation < needed and not args.evaluate:
+        raise ValueError(f"these --pipeline-splits need --gradient-accumulation {needed} or more")
+    if not poptorch.ipuHardwareIsAvailable():
+        raise ValueError("no IPU is here, and IPUStrategy cannot use the simulator")
+    return instances
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(argv)
+    with short_errors(ImportError, ValueError):
+        instances = fit_to_machine(args)
+    logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")  # the IPU steps
+
+    with Run(args, instances.index, IpuClassifier) as run, short_errors(
+        OSError, FloatingPointError
+    ):
+        run.announce(instances.count)
+        module: Any = run.module
+        with short_errors(ValueError):
+            module.prepare(args, instances)
+        options = {training: instances.options(args, training) for training in (True, False)}
+        datamodule = IpuDataModule(run, options, instances.index, instances.count)
+        run.callback(datamodule.close)
+        report, strategy = Report(run), pl.strategies.IPUStrategy  # type: ignore[attr-defined]
+        trainer = pl.Trainer(
+            accelerator="ipu",
+            devices=1,  # the options decide
+            strategy=strategy(training_opts=options[True], inference_opts=options[False]),
+            plugins=[SafeCheckpointIO()],
+            callbacks=[report, SaveEachEpoch(run)],
+            logger=run.loggers() if run.rank == 0 else False,
+            max_epochs=args.epoch,
+            limit_val_batches=None if args.validation_mode == "during" else 0,
+            num_sanity_val_steps=0,
+            reload_dataloaders_every_n_epochs=1,
+            log_every_n_steps=1,
+            enable_checkpointing=False,
+            enable_progress_bar=run.rank == 0 and sys.stdout.isatty(),
+            enable_model_summary=False,
+        )
+        if not args.evaluate:
+            trainer.fit(module, datamodule, ckpt_path=run.checkpoint_path if args.resume else None)
+        if run.data.val_count and not (module.val_scores or trainer.interrupted):
+            trainer.limit_val_batches = 1.0
+            trainer.validate(module, datamodule=datamodule, verbose=False)
+        if trainer.interrupted:  # Lightning 1.9 swallows Ctrl-C
+            raise KeyboardInterrupt
+        skipped = set().union(*instances.gather(run.data.skipped))
+        run.finish(module.val_scores, report.speed, len(skipped))
+
+
+if __name__ == "__main__":
+    main()
