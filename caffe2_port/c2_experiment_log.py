@@ -1,0 +1,44 @@
+"""Caffe2's experiment log, with its name and columns, for the scripts that people have for it."""
+
+from __future__ import annotations
+
+import time
+from argparse import Namespace
+from pathlib import Path
+
+from common.meters import Scores
+
+
+class ExperimentLog:
+    def __init__(self, folder: Path, args: Namespace, step: int) -> None:
+        model = "shufflenet" if args.model == "shufflenet" else f"resnext{args.num_layers}"
+        rate = args.base_learning_rate
+        rate_text = f"{rate:.2f}" if round(rate, 2) == rate else f"{rate:g}"  # never a false 0.00
+        name = f"{model}_gpu{args.num_devices}_b{args.batch_size}_L{args.num_labels}_lr{rate_text}"
+        self.path = folder / f"{name}_v2_{time.strftime('%Y%m%d_%H%M%S')}.log"
+        self.flags = f"# {args}"
+        self.global_batch_size = args.batch_size * args.num_shards
+        self.step = step
+        self.opened = self.logged = time.monotonic()
+
+    def add(self, epoch: int, step: int, rate: float, train: Scores, test: Scores | None) -> None:
+        now, inputs = time.monotonic(), (step - self.step) * self.global_batch_size
+        row = {
+            "time_spent": now - self.logged,
+            "cumulative_time_spent": now - self.opened,
+            "input_count": inputs,
+            "cumulative_input_count": step * self.global_batch_size,
+            "cumulative_batch_count": step - 1,
+            "inputs_per_sec": inputs / (now - self.logged),
+            "accuracy": train.top1 / 100,
+            "epoch": epoch - 1,
+            "learning_rate": rate,
+            "loss": train.loss,
+            "top1_test_accuracy": test.top1 / 100 if test else -1,
+            "top5_test_accuracy": test.top5 / 100 if test else -1,
+        }
+        self.step, self.logged = step, now
+        with self.path.open("a", encoding="utf-8") as file:
+            if file.tell() == 0:
+                print(self.flags, ",".join(row), sep="\n", file=file)
+            print(*row.values(), sep=",", file=file)

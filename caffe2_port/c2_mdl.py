@@ -1,0 +1,111 @@
+"""Read a checkpoint that Caffe2 wrote (.mdl), and tell the network from its tensors."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from google.protobuf.message import DecodeError
+from torch import Tensor
+
+from c2_formats import Blob, minidb_spans, read_span
+from c2_networks import BLOCKS, blob_names, build_network
+
+FLOAT16 = 12  # stored as one bit pattern per integer
+DATA_TYPES = {
+    1: ("float_data", np.float32),
+    2: ("int32_data", np.int32),
+    10: ("int64_data", np.int64),
+    FLOAT16: ("int32_data", np.int32),
+    13: ("double_data", np.float64),
+}
+
+
+def read_blobs(path: Path) -> dict[str, np.ndarray]:
+    """Every tensor, by its full name. Large ones are stored in chunks, in any order."""
+    chunks, shapes = defaultdict(list), {}
+    for span in minidb_spans(path):
+        try:
+            blob = Blob.FromString(read_span(path, *span))
+        except (DecodeError, UnicodeDecodeError) as error:
+            raise ValueError(f"{path} is damaged or not a Caffe2 checkpoint") from error
+        tensor, kind = blob.tensor, blob.tensor.data_type or 1
+        if blob.type == "Tensor" and kind in DATA_TYPES:
+            field, dtype = DATA_TYPES[kind]
+            values: np.ndarray = np.array(getattr(tensor, field), dtype)
+            values = values.astype(np.uint16).view(np.float16) if kind == FLOAT16 else values
+            chunks[str(blob.name)].append((tensor.segment.begin, values))
+            shapes[str(blob.name)] = tuple(tensor.dims)
+
+    blobs = {}
+    for name, shape in shapes.items():
+        begins, parts = zip(*sorted(chunks.pop(name), key=lambda chunk: chunk[0]))
+        edges = np.cumsum([0, *map(len, parts)]).tolist()
+        if edges != [*begins, math.prod(shape)] or min(shape, default=0) < 0:
+            raise ValueError(f"{path} is cut short or damaged: part of {name!r} is missing")
+        blobs[name] = np.concatenate(parts).reshape(shape)
+    return blobs
+
+
+def read_mdl(path: Path) -> dict[str, Any]:
+    """The network, weights, momentum and step, as this example's own checkpoints hold them."""
+    blobs = {name.rpartition("/")[2]: torch.from_numpy(v) for name, v in read_blobs(path).items()}
+    if not any(name.endswith("_w") for name in blobs):
+        if any(name.endswith("_riv") for name in blobs):
+            raise ValueError(f"{path} holds no weights: under --use_cpu, Caffe2 never saved them")
+        raise ValueError(f"{path} is not a checkpoint of Caffe2's ImageNet trainer")
+    try:
+        spec = _infer_network(blobs)
+        with torch.device("meta"):
+            network = build_network(**spec)
+        names, expected = blob_names(network), network.state_dict()
+        weights = {key: _full_precision(blobs, name) for key, name in names.items()}
+        momentum, step = {}, int(blobs.get("optimizer_iteration", 0))
+        if any(name.endswith("_momentum") for name in blobs):  # an exported model has none
+            step = int(blobs["optimizer_iteration"])
+            for key, _ in network.named_parameters():
+                master = blobs.get(f"{names[key]}_fp32_momentum")
+                momentum[key] = blobs[f"{names[key]}_momentum"] if master is None else master
+        for key, tensor in (*weights.items(), *momentum.items()):
+            if tensor.shape != expected[key].shape:
+                raise KeyError(f"{names[key]} of shape {list(expected[key].shape)}")
+    except LookupError as error:
+        raise ValueError(
+            f"{path} is cut short, or from another trainer: it lacks {error}"
+        ) from error
+    counters = {key: torch.tensor(0) for key in expected.keys() - weights.keys()}  # BatchNorm's
+    return {"network": spec, "state_dict": weights | counters, "momentum": momentum, "step": step}
+
+
+def _full_precision(blobs: dict[str, Tensor], name: str) -> Tensor:
+    """A half-precision blob's float32 master, unless --float16_compute left that stale."""
+    blob, master = blobs[name], blobs.get(f"{name}_fp32")
+    return master if master is not None and torch.equal(master.half(), blob) else blob.float()
+
+
+def _infer_network(blobs: dict[str, Tensor]) -> dict[str, Any]:
+    heads = [name for name in blobs if re.fullmatch(r"last_out_L\d+_w", name)]
+    labels, features = blobs[heads[0] if heads else "last_out_L<labels>_w"].shape
+    if "stage1_conv_w" in blobs:
+        channels = blobs["stage1_conv_w"].shape[1]
+        return {"model": "shufflenet", "num_channels": channels, "num_labels": labels}
+    count = sum(bool(re.fullmatch(r"comp_\d+_conv_1_w", name)) for name in blobs)
+    depths = [
+        d for d, blocks in BLOCKS.items() if sum(blocks) == count and (d < 50) == (features == 512)
+    ]
+    if not depths:
+        raise KeyError("the blocks of a known depth")
+    inner, width = blobs["comp_0_conv_2_w"].shape[:2]
+    return {
+        "model": "resnext",
+        "num_layers": depths[0],
+        "resnext_num_groups": inner // width,
+        "resnext_width_per_group": width,
+        "num_channels": blobs["conv1_w"].shape[1],
+        "num_labels": labels,
+    }

@@ -1,0 +1,180 @@
+"""Caffe2's ResNe(X)t and ShuffleNet. They differ from torchvision's where the comments say.
+
+Each layer with weights carries its Caffe2 name, which is all that loading a .mdl needs.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+BLOCKS = {
+    18: (2, 2, 2, 2),
+    34: (3, 4, 6, 3),
+    50: (3, 4, 6, 3),
+    101: (3, 4, 23, 3),
+    152: (3, 8, 36, 3),
+    200: (3, 24, 36, 3),
+}
+TINY_SIZE = 38  # px; up to here the last stage may be one pixel, too few for BatchNorm by itself
+
+
+class Conv(nn.Conv2d):
+    def __init__(
+        self,
+        blob: str,
+        before: int,
+        after: int,
+        size: int,
+        stride: int = 1,
+        groups: int = 1,
+        bias: bool = False,
+        pad: bool = True,
+    ) -> None:
+        super().__init__(before, after, size, stride, size // 2 * pad, groups=groups, bias=bias)
+        self.blob = blob
+        nn.init.kaiming_normal_(self.weight, mode="fan_out")  # Caffe2's MSRAFill
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+
+class Norm(nn.BatchNorm2d):
+    def __init__(self, blob: str, channels: int) -> None:
+        super().__init__(channels)
+        self.blob = blob
+
+
+class Head(nn.Linear):
+    def __init__(self, channels: int, labels: int) -> None:
+        super().__init__(channels, labels)
+        self.blob = f"last_out_L{labels}"
+        xavier_fill(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features.mean((2, 3)))
+
+
+def xavier_fill(weight: Tensor) -> None:
+    """Uniform within sqrt(3 / fan-in). PyTorch's xavier_uniform_ counts the fan-out too."""
+    nn.init.kaiming_uniform_(weight, nonlinearity="linear")
+
+
+class Bottleneck(nn.Module):
+    """Caffe2 uses this block at every depth, so its 18 and 34 are not the usual ResNets."""
+
+    def __init__(
+        self, index: int, before: int, inner: int, after: int, stride: int, groups: int
+    ) -> None:
+        super().__init__()
+        conv, norm = f"comp_{index}_conv", f"comp_{index}_spatbn"
+        self.branch = nn.Sequential(
+            Conv(f"{conv}_1", before, inner, 1),
+            Norm(f"{norm}_1", inner),
+            nn.ReLU(inplace=True),
+            Conv(f"{conv}_2", inner, inner, 3, stride, groups),
+            Norm(f"{norm}_2", inner),
+            nn.ReLU(inplace=True),
+            Conv(f"{conv}_3", inner, after, 1),
+            Norm(f"{norm}_3", after),
+        )
+        self.shortcut = nn.Sequential()
+        if before != after:
+            name = f"shortcut_projection_{index}"
+            self.shortcut.extend(
+                [Conv(name, before, after, 1, stride), Norm(f"{name}_spatbn", after)]
+            )
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.relu(self.branch(features).add_(self.shortcut(features)), inplace=True)
+
+
+def resnext(depth: int, groups: int, width: int, channels: int, labels: int) -> nn.Sequential:
+    stem = nn.Sequential(
+        Conv("conv1", channels, 64, 7, stride=2),
+        Norm("conv1_spatbn_relu", 64),
+        nn.ReLU(inplace=True),
+        nn.MaxPool2d(3, stride=2, padding=1),
+    )
+    blocks, before = nn.Sequential(), 64
+    for stage, count in enumerate(BLOCKS[depth]):
+        inner, after = groups * width * 2**stage, (64 if depth < 50 else 256) * 2**stage
+        for position in range(count):
+            stride = 2 if stage > 0 and position == 0 else 1
+            blocks.append(Bottleneck(len(blocks), before, inner, after, stride, groups))
+            before = after
+    return nn.Sequential(stem, blocks, Head(before, labels))
+
+
+def conv_norm(blob: str, before: int, after: int, stride: int = 0) -> nn.Sequential:
+    """A 1 x 1 convolution with ReLU, or given a stride, a depthwise 3 x 3 without. Both biased."""
+    if stride:
+        depthwise = Conv(blob, before, after, 3, stride, groups=before, bias=True)
+        return nn.Sequential(depthwise, Norm(f"{blob}_bn", after))
+    pointwise = Conv(blob, before, after, 1, bias=True)
+    return nn.Sequential(pointwise, Norm(f"{blob}_bn", after), nn.ReLU(inplace=True))
+
+
+class ShuffleUnit(nn.Module):
+    def __init__(self, name: str, before: int, after: int) -> None:
+        super().__init__()
+        half, self.downsamples = after // 2, before != after
+        self.left = nn.Sequential()
+        if self.downsamples:  # the missing underscore in the first name is Caffe2's
+            self.left.append(conv_norm(f"{name}left_dwconv", before, before, stride=2))
+            self.left.append(conv_norm(f"{name}_left_conv1", before, half))
+        self.right = nn.Sequential(
+            conv_norm(f"{name}_right_conv1", before if self.downsamples else half, half),
+            conv_norm(f"{name}_right_dwconv", half, half, stride=2 if self.downsamples else 1),
+            conv_norm(f"{name}_right_conv2", half, half),
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        left, right = (features, features) if self.downsamples else features.chunk(2, dim=1)
+        # The shuffle interleaves the branches, right first. Joining them as (N, H, W, C, 2)
+        # does that in one copy, and leaves the result channels-last.
+        branches = [each.permute(0, 2, 3, 1) for each in (self.right(right), self.left(left))]
+        return torch.stack(branches, dim=4).flatten(3).permute(0, 3, 1, 2)
+
+
+def shufflenet(channels: int, labels: int) -> nn.Sequential:
+    """V2 at width 1. Its stem and last convolution have no padding, BatchNorm or ReLU."""
+    first = Conv("stage1_conv", channels, 24, 3, stride=2, bias=True, pad=False)
+    units, before = nn.Sequential(), 24
+    for stage, width, repeats in ((2, 116, 3), (3, 232, 7), (4, 464, 3)):
+        units.append(ShuffleUnit(f"stage{stage}_stride2", before, width))
+        for repeat in range(1, repeats + 1):
+            units.append(ShuffleUnit(f"stage{stage}_stride1_repeat{repeat}", width, width))
+        before = width
+    last = Conv("conv5", before, 1024, 1, bias=True)
+    xavier_fill(last.weight)
+    return nn.Sequential(first, nn.MaxPool2d(3, stride=2), units, last, Head(1024, labels))
+
+
+def build_network(
+    model: str,
+    num_layers: int = 50,
+    resnext_num_groups: int = 1,
+    resnext_width_per_group: int = 64,
+    num_channels: int = 3,
+    num_labels: int = 1000,
+) -> nn.Module:
+    if model == "shufflenet":
+        return shufflenet(num_channels, num_labels)
+    return resnext(
+        num_layers, resnext_num_groups, resnext_width_per_group, num_channels, num_labels
+    )
+
+
+def blob_names(network: nn.Module) -> dict[str, str]:
+    """Caffe2's name for each tensor, by its key in the state dict."""
+    names = {}
+    for path, layer in network.named_modules():
+        if isinstance(layer, (Conv, Norm, Head)):
+            suffixes = {"weight": "s" if isinstance(layer, Norm) else "w", "bias": "b"}
+            suffixes.update(running_mean="rm", running_var="riv")  # riv is no inverse
+            for kind, suffix in suffixes.items():
+                if getattr(layer, kind, None) is not None:
+                    names[f"{path}.{kind}"] = f"{layer.blob}_{suffix}"
+    return names

@@ -1,0 +1,117 @@
+"""Two shards, by each way of meeting, against each other."""
+
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from c2_rendezvous import meet
+from support import (
+    ROOT,
+    assert_identical,
+    environment,
+    free_port,
+    load_script,
+    result,
+    run_python,
+    torchrun,
+    weights,
+    words,
+)
+
+SCRIPT = ROOT / "caffe2_port" / "train.py"
+LAST = "resnext_model_2.pt"
+# Only shard 0 saves, so this wrapper keeps what each process ends with.
+KEEP_WEIGHTS = f"""
+import sys, torch
+sys.path.insert(0, {str(SCRIPT.parent)!r})
+import train
+def keep(run, network, device, real=train.train):
+    scores = real(run, network, device)
+    torch.save({{"state_dict": network.state_dict()}}, f"rank{{run.rank}}.weights")
+    return scores
+train.train = keep
+if __name__ == "__main__":
+    train.main()
+"""
+
+
+@pytest.fixture
+def redis():
+    if not shutil.which("redis-server"):
+        pytest.skip("needs redis-server")
+    port = free_port()
+    pytest.importorskip("redis")
+    with subprocess.Popen(words("redis-server --bind 127.0.0.1 --port", port)) as server:
+        while subprocess.run(words("redis-cli -p", port, "ping")).returncode:
+            time.sleep(0.1)
+        yield f"--redis_host 127.0.0.1 --redis_port {port}"
+        server.kill()
+
+
+@pytest.fixture(scope="module")
+def by_torchrun(small, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("torchrun")
+    torchrun(2, SCRIPT, *small, "--output", folder)
+    return folder
+
+
+def both_shards(*flags):
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda shard: run_python(*flags, "--num_shards 2 --shard_id", shard), "01"))
+
+
+@pytest.mark.parametrize("place", ["files", "redis"])
+def test_keys_left_by_a_crash_never_mislead(place, request):
+    flags = request.getfixturevalue("redis") if place == "redis" else "--file_store_path ."
+
+    def shard(index, delay=0.0):
+        time.sleep(delay)
+        argv = words(flags, "--train_data null --timeout 2 --num_shards 3 --shard_id", index)
+        return meet(load_script("caffe2_port/train.py").parse_args(argv))
+
+    with ThreadPoolExecutor(3) as pool:
+        first, second = (
+            set(pool.map(shard, range(3), late)) for late in ([0, 0.2, 0], [0.2, 0, 0])
+        )
+        assert len(first) == len(second) == 1 and first != second
+        with pytest.raises(TimeoutError, match="shard 2 did not come"):
+            list(pool.map(shard, range(2)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["files", "redis", "mpi"])
+def test_two_shards_end_with_equal_weights_and_score_each_record_once(
+    way, small, by_torchrun, request
+):
+    Path("keep.py").write_text(KEEP_WEIGHTS)
+    flags = ["keep.py", *small, "--output run --file_store_path run"]
+    if way == "mpi":
+        if not shutil.which("mpirun"):
+            pytest.skip("needs mpirun (Debian: openmpi-bin)")
+        launch = words("mpirun --allow-run-as-root --oversubscribe --bind-to none -np 2")
+        subprocess.run([*launch, sys.executable, *words(*flags)], env=environment(), check=True)
+    elif way == "redis":
+        both_shards(*flags, request.getfixturevalue("redis"))
+    else:  # stopped and resumed too, over the first meeting's keys
+        both_shards(*flags, "--max-steps 2")
+        both_shards(*flags, "--resume")
+    for name in ("rank0.weights", "rank1.weights", f"run/{LAST}"):
+        assert_identical(weights(name), weights(by_torchrun / LAST))
+    assert result(Path("run"))["val_count"] == 13
+    assert result(Path("run"))["val_loss"] == result(by_torchrun)["val_loss"]
+
+
+@pytest.mark.slow
+def test_two_shards_of_two_devices(small):
+    Path("keep.py").write_text(KEEP_WEIGHTS)
+    both_shards("keep.py", *small, "--num_gpus 2 --output run --file_store_path run")
+    for rank in range(4):
+        assert_identical(weights(f"rank{rank}.weights"), weights(f"run/{LAST}"))
+    assert result(Path("run"))["val_count"] == 13
+    assert torch.load(f"run/{LAST}", weights_only=True)["step"] == 6

@@ -1,0 +1,67 @@
+"""The results recorded from real Caffe2, their seeded inputs, and a writer for its files."""
+
+import json
+import zlib
+
+import numpy as np
+
+from c2_formats import Blob, write_minidb_record
+from support import ROOT
+
+RECORDED = ROOT / "tests" / "caffe2_port" / "recorded"
+FIELDS = {
+    "float32": (1, "float"),
+    "int32": (2, "int32"),
+    "int64": (10, "int64"),
+    "float16": (12, "int32"),
+}
+
+
+def recorded(case):
+    return json.loads((RECORDED / f"{case}.json").read_text()), np.load(RECORDED / f"{case}.npz")
+
+
+# The next three functions are make_golden.py's own: they define what Caffe2 was given.
+
+
+def stream(seed, name):
+    return np.random.RandomState(zlib.crc32(f"{seed}:{name}".encode()))
+
+
+def seeded_blob(seed, name, shape, bias_shift=0.0):
+    r = stream(seed, name)
+    if name.endswith("_w"):
+        value = r.standard_normal(shape) * np.sqrt(1.5 / np.prod(shape[1:]))
+    elif name.endswith(("_s", "_riv")):
+        value = r.uniform(0.75, 1.25, shape)
+    else:
+        value = r.standard_normal(shape) * 0.1
+    return value.astype(np.float32) + np.float32(bias_shift if name.endswith("_b") else 0)
+
+
+def seeded_batch(seed, name, count, size, num_labels):
+    r = stream(seed, name)
+    coarse = r.randint(0, 192, (count, 3, 4, 4))
+    cell = np.arange(size) * 4 // size
+    pixels = coarse[:, :, cell][:, :, :, cell] + r.randint(0, 64, (count, 3, size, size))
+    return pixels.astype(np.uint8), r.randint(0, num_labels, count).astype(np.int32)
+
+
+def write_minidb(path, values):
+    with path.open("wb") as file:
+        for index, value in enumerate(values):
+            write_minidb_record(file, b"%d" % index, value)
+    return path
+
+
+def write_mdl(path, blobs):
+    def record(name, values):
+        blob = Blob(name=name, type="Tensor")
+        blob.tensor.dims.extend(values.shape)
+        kind, field = FIELDS[values.dtype.name]
+        blob.tensor.data_type = kind
+        values = values.view(np.uint16) if kind == 12 else values
+        getattr(blob.tensor, f"{field}_data").extend(values.ravel().tolist())
+        return blob.SerializeToString()
+
+    return write_minidb(path, (record(*item) for item in blobs.items()))
