@@ -1,0 +1,208 @@
+"""The three train_ipu.py over the stand-in, against their train.py on current PyTorch."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import (
+    ROOT,
+    assert_identical,
+    assert_same_update,
+    load_script,
+    metrics,
+    result,
+    run_python,
+    weights,
+    words,
+)
+from support.cifar import WITHOUT_BATCH_NORM, write_cifar
+from support.dino import tiny_vit
+
+pytestmark = pytest.mark.legacy
+CIFAR, LIGHTNING, DINO = (
+    ROOT / name / "train_ipu.py" for name in ("cifar_resnet", "lightning_resnet", "dino_linear")
+)
+FIRST = "checkpoint-instance-0.pt"
+
+
+def plain(script, *flags):
+    load_script(f"{script.parent.name}/train.py").main(
+        words(*flags, "--device cpu --precision fp32")
+    )
+
+
+def calls(name):
+    return [json.loads(line)[name] for line in Path("calls.jsonl").read_text().splitlines()]
+
+
+def assert_scores_alike(run, again, count):
+    run, again = result(Path(run)), result(Path(again))
+    assert (run["val_count"], run["top1"]) == (count, again["top1"])
+    assert run["val_loss"] == pytest.approx(again["val_loss"], rel=1e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize("instances", [1, 2])
+def test_cifar_learns_counts_and_resumes(instances, sdk, poprun):
+    launch, data = (sdk, poprun)[instances - 1], write_cifar(Path("data"), train=80, test=37)
+    flags = [
+        CIFAR,
+        "--recipe quick --epochs 6 --batch-size 6 --num-replicas 2 --device-iterations 2",
+    ]
+    flags += ["--dataloader-workers 1 --data-dir", data]
+    assert launch(*flags, "--output run").stdout.count("global batch 12") == 1
+    assert calls("lr")[4:] == pytest.approx([0.4 * (36 - step) / 28.8 for step in range(8, 36, 2)])
+    launch(*flags, "--output resumed --max-steps 7")
+    launch(*flags, "--output resumed --resume")
+    for index in range(instances):
+        assert_identical(
+            weights(f"resumed/checkpoint-instance-{index}.pt"), weights(f"run/{FIRST}")
+        )
+    plain(CIFAR, f"--evaluate run/{FIRST} --output again --data-dir", data)
+    assert_scores_alike("run", "again", 37)
+    assert result(Path("run"))["top1"] > 50
+
+
+def test_cifar_matches_the_plain_update(sdk, poprun, cifar):
+    Path("wrapper.py").write_text(WITHOUT_BATCH_NORM)
+    flags = [
+        "--recipe quick --optimizer sgd --lr 0.02 --max-steps 3 --precision fp32 --data-dir",
+        cifar,
+    ]
+    run_python(
+        "wrapper.py",
+        CIFAR.with_name("train.py"),
+        *flags,
+        "--batch-size 12 --device cpu --output plain",
+    )
+    start = "--batch-size 12 --device cpu --lr 0 --output start"
+    run_python("wrapper.py", CIFAR.with_name("train.py"), *flags, start)
+    for name, launch in (("one", sdk), ("two", poprun)):
+        launch(
+            "wrapper.py",
+            CIFAR,
+            *flags,
+            "--batch-size 6 --num-replicas 2 --dataloader-workers 0 --output",
+            name,
+        )
+        assert_same_update(*(weights(f"{each}/{FIRST}") for each in (name, "plain", "start")))
+
+
+def test_cifar_in_half_precision_with_six_views(sdk, cifar):
+    sdk(
+        CIFAR,
+        "--recipe best --batch-size 2 --max-steps 1 --precision fp16 --output run --data-dir",
+        cifar,
+    )
+    assert calls("input") == calls("weights") == ["torch.float16"]
+    plain(CIFAR, f"--evaluate run/{FIRST} --output again --data-dir", cifar)
+    assert result(Path("run"))["top1_tta"] == result(Path("again"))["top1_tta"]
+
+
+@pytest.fixture
+def resnet(folder):
+    return [
+        "--width 16 --stem pooled --image-size 24 --dataloader-worker 0 --imagenet-data-path",
+        folder,
+    ]
+
+
+@pytest.mark.parametrize("instances", [1, 2])
+def test_lightning_learns_counts_and_resumes(instances, sdk, poprun, resnet):
+    launch = (sdk, poprun)[instances - 1]
+    flags = [
+        LIGHTNING,
+        *resnet,
+        "--precision 32.32 --epochs 12 --lr 0.02 --batch-size 4 --replicas 2",
+    ]
+    flags.append(
+        "--optimizer sgd_combined --loss-scaling 8 --initial-loss-scaling 2 --mixup-alpha 0.1"
+    )
+    assert launch(*flags, "--output run").stdout.count("global batch 8") == 1
+    assert calls("loss_scaling") == calls("velocity_scaling") == [2] * 12 + [4] * 12 + [8] * 12
+    launch(*flags, "--output resumed --max-steps 4")
+    launch(*flags, "--output resumed --resume")
+    assert_identical(weights("resumed/last.ckpt"), weights("run/last.ckpt"))
+    plain(LIGHTNING, *resnet, "--evaluate run/last.ckpt --output again")
+    assert_scores_alike("run", "again", 13)
+    assert result(Path("run"))["top1"] > 35
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "sgd_combined", "adamw", "rmsprop", "rmsprop_tf"])
+def test_lightning_matches_the_plain_update(optimizer, sdk, poprun, cifar):
+    """CIFAR's crops are not resized. Pillow's versions round a resize differently."""
+    flags = ["--width 16 --stem pooled --dataloader-worker 0 --data-dir", cifar]
+    flags += ["--norm-type group --norm-num-groups 4 --label-smoothing 0.1 --max-steps 2"]
+    flags += ["--optimizer-eps 0.1 --lr 0.0002 --validation-mode after --optimizer", optimizer]
+    plain(LIGHTNING, *flags, "--batch-size 6 --output plain")
+    plain(LIGHTNING, *flags, "--batch-size 6 --output start --lr 0")
+    ipu = "--batch-size 1 --replicas 2 --gradient-accumulation 3 --pipeline-splits layer3/0"
+    (poprun if optimizer == "sgd" else sdk)(
+        LIGHTNING, *flags, ipu, "--precision 32.32 --output run"
+    )
+    assert_same_update(*(weights(f"{name}/last.ckpt") for name in ("run", "plain", "start")))
+    assert_scores_alike("run", "plain", 23)
+
+
+@pytest.mark.parametrize("precision", ["16.16", "16.32"])
+def test_lightning_in_half_precision_with_device_iterations(precision, sdk, resnet):
+    flags = "--batch-size 4 --device-iterations 3 --epochs 2 --lr-schedule exponential"
+    sdk(LIGHTNING, *resnet, flags, "--output run --precision", precision)
+    assert (set(calls("input")), set(calls("weights"))) == (
+        {"torch.float16"},
+        {f"torch.float{precision[3:]}"},
+    )
+    assert calls("lr") == pytest.approx([0.01 * 0.5 ** (step / 6) for step in (0, 3, 6, 9)])
+    assert [row["step"] for row in metrics(Path("run"))] == [6, 12]
+    plain(LIGHTNING, *resnet, "--evaluate run/last.ckpt --output again")
+    assert result(Path("run"))["val_loss"] == pytest.approx(
+        result(Path("again"))["val_loss"], rel=0.02
+    )
+
+
+def test_lightning_checks_a_pipeline_first(sdk, resnet):
+    refused = sdk(LIGHTNING, *resnet, "--pipeline-splits layer2 layer3", status=2)
+    assert "--gradient-accumulation 5" in refused.stderr
+
+
+@pytest.fixture
+def probe(folder):
+    torch.save(tiny_vit(version=2), "vit.pth")
+    return [
+        "--pretrained_weights vit.pth --cache_dir cache --image-size 32 --num_workers 0",
+        "--data_path",
+        folder,
+    ]
+
+
+@pytest.mark.parametrize("instances", [1, 2])
+def test_dino_matches_the_plain_run_and_resumes(instances, sdk, poprun, probe):
+    launch = (sdk, poprun)[instances - 1]
+    flags = [*probe, "--epochs 6 --lr 0.1"]
+    plain(DINO, *flags, "--augment --batch_size 18 --output plain")
+    ipu = "--batch_size 3 --ga 3 --replica 2 --precision fp32 --output run"
+    launch(DINO, *flags, ipu, "--max-steps 3")
+    launch(DINO, *flags, ipu, "--resume")
+    torch.testing.assert_close(
+        weights("run/checkpoint.pth"), weights("plain/checkpoint.pth"), atol=2e-4, rtol=0
+    )
+    assert_scores_alike("run", "plain", 13)
+    assert result(Path("run"))["top1"] > 80
+
+
+def test_dino_device_iterations_leave_the_rate_alone(sdk, probe):
+    sdk(DINO, *probe, "--epochs 1 --batch_size 2 --ga 2 --di 3 --output run")
+    assert calls("lr") == pytest.approx([0.001 * 4 / 256, 0.0005 * 4 / 256])
+    assert set(calls("input")) == {"torch.float16"}
+    plain(DINO, *probe, "--evaluate run/checkpoint.pth --output again")
+    assert_scores_alike("run", "again", 13)
+
+
+def test_dino_compiles_without_training(sdk, probe):
+    sdk(DINO, *probe, "--compile-only --output run")
+    assert sorted(path.name for path in Path("cache/executables").iterdir()) == [
+        "inference",
+        "training",
+    ]
+    assert not Path("run/checkpoint.pth").exists()
