@@ -1,0 +1,1 @@
+"""The `vision-recipes` command. No example depends on it."""

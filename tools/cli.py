@@ -1,0 +1,65 @@
+"""Run or copy an example, write sample data for it, and draw its runs."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from .examples import EXAMPLES, copy, run
+
+
+def parse_args(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "vision-recipes",
+        usage="%(prog)s COMMAND [arguments]",
+        description=__doc__,
+        epilog="An example takes its train.py's flags. EXAMPLE/SCRIPT runs another of its scripts, "
+        "such as imagenet_elastic/predict.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=version("vision-recipes"))
+    commands = parser.add_subparsers(
+        dest="command", metavar="COMMAND", required=True, prog="vision-recipes"
+    )
+    for name, summary in EXAMPLES.items():
+        commands.add_parser(name, help=summary)
+    flag = commands.add_parser("copy", help="start a project from an example").add_argument
+    flag("example", choices=EXAMPLES, metavar="EXAMPLE")
+    flag("destination", type=Path, metavar="DEST", help="a new or empty folder")
+    flag = commands.add_parser(
+        "sample-data", help="write handwritten digits to train on"
+    ).add_argument
+    flag("folder", type=Path, metavar="DIR")
+    flag = commands.add_parser("plot", help="draw loss, accuracy, rate and throughput").add_argument
+    flag("runs", type=Path, nargs="+", metavar="RUN", help="a run folder")
+    flag("--output", type=Path, metavar="FILE", help="(default: curves.png, inside a single RUN)")
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if argv and argv[0].partition("/")[0] in EXAMPLES:
+            run(argv[0], argv[1:])
+        args = parse_args(argv)
+        # A command imports its libraries only when called, so that --help answers at once.
+        if args.command == "copy":
+            copy(args.example, args.destination)
+        elif args.command == "sample-data":
+            from .sample_data import write_sample_data
+
+            write_sample_data(args.folder)
+        else:
+            from .plot import plot
+
+            plot(args.runs, args.output)
+    except (OSError, ValueError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+if __name__ == "__main__":
+    main()
