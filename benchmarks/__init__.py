@@ -1,0 +1,1 @@
+"""Speed and accuracy, measured against plain PyTorch. docs/benchmarks.md has the method."""

@@ -1,0 +1,160 @@
+"""Time each example and the baseline in turn, and print the READMEs' tables."""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from .runner import ROOT, example, machine, plain, row, run, spread, table
+
+
+def cifar_resnet(args: argparse.Namespace) -> None:
+    floor = run("-c", "import torch")["peak_gb"]
+    baseline = plain("cifar", args.data)
+    table("Recipe", "Test top-1 (%)", "Seconds", "Time over baseline", "GB beyond `import torch`")
+    row(
+        "baseline",
+        f"{baseline['top1']:.2f}",
+        f"{baseline['wall']:.0f}",
+        1,
+        f"{baseline['peak_gb'] - floor:.1f}",
+    )
+    points = {"baseline": [(baseline["wall"], baseline["top1"])]}
+    for recipe in args.recipes:
+        flags = ["--data-dir", args.data, "--recipe", recipe, "--seed"]
+        runs = [
+            example("cifar_resnet", *flags, seed) for seed in range(1 if recipe == "best" else 3)
+        ]
+        top1 = spread([each["top1"] for each in runs])
+        top1 += f"; {runs[0]['top1_tta']:.2f} with six views" if "top1_tta" in runs[0] else ""
+        seconds = [each["wall"] for each in runs]
+        ratios = [each / baseline["wall"] for each in seconds]
+        peak = max(each["peak_gb"] for each in runs) - floor
+        row(f"`{recipe}`", top1, spread(seconds, 0), spread(ratios, 3), f"{peak:.1f}")
+        points[recipe] = [(each["wall"], each["top1"]) for each in runs]
+    if args.picture:
+        draw(points, args.picture)
+
+
+def draw(points: dict[str, list[tuple[float, float]]], path: Path) -> None:
+    figure = Figure(figsize=(7, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for name, runs in points.items():
+        axes.scatter(*zip(*runs), color="grey" if name == "baseline" else "C0")
+        axes.annotate(name, runs[0], xytext=(0, 8), textcoords="offset points", ha="center")
+    axes.set(title="CIFAR-10: one point for each run", ylabel="test top-1 (%)", ylim=(50, 100))
+    axes.set(xlabel="seconds, whole process", xlim=(0, axes.get_xlim()[1] * 1.05))
+    axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=110)
+
+
+def compare(name: str, pairs: Sequence[tuple[dict, dict]]) -> None:
+    theirs, ours = ([each["images_per_second"] for each in side] for side in zip(*pairs))
+    row(name, spread(theirs, 1), spread(ours, 1), spread([a / b for a, b in zip(ours, theirs)]))
+
+
+def imagenet_elastic(args: argparse.Namespace) -> None:
+    table("`--arch`", "Baseline, images/s", "Here, images/s", "Ratio")
+    for arch in args.archs:
+        baseline = ["imagenet", args.photos, "--arch", arch, "--steps", args.steps]
+        flags = [args.photos, "--arch", arch, "--max-steps", args.steps + 2]
+        compare(
+            arch,
+            [(plain(*baseline), example("imagenet_elastic", *flags)) for _ in range(args.repeats)],
+        )
+
+
+def lightning_resnet(args: argparse.Namespace) -> None:
+    table("Model", "imagenet_elastic, images/s", "Here, images/s", "Ratio")
+    both = ["--batch-size", 32, "--max-steps", args.steps + 2]
+    flags = ["--data", "imagenet", "--imagenet-data-path", args.photos, *both]
+    pairs = [
+        (example("imagenet_elastic", args.photos, *both), example("lightning_resnet", *flags))
+        for _ in range(args.repeats)
+    ]
+    compare("resnet18", pairs)
+
+
+def dino_linear(args: argparse.Namespace) -> None:
+    data = args.data / "cifar10-2k"
+    rate = plain("probe", data, "--steps", args.steps)["images_per_second"]
+    uncached = 100 * len(list(data.glob("train/*/*"))) / rate
+    table(
+        "Run of 100 epochs", "Seconds", "Speed-up", "Backbone, images/s", "Linear (%)", "k-NN (%)"
+    )
+    row("baseline, from its rate", f"{uncached:,.0f}", 1, f"{rate:.1f}", "", "")
+    with tempfile.TemporaryDirectory() as cache:
+        for name in ("cold cache", "warm cache"):
+            each = example("dino_linear", "--data_path", data, "--cache_dir", cache)
+            extraction = each["extraction_images_per_second"]
+            times = f"{each['wall']:.0f}", f"{uncached / each['wall']:,.0f}"
+            scores = f"{each['top1']:.1f}", f"{each['knn_top1']:.1f}"
+            row(name, *times, f"{extraction:.1f}" if extraction else "not loaded", *scores)
+
+
+def caffe2_port(args: argparse.Namespace) -> None:
+    table("Network and its baseline", "Baseline, images/s", "Here, images/s", "Ratio")
+    with tempfile.TemporaryDirectory() as folder:
+        database = Path(folder, "train")
+        run(ROOT / "caffe2_port" / "make_db.py", args.photos / "train", database)
+        flags = ["--train_data", database, "--lr", 0.001, "--max-steps", args.steps + 2]
+        baseline = ["imagenet", args.photos, "--arch", "resnet50", "--steps", args.steps]
+        pairs = [(plain(*baseline), example("caffe2_port", *flags)) for _ in range(args.repeats)]
+        compare("ResNet-50, against plain PyTorch", pairs)
+        flags += ["--model", "shufflenet", "--precision"]
+        pairs = [
+            (example("caffe2_port", *flags, "fp32"), example("caffe2_port", *flags, "auto"))
+            for _ in range(args.repeats)
+        ]
+        compare("ShuffleNet, against itself in fp32", pairs)
+
+
+def with_short_validation(photos: Path, folder: Path) -> Path:
+    """The same training pictures, with one to validate on. Throughput leaves validation out."""
+    (folder / "train").symlink_to(photos / "train")
+    for picture in sorted(photos.glob("val/*/*"))[:1]:
+        link = folder / picture.relative_to(photos)
+        link.parent.mkdir(parents=True)
+        link.symlink_to(picture)
+    return folder
+
+
+JOBS = {
+    job.__name__: job
+    for job in (cifar_resnet, imagenet_elastic, lightning_resnet, dino_linear, caffe2_port)
+}
+ARCHS = ["resnet18", "resnet50", "shufflenet_v2_x1_0", "mobilenet_v3_large", "vit_b_32"]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    flag = parser.add_argument
+    flag("examples", nargs="*", metavar="EXAMPLE", help="(default: all five)")
+    flag("--data", type=Path, default="data", help="laid out as docs/benchmarks.md says")
+    flag("--recipes", nargs="+", default=["quick", "standard", "best"], help="of cifar_resnet")
+    flag("--picture", type=Path, help="draw cifar_resnet's accuracy against time in this file")
+    flag("--archs", nargs="+", default=ARCHS, help="of imagenet_elastic")
+    flag("--steps", type=int, default=10, help="timed steps of a throughput run (default: 10)")
+    flag("--repeats", type=int, default=3, help="pairs of throughput runs (default: 3)")
+    args = parser.parse_args(argv)
+    args.data = args.data.expanduser().resolve()
+    needs = {"cifar_resnet": "cifar-10-batches-bin", "dino_linear": "cifar10-2k"}
+    for name in args.examples or JOBS:
+        if name not in JOBS:
+            parser.error(f"{name} is not one of {', '.join(JOBS)}")
+        if not (path := args.data / needs.get(name, "imagenette")).is_dir():
+            parser.error(f"{name} needs {path}; docs/benchmarks.md says how to make it")
+    print(machine())
+    with tempfile.TemporaryDirectory() as folder:
+        args.photos = with_short_validation(args.data / "imagenette", Path(folder))
+        for name in args.examples or JOBS:
+            print(f"\n## {name}")
+            JOBS[name](args)
+
+
+if __name__ == "__main__":
+    main()

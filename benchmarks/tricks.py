@@ -1,0 +1,66 @@
+"""What each of cifar_resnet's tricks buys: the quick recipe without it, on held-out pictures.
+
+python -m benchmarks.tricks DATA_DIR
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import runpy
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from tools.sample_data import write_cifar_layout
+
+from .runner import ROOT, machine, row, table
+
+HELD_OUT = 5000
+
+
+def variants() -> dict[str, tuple[list[str], Any]]:
+    """For each change, its flags and the patch that makes it."""
+    recipes = sys.modules["cifar_flags"].RECIPES
+
+    def recipe(**changes: Any) -> Any:
+        return patch.dict(recipes, quick=recipes["quick"]._replace(**changes))
+
+    return {
+        "None": ([], nullcontext()),
+        "Plain SGD in place of Muon": (["--optimizer", "sgd"], nullcontext()),
+        "A random stem in place of whitening": ([], patch("cifar_model.WhiteningStem.fit")),
+        "Random filters in place of identity-like ones": ([], patch("torch.nn.init.dirac_")),
+        "No higher rate for BatchNorm's biases": ([], patch("cifar_optim.BIAS_RATIO", 1)),
+        "No label smoothing": ([], recipe(smoothing=0)),
+        "Half the steps at 24 px, as in `standard`": ([], recipe(small_share=0.5)),
+    }
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data_dir", type=Path, metavar="DATA_DIR", help="as train.py's --data-dir")
+    data_dir = parser.parse_args(argv).data_dir
+    train = runpy.run_path(str(ROOT / "cifar_resnet" / "train.py"))["main"]
+    (data,) = sys.modules["cifar_files"].load_cifar(data_dir, "train")
+    images, labels = data.images.permute(0, 2, 3, 1).numpy(), data.labels.numpy()
+
+    print(machine())
+    table("Change", "Held-out top-1 (%)", "Images a second")
+    with tempfile.TemporaryDirectory() as folder:
+        kept, held = ((images[s], labels[s]) for s in (slice(-HELD_OUT), slice(-HELD_OUT, None)))
+        write_cifar_layout(Path(folder), kept, held, data.classes)
+        for index, (name, (flags, change)) in enumerate(variants().items()):
+            output = Path(folder, str(index))
+            with change, redirect_stdout(sys.stderr):
+                train(["--recipe", "quick", "--data-dir", folder, "--output", str(output), *flags])
+            result = json.loads((output / "result.json").read_text())
+            row(name, f"{result['top1']:.1f}", f"{result['images_per_second']:.0f}")
+
+
+if __name__ == "__main__":
+    main()
