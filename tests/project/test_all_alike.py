@@ -1,0 +1,106 @@
+"""What the five examples promise alike."""
+
+import ast
+import re
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+
+from tools.examples import EXAMPLES, requirements
+
+from support import ROOT, load_script, metrics, refusal, result, words
+
+RESULT = {"top1", "top5", "val_loss", "val_count", "images_per_second", "seconds", "checkpoint"}
+ROW = {"epoch", "step", "lr", "train_loss", "train_top1", *(RESULT - {"checkpoint"})}
+OPTIONAL = {"horovod", "popdist", "poptorch", "plyvel", "redis"}
+GPUS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+
+
+def main(example, *flags):
+    load_script(f"{example}/train.py").main(words(*flags))
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_the_shared_flags_lines_and_files(example, tiny_job, capsys):
+    data, job = tiny_job(example)
+    main(example, *data, *job, "--seed 1 --device cpu --precision fp32 --max-steps 2 --output run")
+    printed, final = capsys.readouterr().out, result(Path("run"))
+    assert printed.startswith("device cpu, precision fp32, processes 1\n")
+    assert re.search(
+        r"epochs 2, global batch 6, learning rate \S+\n\d+ training and \d+ valid", printed
+    )
+    assert re.search(r"result: loss .* of \d+\nrun folder: run\n$", printed)
+    assert final.keys() >= RESULT | {"flags", "versions", "format_version"}
+    assert [(row.keys(), row["step"]) for row in metrics(Path("run"))] == [(ROW, 2)]
+    assert torch.load(final["checkpoint"], weights_only=True).keys() >= {
+        "format_version",
+        "classes",
+        "state_dict",
+    }
+
+    main(
+        example,
+        *data,
+        "--device cpu --precision fp32 --evaluate",
+        Path(final["checkpoint"]),
+        "--output again",
+    )
+    assert result(Path("again"))["val_loss"] == pytest.approx(final["val_loss"], rel=1e-4)
+    assert "unrecognized" in refusal(capsys, main, example, *data, "--max-step 2")
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_a_checkpoint_from_a_newer_release_is_refused(example, tiny_job, capsys):
+    torch.save({"example": example, "format_version": 99}, "new.pt")
+    assert "newer release" in refusal(
+        capsys, main, example, *tiny_job(example)[0], "--evaluate new.pt"
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
+@pytest.mark.parametrize("device", GPUS)
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_a_gpu_trains_resumes_and_scores_as_the_cpu_does(example, device, precision, tiny_job):
+    if not GPUS[device]:
+        pytest.skip(f"needs {device}")
+    data, job = tiny_job(example)
+    flags = [*data, *job, "--output run --device", device, "--precision", precision]
+    main(example, *flags, "--max-steps 3")
+    main(example, *flags, "--resume")
+    final = result(Path("run"))
+    main(
+        example,
+        *data,
+        "--device cpu --precision fp32 --output cpu --evaluate",
+        Path(final["checkpoint"]),
+    )
+    assert final["val_count"] == result(Path("cpu"))["val_count"]
+    assert final["val_loss"] == pytest.approx(result(Path("cpu"))["val_loss"], rel=0.05, abs=0.01)
+
+
+def test_siblings_of_one_name_are_one_file():
+    contents = defaultdict(set)
+    for example in EXAMPLES:
+        for path in (ROOT / example).glob("*.py"):
+            if not path.name.startswith(("train", "predict")):
+                contents[path.name].add(path.read_bytes())
+    assert {"image_folder.py", "cifar_files.py"} < contents.keys()
+    assert [name for name, versions in contents.items() if len(versions) > 1] == []
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_every_import_is_a_sibling_or_a_listed_requirement(example):
+    files = [*(ROOT / example).glob("*.py"), *(ROOT / "common").glob("*.py")]
+    imported = set()
+    for node in (node for path in files for node in ast.walk(ast.parse(path.read_text()))):
+        if isinstance(node, ast.Import):
+            imported.update(alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            imported.add(node.module.partition(".")[0])
+    listed = {module.partition(".")[0] for module in requirements(example).values()}
+    own = {"common", *(path.stem for path in files)}
+    assert imported - sys.stdlib_module_names - own - OPTIONAL <= listed

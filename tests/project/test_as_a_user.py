@@ -1,0 +1,126 @@
+"""Installing, copying and following the manual."""
+
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tools import examples
+from tools.cli import main
+from tools.examples import EXAMPLES
+
+from support import ROOT, environment, needs_hub, refusal, result, run_python, words
+
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *(ROOT / e / "README.md" for e in EXAMPLES)]
+PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+
+
+def shell(commands, **options):
+    done = subprocess.run(
+        ["bash", "-ec", commands],
+        env=environment(PATH=PATH),
+        capture_output=True,
+        text=True,
+        **options,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def first_block(page, language):
+    return re.search(rf"```{language}\n(.*?)```", page.read_text(), re.S)[1]
+
+
+def broken_links(page):
+    targets = re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text())
+    return [each for each in targets if "://" not in each and not (page.parent / each).exists()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_to_files_that_hold_what_they_name(page):
+    assert broken_links(page) == []
+    for name, target in re.findall(r"\[`(\w+)`\]\(([^)]+\.py)\)", page.read_text()):
+        assert re.search(rf"(def|class) {name}\b", (page.parent / target).read_text()), name
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_a_copy_trains_without_the_checkout(example, tiny_job, capsys):
+    main(["copy", example, "project"])
+    assert "not empty" in refusal(capsys, main, ["copy", example, "project"])
+    readme = Path("project/README.md")
+    scripts = re.findall(r"python (\S+\.py)", readme.read_text())
+    assert scripts and all(Path("project", script).exists() for script in scripts)
+    assert broken_links(readme) == [] and Path("project/LICENSE").exists()
+
+    # -S leaves out the editable install's hook, and so every way to the checkout.
+    data, job = tiny_job(example)
+    libraries = {"PYTHONPATH": os.pathsep.join(site.getsitepackages())}
+    run_python("-S project/train.py", *data, *job, "--max-steps 1 --output run", env=libraries)
+    assert result(Path("run"))["val_count"] == (23 if example == "cifar_resnet" else 13)
+
+
+def test_help_and_version_import_no_library():
+    for flag in ("--help", "--version"):
+        done = run_python("-X importtime -m tools.cli", flag, cwd=ROOT)
+        assert done.stdout and not re.search("torch|numpy|matplotlib", done.stderr)
+
+
+def test_a_missing_extra_gets_an_install_hint(capsys, monkeypatch):
+    monkeypatch.setattr(examples, "find_spec", lambda name: name != "timm")
+    message = refusal(capsys, main, ["dino_linear", "--help"])
+    assert "needs timm" in message and "[dino-linear]" in message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_the_first_commands_of_each_readme_give_what_it_shows(example):
+    if example == "dino_linear":
+        needs_hub("facebook/dinov2-small")
+    Path(example).symlink_to(ROOT / example)
+    page = ROOT / example / "README.md"
+    printed = shell(first_block(page, "sh"))
+    shown = first_block(page, "text")
+    assert re.search(r"global batch .*|class tokens .*", shown)[0] in printed
+    # Short runs differ between machines, so ask only that an epoch is well above chance, 10%.
+    assert max(map(float, re.findall(r"val loss \S+ +top-1 ([\d.]+)%", printed))) > 15
+    assert re.search(r"of 360\nrun folder: .*", shown)[0] in printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_and_copies(source, cifar):
+    ignored = shutil.ignore_patterns(".*", "tests", "runs", "digits", "data", "build", "*.egg-info")
+    shutil.copytree(ROOT, "source", ignore=ignored)
+    if source == "wheel":
+        run_python("-m pip wheel --no-deps ./source")
+        (package,) = Path().glob("*.whl")
+        tops = {name.partition("/")[0] for name in zipfile.ZipFile(package).namelist()}
+        assert {name for name in tops if "dist-info" not in name} == {"vision_recipes"}
+    else:
+        commit = "git -c user.name=test -c user.email=test@example.org commit -qm test"
+        shell(f"git init -q && git add . && {commit}", cwd="source")
+        package = f"git+{Path('source').resolve().as_uri()}"
+    # A new environment that borrows this one's libraries, but not its install of the project.
+    run_python("-m venv --without-pip env")
+    run_python("-m pip --python env install --no-deps", package)
+    next(Path("env").glob("lib/*/site-packages")).joinpath("libraries.pth").write_text(
+        site.getsitepackages()[0]
+    )
+    shutil.rmtree("source")
+
+    flags = " ".join(
+        words("--recipe quick --batch-size 6 --num-replicas 2 --device cpu --data-dir", cifar)
+    )
+    commands = [f"cifar_resnet {flags} --output run", "plot run", "copy lightning_resnet project"]
+    shell("\n".join(f"env/bin/vision-recipes {command}" for command in commands))
+    assert result(Path("run"))["val_count"] == 23 and Path("run/curves.png").exists()
+    assert (
+        Path("project/presets.yaml").read_text()
+        == (ROOT / "lightning_resnet/presets.yaml").read_text()
+    )
