@@ -44,7 +44,8 @@ def device_ids(text: str) -> list[int]:
     return ids
 
 
-def _group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
+def flag_group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
+    """Give a function that declares a flag in one line. Hyphens work in place of underscores."""
     group = parser.add_argument_group(title)
 
     def flag(names: str, kind: Any, default: Any, text: str, **more: Any) -> None:
@@ -52,8 +53,9 @@ def _group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
         if kind is bool:
             more["action"] = "store_true"
         else:
-            more.update(type=kind, metavar=None if "choices" in more else "X")
-            text += " (default: %(default)s)" if default not in (None, "") else ""
+            metavar = None if "choices" in more else {Path: "PATH", str: "NAME"}.get(kind, "N")
+            more = {"type": kind, "metavar": metavar, **more}
+            text += " (default: %(default)s)" if default not in (None, "", []) else ""
         group.add_argument(*dict.fromkeys(spellings), default=default, help=text, **more)
 
     return flag
@@ -68,7 +70,7 @@ def build_parser(description: str | None) -> argparse.ArgumentParser:
     )
     count, amount = at_least(1), at_least(0, float)
 
-    flag = _group(parser, "data")
+    flag = flag_group(parser, "data")
     flag("--train_data", Path, None, "a database of Datum records, or null for synthetic input")
     flag("--test_data", Path, None, "a database to score after each epoch")
     flag("--db_type", str, "lmdb", "of both", choices=["lmdb", "minidb", "leveldb"])
@@ -76,10 +78,10 @@ def build_parser(description: str | None) -> argparse.ArgumentParser:
     flag("--image_mean_per_channel", amount, None, "blue, green, red (default: 128)", nargs="+")
     flag("--image_std_per_channel", at_least(1e-6, float), None, "(default: 128)", nargs="+")
     flag("--epoch_size", count, None, "pictures over all shards (default: the database's size)")
-    flag("--test_epoch_size", count, None, "score the first X records (default: all)")
+    flag("--test_epoch_size", count, None, "score the first N records (default: all)")
     flag("--workers", at_least(0), None, "loader processes per device (default: by the cores)")
 
-    flag = _group(parser, "network (unset flags follow a loaded checkpoint)")
+    flag = flag_group(parser, "network (unset flags follow a loaded checkpoint)")
     models = {"choices": ["resnext", "shufflenet"], "nargs": "?", "const": "resnext"}
     flag("--model", str, "resnext", "the family", **models)
     flag("--num_layers", int, 50, "ResNe(X)t's depth", choices=BLOCKS)
@@ -88,35 +90,35 @@ def build_parser(description: str | None) -> argparse.ArgumentParser:
     flag("--num_channels", count, 3, "of the input; a database gives 3, or 1 for grey")
     flag("--num_labels", at_least(2), 1000, "classes, unless the database names them")
 
-    flag = _group(parser, "recipe")
+    flag = flag_group(parser, "recipe")
     flag("--num_epochs --epochs", count, 1000, "stop after this epoch, loaded ones included")
     flag("--batch_size", count, 32, "per shard, split over its devices")
     flag("--base_learning_rate --lr", amount, 0.1, "falls tenfold every 30 epochs")
     flag("--weight_decay", amount, 1e-4, "on weights and BatchNorm's scales")
     flag("--eval-batch-stats", bool, False, "score with each batch's statistics, as Caffe2 did")
 
-    flag = _group(parser, "run")
+    flag = flag_group(parser, "run")
     flag("--output", Path, None, "run folder (default: runs/caffe2_port/<n>)")
     flag("--resume", bool, False, "go on from --output, or from the newest run")
     flag("--evaluate", Path, None, "score this .mdl or .pt on --test_data and stop")
-    flag("--max-steps", count, None, "save, validate and stop after step X")
+    flag("--max-steps", count, None, "save, validate and stop after step N")
     flag("--seed", at_least(0), 0, "of the weights and the augmentation")
     flag("--load_model_path", Path, None, "go on from this .mdl or .pt")
-    flag("--save_model_name", str, "resnext_model", "checkpoints are <X>_<epochs done>.pt")
+    flag("--save_model_name", str, "resnext_model", "checkpoints are <NAME>_<epochs done>.pt")
     flag("--file_store_path", Path, None, "where shards meet; if given, checkpoints go there too")
     flag("--timeout", count, 60, "seconds allowed for a step, and for the shards to meet")
     flag("--first_iter_timeout", count, 1200, "seconds allowed for an epoch's first step")
 
-    flag = _group(parser, "machine")
+    flag = flag_group(parser, "machine")
     flag("--device", str, "auto", "where to train", choices=["auto", "cpu", "cuda", "mps"])
     flag("--precision", str, "auto", "of the arithmetic", choices=["auto", "fp32", "bf16", "fp16"])
     flag("--compile", bool, False, "use torch.compile")
     flag("--use_cpu", bool, False, "the same as --device cpu")
     flag("--dtype", str, None, "the same as --precision fp32 or fp16", choices=["float", "float16"])
     flag("--num_gpus", count, 1, "devices in this shard, each a process; CPUs too")
-    flag("--gpus", device_ids, None, "their ids, joined by commas; wins over --num_gpus")
+    flag("--gpus", device_ids, None, "their ids, which win over --num_gpus", metavar="ID,ID")
 
-    flag = _group(parser, "shards (mpirun and torchrun set the first two)")
+    flag = flag_group(parser, "shards (mpirun and torchrun set the first two)")
     flag("--num_shards", count, 1, "machines that train together")
     flag("--shard_id", at_least(0), 0, "this one's place among them")
     flag("--run_id", str, None, "tells this job's rendezvous from those of others")
@@ -124,19 +126,13 @@ def build_parser(description: str | None) -> argparse.ArgumentParser:
     flag("--redis_port", count, 6379, "its port")
     flag("--distributed_interfaces", str, "", "network interfaces; the first is used")
 
-    flag = _group(parser, "accepted with a notice, since PyTorch has no such thing")
+    flag = flag_group(parser, "accepted with a notice, since PyTorch has no such thing")
     for name in ("use_nccl", "float16_compute", "enable_tensor_core"):
         flag(f"--{name}", bool, False, NO_SUCH_THING[name])
-    flag("--use_ideep", boolean, False, NO_SUCH_THING["use_ideep"])
+    flag("--use_ideep", boolean, False, NO_SUCH_THING["use_ideep"], metavar="BOOL")
     flag("--cudnn_workspace_limit_mb", int, 64, NO_SUCH_THING["cudnn_workspace_limit_mb"])
-    transports = ["tcp", "ibverbs"]
-    flag(
-        "--distributed_transport",
-        str,
-        "tcp",
-        NO_SUCH_THING["distributed_transport"],
-        choices=transports,
-    )
+    notice = NO_SUCH_THING["distributed_transport"]
+    flag("--distributed_transport", str, "tcp", notice, choices=["tcp", "ibverbs"])
     return parser
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Recipe(NamedTuple):
@@ -44,6 +44,23 @@ def at_least(low: float, kind: type = int) -> Callable[[str], float]:
     return number
 
 
+def flag_group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
+    """Give a function that declares a flag in one line. Hyphens work in place of underscores."""
+    group = parser.add_argument_group(title)
+
+    def flag(names: str, kind: Any, default: Any, text: str, **more: Any) -> None:
+        spellings = [each for name in names.split() for each in (name, name.replace("_", "-"))]
+        if kind is bool:
+            more["action"] = "store_true"
+        else:
+            metavar = None if "choices" in more else {Path: "PATH", str: "NAME"}.get(kind, "N")
+            more = {"type": kind, "metavar": metavar, **more}
+            text += " (default: %(default)s)" if default not in (None, "", []) else ""
+        group.add_argument(*dict.fromkeys(spellings), default=default, help=text, **more)
+
+    return flag
+
+
 def build_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description,
@@ -51,66 +68,38 @@ def build_parser(description: str | None) -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    flag = parser.add_argument_group("data").add_argument
-    flag(
-        "--data-dir",
-        type=Path,
-        default="~/.torch/datasets",
-        metavar="DIR",
-        help="holds CIFAR-10, or receives its download (default: %(default)s)",
-    )
-    flag(
-        "--dataloader-workers",
-        type=at_least(0),
-        metavar="N",
-        help="matters only on IPUs (default: 5); elsewhere the data stays on the device",
-    )
+    count, amount = at_least(1), at_least(0, float)
 
-    flag = parser.add_argument_group("recipe", "Unset flags take the recipe's value.").add_argument
-    flag("--recipe", choices=RECIPES, default="standard", help="(default: %(default)s)")
-    flag("--epochs", type=at_least(1), metavar="N", help=_by_recipe("epochs"))
-    flag(
-        "--batch-size",
-        type=at_least(1),
-        metavar="N",
-        help=f"per replica; unset, the replicas share {_by_recipe('global_batch_size')}",
-    )
-    flag(
-        "--learning-rate",
-        "--lr",
-        type=at_least(0, float),
-        metavar="RATE",
-        help=f"the peak; other rates keep their ratio to it {_by_recipe('learning_rate')}",
-    )
-    flag("--momentum", type=at_least(0, float), help=f"SGD's {_by_recipe('momentum')}")
-    flag("--optimizer", choices=["muon", "sgd"], help=f"for the filters {_by_recipe('optimizer')}")
+    flag = flag_group(parser, "data")
+    flag("--data-dir", Path, Path("~/.torch/datasets"), "holds CIFAR-10, or receives its download")
+    flag("--dataloader-workers", at_least(0), None, "matters only on IPUs (default: 5)")
 
-    flag = parser.add_argument_group("run").add_argument
-    flag("--output", type=Path, metavar="DIR", help="run folder (default: runs/cifar_resnet/<n>)")
-    flag("--resume", action="store_true", help="go on from --output, or from the newest run")
-    flag("--evaluate", type=Path, metavar="CHECKPOINT", help="score a checkpoint and stop")
-    flag("--max-steps", type=at_least(1), metavar="N", help="save, validate and stop after step N")
-    flag("--seed", type=at_least(0), default=0, metavar="N", help="(default: %(default)s)")
-    flag(
-        "--num-replicas",
-        type=at_least(1),
-        metavar="N",
-        help="copies of the model (default: 1 on a CPU, one per GPU up to 4, 4 on IPUs)",
-    )
+    flag = flag_group(parser, "recipe (unset flags take its values)")
+    flag("--recipe", str, "standard", "a row of the table in cifar_flags.py", choices=RECIPES)
+    flag("--epochs", count, None, f"passes over the training set {_by_recipe('epochs')}")
+    flag("--batch-size", count, None, f"per replica; they share {_by_recipe('global_batch_size')}")
+    peak = f"the peak; other rates keep their ratio to it {_by_recipe('learning_rate')}"
+    flag("--learning-rate --lr", amount, None, peak)
+    flag("--momentum", amount, None, f"SGD's {_by_recipe('momentum')}")
+    flag("--optimizer", str, None, f"of filters {_by_recipe('optimizer')}", choices=["muon", "sgd"])
+
+    flag = flag_group(parser, "run")
+    flag("--output", Path, None, "run folder (default: runs/cifar_resnet/<n>)")
+    flag("--resume", bool, False, "go on from --output, or from the newest run")
+    flag("--evaluate", Path, None, "score this checkpoint and stop")
+    flag("--max-steps", count, None, "save, validate and stop after step N")
+    flag("--seed", at_least(0), 0, "of the weights, the order and the augmentation")
+    replicas = "copies of the model (default: 1 on a CPU, one per GPU up to 4, 4 on IPUs)"
+    flag("--num-replicas", count, None, replicas)
     parser.set_defaults(device_iterations=1)
     return parser
 
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
-    flag = parser.add_argument_group("machine").add_argument
-    flag("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="(default: auto)")
-    flag(
-        "--precision",
-        choices=["auto", "fp32", "bf16", "fp16"],
-        default="auto",
-        help="auto takes half precision where the hardware is faster with it (default: auto)",
-    )
-    flag("--compile", action="store_true", help="use torch.compile")
+    flag = flag_group(parser, "machine")
+    flag("--device", str, "auto", "where to train", choices=["auto", "cpu", "cuda", "mps"])
+    flag("--precision", str, "auto", "of the arithmetic", choices=["auto", "fp32", "bf16", "fp16"])
+    flag("--compile", bool, False, "use torch.compile")
 
 
 def _by_recipe(field: str) -> str:

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from common.meters import ScoreMeter, Scores, Throughput  # copy common/ with this folder
 
 from cifar_batches import EpochBatches, normalise
-from cifar_flags import at_least, build_parser, parse_with_recipe, short_errors
+from cifar_flags import at_least, build_parser, flag_group, parse_with_recipe, short_errors
 from cifar_optim import learning_rate, parameter_groups, set_learning_rate
 from cifar_run import Run
 from cifar_validation import six_views
@@ -48,15 +48,9 @@ NO_SDK = (
 
 def parse_args(argv: Sequence[str] | None = None) -> Namespace:
     parser = build_parser(__doc__)
-    flag = parser.add_argument_group("IPU").add_argument
-    flag(
-        "--device-iterations",
-        type=at_least(1),
-        default=1,
-        metavar="N",
-        help="steps per call (default: 1)",
-    )
-    flag("--precision", choices=["auto", "fp32", "fp16"], default="auto", help="auto is fp32")
+    flag = flag_group(parser, "IPU")
+    flag("--device-iterations", at_least(1), 1, "optimizer steps per call")
+    flag("--precision", str, "auto", "auto is fp32", choices=["auto", "fp32", "fp16"])
     parser.set_defaults(optimizer="sgd", dataloader_workers=5)
     args = parse_with_recipe(parser, argv)
     if args.optimizer != "sgd":

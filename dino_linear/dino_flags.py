@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+CACHE = Path("~/.cache/vision-recipes/dino_linear")
 DEFAULT_WEIGHTS = "facebook/dinov2-small"
 WIDTHS = {"vit_tiny": 192, "vit_small": 384, "vit_base": 768, "vit_large": 1024, "vit_giant": 1536}
 
@@ -23,16 +24,18 @@ def at_least(low: float, kind: type = int) -> Callable[[str], float]:
 
 
 def flag_group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
+    """Give a function that declares a flag in one line. Hyphens work in place of underscores."""
     group = parser.add_argument_group(title)
 
-    def flag(name: str, kind: Any, default: Any, text: str, **more: Any) -> None:
+    def flag(names: str, kind: Any, default: Any, text: str, **more: Any) -> None:
+        spellings = [each for name in names.split() for each in (name, name.replace("_", "-"))]
         if kind is bool:
             more["action"] = "store_true"
         else:
-            more.update(type=kind, metavar=None if "choices" in more else "X")
-            text += " (default: %(default)s)" if default is not None else ""
-        spellings = dict.fromkeys([name, name.replace("_", "-")])
-        group.add_argument(*spellings, default=default, help=text, **more)
+            metavar = None if "choices" in more else {Path: "PATH", str: "NAME"}.get(kind, "N")
+            more = {"type": kind, "metavar": metavar, **more}
+            text += " (default: %(default)s)" if default not in (None, "", []) else ""
+        group.add_argument(*dict.fromkeys(spellings), default=default, help=text, **more)
 
     return flag
 
@@ -59,9 +62,7 @@ def build_parser(description: str | None) -> argparse.ArgumentParser:
     flag("--checkpoint_key", str, "teacher", "which network of a training checkpoint")
     flag("--arch", str, None, "only checked against the weights", choices=WIDTHS)
     flag("--patch_size", count, None, "only checked against the weights")
-    flag(
-        "--num-heads", count, None, "attention heads, which weights do not tell (default: width/64)"
-    )
+    flag("--num-heads", count, None, "which the weights do not tell (default: the width over 64)")
     flag("--n_last_blocks", count, None, "use the class tokens of this many blocks (default: 4)")
     flag("--patch-mean", bool, False, "also use the mean of the last block's patch tokens")
 
@@ -75,10 +76,10 @@ def build_parser(description: str | None) -> argparse.ArgumentParser:
     flag("--output", Path, None, "run folder (default: runs/dino_linear/<n>)")
     flag("--resume", bool, False, "go on from --output, or from the newest run")
     flag("--evaluate", Path, None, "score this checkpoint's head and stop")
-    flag("--max-steps", count, None, "save, validate and stop after step X")
+    flag("--max-steps", count, None, "save, validate and stop after step N")
     flag("--seed", at_least(0), 0, "of the head, the order and the augmentation")
     flag("--log", Path, Path("linear.log"), "keeps what is printed, in the run folder")
-    flag("--save_freq", count, 10, "also keep the head every X epochs, as linear_<epoch>.pth")
+    flag("--save_freq", count, 10, "also keep the head every N epochs, as linear_<epoch>.pth")
     flag("--print_freq", count, 10, "steps between lines of a log; epochs, on cached features")
     return parser
 

@@ -28,7 +28,7 @@ from common.meters import ScoreMeter, Scores, Throughput, progress  # copy commo
 
 from dino_backbone import feature_width, last_class_token
 from dino_extract import Extractor, gather
-from dino_flags import build_parser, flag_group, short_errors
+from dino_flags import CACHE, build_parser, flag_group, short_errors
 from dino_head import (
     MOMENTUM,
     RATES,
@@ -52,7 +52,7 @@ Batch = tuple[Tensor, Tensor, Tensor]  # features, labels, and the pictures' ind
 def parse_args(argv: Sequence[str] | None = None) -> Namespace:
     parser = build_parser(__doc__)
     flag = flag_group(parser, "features")
-    flag("--cache_dir", Path, Path("~/.cache/vision-recipes/dino_linear"), "keeps the features")
+    flag("--cache_dir", Path, CACHE, "keeps the features")
     flag("--augment", bool, False, "the original's protocol: fresh crops through the backbone")
     flag = flag_group(parser, "machine")
     flag("--device", str, "auto", "where to work", choices=["auto", "cpu", "cuda", "mps"])

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from common.meters import ScoreMeter, Throughput, progress  # copy common/ with this folder
 
 from dino_backbone import Backbone, describe
-from dino_flags import at_least, build_parser, flag_group, short_errors
+from dino_flags import CACHE, at_least, build_parser, flag_group, short_errors
 from dino_head import MOMENTUM, ClassMeter, rate_factor
 from dino_instances import Instances
 from dino_run import Run
@@ -44,16 +44,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Namespace:
     flag = flag_group(parser, "IPU (here --lr is 0.001, --batch_size 4 and --ga 8 unless given)")
     flag("--di", at_least(1), 1, "device iterations: optimizer steps per call")
     flag("--replica", at_least(1), 1, "data-parallel copies of the model")
-    flag(
-        "--precision",
-        str,
-        "auto",
-        "of the backbone; auto is fp16",
-        choices=["auto", "fp32", "fp16"],
-    )
-    flag(
-        "--cache_dir", Path, Path("~/.cache/vision-recipes/dino_linear"), "keeps compiled programs"
-    )
+    flag("--precision", str, "auto", "auto is fp16", choices=["auto", "fp32", "fp16"])
+    flag("--cache_dir", Path, CACHE, "keeps compiled programs")
     flag("--compile-only", bool, False, "fill that cache and stop; needs no IPU")
     parser.set_defaults(lr=0.001, batch_size=4, ga=8, num_workers=8, augment=True)
     args = parser.parse_args(argv)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 RUNS = Path("runs/imagenet_elastic")  # fixed, since a restarted job must find it
 FROM_SCRATCH = {"epochs": 90, "lr": 0.1, "lr_schedule": "step", "warmup_epochs": 0.0}
@@ -22,6 +23,23 @@ def at_least(low: float, kind: type = int) -> Callable[[str], float]:
     return number
 
 
+def flag_group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
+    """Give a function that declares a flag in one line. Hyphens work in place of underscores."""
+    group = parser.add_argument_group(title)
+
+    def flag(names: str, kind: Any, default: Any, text: str, **more: Any) -> None:
+        spellings = [each for name in names.split() for each in (name, name.replace("_", "-"))]
+        if kind is bool:
+            more["action"] = "store_true"
+        else:
+            metavar = None if "choices" in more else {Path: "PATH", str: "NAME"}.get(kind, "N")
+            more = {"type": kind, "metavar": metavar, **more}
+            text += " (default: %(default)s)" if default not in (None, "", []) else ""
+        group.add_argument(*dict.fromkeys(spellings), default=default, help=text, **more)
+
+    return flag
+
+
 def build_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description,
@@ -31,99 +49,47 @@ def build_parser(description: str | None) -> argparse.ArgumentParser:
     )
     count, amount = at_least(1), at_least(0, float)
 
-    flag = parser.add_argument_group("data").add_argument
-    flag("data", type=Path, metavar="DIR", help="holds train/ and val/, with a folder per class")
-    flag("--image-size", type=count, metavar="PX", help="(default: 224, or the checkpoint's)")
-    flag("--skip-bad-pictures", action="store_true", help="leave out and count unreadable files")
-    flag(
-        "-j",
-        "--workers",
-        type=at_least(0),
-        metavar="N",
-        help="loader processes per rank (default: by the number of cores)",
-    )
+    flag = flag_group(parser, "data")
+    flag("data", Path, None, "holds train/ and val/, with a folder per class", metavar="DIR")
+    flag("--image-size", count, None, "px (default: 224, or the checkpoint's)")
+    flag("--skip-bad-pictures", bool, False, "leave out and count unreadable files")
+    flag("-j --workers", at_least(0), None, "loader processes per rank (default: by the cores)")
 
-    flag = parser.add_argument_group("model").add_argument
-    flag("-a", "--arch", default="resnet18", help="a torchvision classifier (default: %(default)s)")
-    flag(
-        "--weights",
-        help="start from a file, a torchvision name (DEFAULT, IMAGENET1K_V2) or a Hugging Face "
-        "repository (timm/resnet18.a1_in1k)",
-    )
+    flag = flag_group(parser, "model")
+    flag("-a --arch", str, "resnet18", "a torchvision classifier")
+    sources = "a file, a torchvision name (DEFAULT) or a Hugging Face one (timm/resnet18.a1_in1k)"
+    flag("--weights", str, None, f"start from {sources}")
 
-    flag = parser.add_argument_group("recipe").add_argument
-    flag("--epochs", type=count, metavar="N", help=_defaults("epochs"))
-    flag(
-        "-b",
-        "--batch-size",
-        type=count,
-        default=32,
-        metavar="N",
-        help="the most pictures that one process takes at once (default: %(default)s)",
-    )
-    flag(
-        "--global-batch-size",
-        type=count,
-        metavar="N",
-        help="pictures per optimizer step, fixed for the whole run "
-        "(default: --batch-size times the first process count)",
-    )
-    flag("--lr", "--learning-rate", type=amount, metavar="RATE", help=_defaults("lr"))
-    flag(
-        "--lr-schedule",
-        choices=["step", "cosine"],
-        help=f"step divides by 10 every 30 epochs {_defaults('lr_schedule')}",
-    )
-    flag("--warmup-epochs", type=amount, metavar="N", help=_defaults("warmup_epochs"))
-    flag("--momentum", type=amount, default=0.9, help="(default: %(default)s)")
-    flag("--weight-decay", "--wd", type=amount, default=1e-4, help="(default: %(default)s)")
+    flag = flag_group(parser, "recipe")
+    flag("--epochs", count, None, f"passes over the training set {_defaults('epochs')}")
+    flag("-b --batch-size", count, 32, "the most pictures that one process takes at once")
+    whole = "pictures per step, for the whole run (default: -b times the first process count)"
+    flag("--global-batch-size", count, None, whole)
+    flag("--lr --learning-rate", amount, None, f"the peak rate {_defaults('lr')}")
+    schedules = f"step divides by 10 every 30 epochs {_defaults('lr_schedule')}"
+    flag("--lr-schedule", str, None, schedules, choices=["step", "cosine"])
+    flag("--warmup-epochs", amount, None, f"linear from zero {_defaults('warmup_epochs')}")
+    flag("--momentum", amount, 0.9, "SGD's")
+    flag("--weight-decay --wd", amount, 1e-4, "on all parameters")
 
-    flag = parser.add_argument_group("run").add_argument
-    flag("--output", type=Path, metavar="DIR", help=f"run folder (default: {RUNS})")
-    flag("--resume", action="store_true", help="has no effect: this example always resumes")
-    flag("--evaluate", type=Path, metavar="CHECKPOINT", help="score a checkpoint and stop")
-    flag("--max-steps", type=count, metavar="N", help="save, validate and stop after step N")
-    flag("--seed", type=at_least(0), default=0, metavar="N", help="(default: %(default)s)")
-    flag(
-        "--checkpoint-file",
-        type=Path,
-        metavar="FILE",
-        help="(default: checkpoint.pth.tar in the run folder); model_best.pth.tar goes beside it",
-    )
-    flag("--checkpoint-steps", type=count, metavar="N", help="also save every N steps")
-    flag(
-        "--checkpoint-seconds",
-        type=amount,
-        default=300,
-        metavar="S",
-        help="save at least this often (default: %(default)s)",
-    )
-    flag(
-        "-p",
-        "--print-freq",
-        type=count,
-        default=10,
-        metavar="N",
-        help="steps between the lines of a log (default: %(default)s)",
-    )
+    flag = flag_group(parser, "run")
+    flag("--output", Path, None, f"run folder (default: {RUNS})")
+    flag("--resume", bool, False, "has no effect: this example always resumes")
+    flag("--evaluate", Path, None, "score this checkpoint and stop")
+    flag("--max-steps", count, None, "save, validate and stop after step N")
+    flag("--seed", at_least(0), 0, "of the weights, the order and the augmentation")
+    place = "model_best.pth.tar goes beside it (default: checkpoint.pth.tar in the run folder)"
+    flag("--checkpoint-file", Path, None, place)
+    flag("--checkpoint-steps", count, None, "also save every N steps")
+    flag("--checkpoint-seconds", amount, 300, "save at least this often")
+    flag("-p --print-freq", count, 10, "steps between the lines of a log")
 
-    flag = parser.add_argument_group("machine").add_argument
-    flag("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="(default: auto)")
-    flag(
-        "--precision",
-        choices=["auto", "fp32", "bf16", "fp16"],
-        default="auto",
-        help="auto takes half precision where the hardware is faster with it (default: auto)",
-    )
-    flag("--compile", action="store_true", help="use torch.compile")
-    flag("--dist-backend", choices=["nccl", "gloo"], help="(default: nccl on GPUs, else gloo)")
-    flag(
-        "--dist-timeout",
-        type=at_least(1, float),
-        default=600,
-        metavar="S",
-        help="how long to wait for a silent peer (default: %(default)s)",
-    )
+    flag = flag_group(parser, "machine")
+    flag("--device", str, "auto", "where to train", choices=["auto", "cpu", "cuda", "mps"])
+    flag("--precision", str, "auto", "of the arithmetic", choices=["auto", "fp32", "bf16", "fp16"])
+    flag("--compile", bool, False, "use torch.compile")
+    flag("--dist-backend", str, None, "(default: nccl only on GPUs)", choices=["nccl", "gloo"])
+    flag("--dist-timeout", at_least(1, float), 600, "seconds to wait for a silent peer")
     return parser
 
 

@@ -7,7 +7,7 @@ cifar10:
   model: resnet18
   stem: pooled
   width: 32
-  epoch: 7
+  epoch: 10
   micro-batch-size: 64
   lr: 0.1
   warmup-epoch: 1.5

@@ -23,15 +23,18 @@ def at_least(low: float, kind: type = int, high: float = 1e18) -> Callable[[str]
 
 
 def flag_group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
+    """Give a function that declares a flag in one line. Hyphens work in place of underscores."""
     group = parser.add_argument_group(title)
 
     def flag(names: str, kind: Any, default: Any, text: str, **more: Any) -> None:
+        spellings = [each for name in names.split() for each in (name, name.replace("_", "-"))]
         if kind is bool:
             more["action"] = "store_true"
         else:
-            more.update(type=kind, metavar=None if "choices" in more else "X")
-            text += " (default: %(default)s)" if default not in (None, []) else ""
-        group.add_argument(*names.split(), default=default, help=text, **more)
+            metavar = None if "choices" in more else {Path: "PATH", str: "NAME"}.get(kind, "N")
+            more = {"type": kind, "metavar": metavar, **more}
+            text += " (default: %(default)s)" if default not in (None, "", []) else ""
+        group.add_argument(*dict.fromkeys(spellings), default=default, help=text, **more)
 
     return flag
 
@@ -82,9 +85,7 @@ def build_parser(description: str | None) -> argparse.ArgumentParser:
     flag = flag_group(parser, "schedule")
     flag("--epoch --epochs", count, 10, "passes over the training set")
     schedules = ["step", "cosine", "exponential"]
-    flag(
-        "--lr-schedule", str, None, "(default: step if given drops, else cosine)", choices=schedules
-    )
+    flag("--lr-schedule", str, None, "(default: cosine; step if given drops)", choices=schedules)
     flag("--lr-decay", share, 0.5, "the factor of a drop, or of an exponential update")
     flag("--lr-epoch-decay", amount, [], "the epochs of the drops", nargs="+")
     flag("--warmup-epoch", amount, 0.0, "linear from zero, multiplying the schedule")
@@ -104,7 +105,7 @@ def build_parser(description: str | None) -> argparse.ArgumentParser:
     flag("--output", Path, None, "run folder (default: runs/lightning_resnet/<n>)")
     flag("--resume", bool, False, "go on from --output, or from the newest run")
     flag("--evaluate", Path, None, "score this checkpoint and stop")
-    flag("--max-steps", count, None, "save, validate and stop after step X")
+    flag("--max-steps", count, None, "save, validate and stop after step N")
     flag("--seed", at_least(0), 0, "of the weights, the order and the augmentation")
     flag("--validation-mode", str, "during", "when to score", choices=["none", "during", "after"])
     flag("--checkpoint-output-dir", Path, None, "(default: the run folder)")

@@ -65,9 +65,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Namespace:
     flag("--device-iterations", at_least(1), 1, "optimizer steps per call")
     flag("--pipeline-splits", str, [], "layers that begin a new IPU, such as layer3/0", nargs="+")
     flag("--loss-scaling", at_least(1, float), 1.0, "keeps small gradients within float16")
-    flag(
-        "--initial-loss-scaling", at_least(1, float), None, "doubles up to that, in equal stretches"
-    )
+    flag("--initial-loss-scaling", at_least(1, float), None, "doubles up to that, over the run")
     parser.set_defaults(device="ipu", dataloader_worker=8)
     args = parse_with_preset(parser, argv)
     if args.cutmix_alpha or args.ema_decay:
