@@ -10,10 +10,10 @@ steps. Its shapes are fixed and it has no Muon, so the recipes run at 32 px thro
 from __future__ import annotations
 
 import math
-import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,22 +28,15 @@ from common.meters import ScoreMeter, Scores, Throughput  # copy common/ with th
 
 from cifar_batches import EpochBatches, normalise
 from cifar_flags import at_least, build_parser, flag_group, parse_with_recipe, short_errors
+from cifar_instances import Instances
 from cifar_optim import learning_rate, parameter_groups, set_learning_rate
 from cifar_run import Run
 from cifar_validation import six_views
 
-try:
-    import popdist
-    import popdist.poptorch
+with suppress(ImportError):  # Instances says what is missing
     import poptorch
-except ImportError:  # --help needs no SDK
-    poptorch = None
 
 CPU = torch.device("cpu")
-NO_SDK = (
-    "train_ipu.py needs poptorch and popdist, which come with Graphcore's Poplar SDK.\n"
-    "Enable the SDK and install requirements-ipu.txt, or use train.py on a CPU or a GPU."
-)
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Namespace:
@@ -51,45 +44,12 @@ def parse_args(argv: Sequence[str] | None = None) -> Namespace:
     flag = flag_group(parser, "IPU")
     flag("--device-iterations", at_least(1), 1, "optimizer steps per call")
     flag("--precision", str, "auto", "auto is fp32", choices=["auto", "fp32", "fp16"])
-    parser.set_defaults(optimizer="sgd", dataloader_workers=5)
+    parser.set_defaults(optimizer="sgd", dataloader_workers=5, num_replicas=4)
     args = parse_with_recipe(parser, argv)
     if args.optimizer != "sgd":
         parser.error("an IPU has no Muon; use --optimizer sgd")
     args.precision = "fp16" if args.precision == "fp16" else "fp32"
     return args
-
-
-class Instances:
-    """The host processes that poprun started. The IPUs average their gradients themselves;
-    Horovod only carries what is on the hosts."""
-
-    def __init__(self) -> None:
-        self.launched = popdist.isPopdistEnvSet()
-        self.index, self.count, self.hvd = 0, 1, None
-        if self.launched:
-            popdist.init()
-            self.index, self.count = popdist.getInstanceIndex(), popdist.getNumInstances()
-        if self.count > 1:
-            import horovod.torch as hvd
-
-            hvd.init()
-            self.hvd = hvd
-
-    def options(self, args: Namespace) -> Any:
-        if self.launched:
-            options = popdist.poptorch.Options()  # comes with its replicas set
-        else:
-            options = poptorch.Options().replicationFactor(args.num_replicas).autoRoundNumIPUs(True)
-        options.deviceIterations(args.device_iterations).randomSeed(args.seed)
-        return options.outputMode(poptorch.OutputMode.All)  # the default keeps one micro-batch
-
-    def broadcast(self, value: Any) -> Any:
-        return self.hvd.broadcast_object(value) if self.hvd else value
-
-    def total(self, meter: ScoreMeter) -> ScoreMeter:
-        if self.hvd:
-            meter.sums = self.hvd.allreduce(meter.sums, op=self.hvd.Sum)
-        return meter
 
 
 class WithLoss(nn.Module):
@@ -121,7 +81,7 @@ def load(batches: EpochBatches, indices: list[int]) -> tuple[Tensor, Tensor]:
 class Validator:
     def __init__(self, run: Run, module: WithLoss, instances: Instances) -> None:
         self.run, self.module, self.instances = run, module, instances
-        options = instances.options(run.args)
+        options = instances.options()
         self.rows = run.args.batch_size * options.replication_factor * options.device_iterations
         self.executor = poptorch.inferenceModel(module.eval(), options)
 
@@ -147,7 +107,7 @@ def train(
     run: Run, module: WithLoss, instances: Instances, validate: Validator
 ) -> tuple[Scores | None, float]:
     """Take the run's remaining steps. Return the last validation's scores and images a second."""
-    args, options, iterations = run.args, instances.options(run.args), run.args.device_iterations
+    args, options, iterations = run.args, instances.options(), run.args.device_iterations
     # What the constructor is not given is compiled in as a constant.
     optimizer = poptorch.optim.SGD(
         parameter_groups(module.model, args),
@@ -209,14 +169,7 @@ def train(
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     with short_errors(ImportError, ValueError):
-        if poptorch is None:
-            raise ImportError(NO_SDK)
-        if not (poptorch.ipuHardwareIsAvailable() or os.environ.get("POPTORCH_IPU_MODEL") == "1"):
-            raise ValueError("no IPU is here; POPTORCH_IPU_MODEL=1 selects the SDK's simulator")
-        instances = Instances()
-        args.num_replicas = (
-            popdist.getNumTotalReplicas() if instances.launched else args.num_replicas or 4
-        )
+        instances = Instances(args)
         if not args.batch_size and args.global_batch_size % args.num_replicas:
             raise ValueError(f"{args.num_replicas} replicas need equal shares; give --batch-size")
     args.batch_size = args.batch_size or args.global_batch_size // args.num_replicas

@@ -18,7 +18,7 @@ from image_folder import normalise
 from resnet_data import Keys, Samples, validation_keys
 from resnet_run import Run
 
-with suppress(ImportError):  # train_ipu.py says what is missing
+with suppress(ImportError):  # Instances says what is missing
     import poptorch
 
 

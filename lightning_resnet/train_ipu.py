@@ -16,6 +16,7 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,23 +38,16 @@ from resnet_flags import (
     settle_batch,
     short_errors,
 )
+from resnet_instances import Instances
 from resnet_ipu_data import IpuDataModule
 from resnet_module import Classifier
 from resnet_optim import optimizer_options, parameter_groups
 from resnet_report import Report
 from resnet_run import Run
 
-try:
-    import popdist
-    import popdist.poptorch
+with suppress(ImportError):  # Instances says what is missing
     import poptorch
-except ImportError:  # --help needs no SDK
-    poptorch = None
 
-NO_SDK = (
-    "train_ipu.py needs poptorch and popdist, which come with Graphcore's Poplar SDK.\n"
-    "Enable the SDK and install requirements-ipu.txt, or use train.py on a CPU or a GPU."
-)
 PRECISIONS = {"auto": "16.32", "fp16": "16.32", "fp32": "32.32"}
 
 
@@ -74,40 +68,6 @@ def parse_args(argv: Sequence[str] | None = None) -> Namespace:
         parser.error("--initial-loss-scaling must not be above --loss-scaling")
     args.precision = PRECISIONS.get(args.precision, args.precision)
     return args
-
-
-class Instances:
-    """The host processes that poprun started. The IPUs average their gradients themselves;
-    Horovod only carries what is on the hosts."""
-
-    def __init__(self) -> None:
-        self.launched = popdist.isPopdistEnvSet()
-        self.index, self.count, self.hvd = 0, 1, None
-        if self.launched:
-            popdist.init()
-            self.index, self.count = popdist.getInstanceIndex(), popdist.getNumInstances()
-        if self.count > 1:
-            import horovod.torch as hvd
-
-            hvd.init()
-            self.hvd = hvd
-
-    def options(self, args: Namespace, training: bool) -> Any:
-        stages = len(args.pipeline_splits) + 1
-        if self.launched:
-            options = popdist.poptorch.Options(ipus_per_replica=stages)  # has its replicas set
-        else:
-            options = poptorch.Options().replicationFactor(args.replicas).autoRoundNumIPUs(True)
-        # Inference does not accumulate, so it is device iterations that must fill its pipeline.
-        options.deviceIterations(
-            args.device_iterations if training else max(args.device_iterations, stages)
-        )
-        options.Training.gradientAccumulation(args.gradient_accumulation if training else 1)
-        options.randomSeed(args.seed)
-        return options.outputMode(poptorch.OutputMode.All)  # the default keeps one micro-batch
-
-    def gather(self, value: Any) -> list[Any]:
-        return self.hvd.allgather_object(value) if self.hvd else [value]
 
 
 def loss_scale(args: Namespace, share_done: float) -> float:
@@ -190,9 +150,7 @@ class IpuClassifier(Classifier):
         return self.instances.index == 0  # IPUStrategy takes every instance for the first
 
     def total(self, meter: ScoreMeter) -> ScoreMeter:
-        if self.instances.hvd:
-            meter.sums = self.instances.hvd.allreduce(meter.sums, op=self.instances.hvd.Sum)
-        return meter
+        return self.instances.total(meter)
 
 
 class SaveEachEpoch(pl.Callback):
@@ -208,18 +166,13 @@ class SaveEachEpoch(pl.Callback):
 
 
 def fit_to_machine(args: Namespace) -> Instances:
-    if poptorch is None:
-        raise ImportError(NO_SDK)
+    instances = Instances(args)
     if not pl.__version__.startswith("1.9"):
         raise ImportError(f"Lightning is {pl.__version__}; install requirements-ipu.txt")
-    instances = Instances()
-    args.replicas = popdist.getNumTotalReplicas() if instances.launched else args.replicas
     settle_batch(args, args.replicas)
     needed = 2 * len(args.pipeline_splits) + 1
     if args.gradient_accumulation < needed and not args.evaluate:
         raise ValueError(f"these --pipeline-splits need --gradient-accumulation {needed} or more")
-    if not poptorch.ipuHardwareIsAvailable():
-        raise ValueError("no IPU is here, and IPUStrategy cannot use the simulator")
     return instances
 
 
@@ -237,7 +190,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         module: Any = run.module
         with short_errors(ValueError):
             module.prepare(args, instances)
-        options = {training: instances.options(args, training) for training in (True, False)}
+        options = {training: instances.options(training) for training in (True, False)}
         datamodule = IpuDataModule(run, options, instances.index, instances.count)
         run.callback(datamodule.close)
         report, strategy = Report(run), pl.strategies.IPUStrategy  # type: ignore[attr-defined]
