@@ -7,6 +7,7 @@ import platform
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -168,5 +169,9 @@ def write_result(folder: Path, result: Mapping[str, Any], flags: Mapping[str, An
     versions: dict[str, str] = {name: sys.modules[name].__version__ for name in loaded}
     versions["python"] = platform.python_version()
     record = {"format_version": RUN_FORMAT_VERSION, **result, "flags": flags, "versions": versions}
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        earlier = json.loads((folder / "result.json").read_bytes())
+        if earlier["checkpoint"] == str(result["checkpoint"]) and not result["images_per_second"]:
+            record["images_per_second"] = earlier["images_per_second"]  # a finished run, rerun
     with atomic_write(folder / "result.json") as file:
         file.write(f"{json.dumps(record, indent=2, default=str)}\n".encode())

@@ -53,6 +53,18 @@ def test_the_shared_flags_lines_and_files(example, tiny_job, capsys):
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
+def test_resuming_a_finished_run_keeps_its_result(example, tiny_job):
+    data, job = tiny_job(example)
+    flags = [*data, *job, "--epochs 1 --device cpu --precision fp32 --output run"]
+    main(example, *flags)
+    first, rows = result(Path("run")), metrics(Path("run"))
+    main(example, *flags, "--resume")
+    again = result(Path("run"))
+    assert again["images_per_second"] == first["images_per_second"] > 0
+    assert (again["top1"], metrics(Path("run"))) == (first["top1"], rows)
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
 def test_a_checkpoint_from_a_newer_release_is_refused(example, tiny_job, capsys):
     torch.save({"example": example, "format_version": 99}, "new.pt")
     assert "newer release" in refusal(
