@@ -131,7 +131,7 @@ class Run(ExitStack):
             f"epoch {epoch}/{self.args.epochs}",
             self.steps_per_epoch,
             done=steps.start % self.steps_per_epoch,
-            status=lambda: f"loss {meter.scores().loss:.4f}",
+            status=lambda: str(meter.scores()),
             show=self.instance == 0,
         )
 
@@ -171,7 +171,7 @@ class Run(ExitStack):
         log_metrics(self.folder, row)
         self.say(
             f"epoch {epoch}/{self.args.epochs}  train loss {train.loss:.4f}  val {test}  "
-            f"{speed:,.0f} images/s  {row['seconds']:.0f} s"
+            f"{speed:,.1f} images/s  {row['seconds']:.0f} s"
         )
 
     def seconds(self) -> float:

@@ -163,7 +163,7 @@ class Run(ExitStack):
         log_metrics(self.folder, row)
         self.say(
             f"epoch {epoch}/{args.epochs}  train loss {train.loss:.4f}  val {val}  "
-            f"{speed:,.0f} images/s  {row['seconds']:.0f} s",
+            f"{speed:,.1f} images/s  {row['seconds']:.0f} s",
             show=args.augment or epoch % args.print_freq == 0,
         )
 

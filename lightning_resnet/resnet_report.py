@@ -18,6 +18,7 @@ class Report(pl.Callback):
     def __init__(self, run: Run) -> None:
         self.run, self.args, self.module = run, run.args, run.module
         self.speed = 0.0  # images a second, over the whole run
+        self.mixed = self.args.mixup_alpha or self.args.cutmix_alpha  # then no label is the answer
 
     def on_train_start(self, trainer: pl.Trainer, _: Any) -> None:
         self.throughput = Throughput(self.module.device)
@@ -34,8 +35,9 @@ class Report(pl.Callback):
         if batch_idx > 0 and not sys.stdout.isatty() and time.monotonic() - self.printed > 15:
             self.printed, steps = time.monotonic(), self.module.hparams["steps_per_epoch"]
             epoch, done = divmod(self.step, steps)
-            loss = self.module.train_meter.scores().loss
-            self.run.say(f"epoch {epoch + 1}/{self.args.epoch}  {done}/{steps}  loss {loss:.4f}")
+            scores = self.module.train_meter.scores()
+            status = f"loss {scores.loss:.4f}" if self.mixed else scores
+            self.run.say(f"epoch {epoch + 1}/{self.args.epoch}  {done}/{steps}  {status}")
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         module, steps = self.module, self.module.hparams["steps_per_epoch"]
@@ -70,11 +72,10 @@ class Report(pl.Callback):
             )
         speed, self.speed = self.throughput.lap(), self.throughput.overall()
         row = {"epoch": epoch, "step": module.step, "lr": self.rate, "train_loss": train.loss}
-        if not (self.args.mixup_alpha or self.args.cutmix_alpha):
+        if not self.mixed:
             row["train_top1"] = train.top1
-        row.update(
-            images_per_second=speed, seconds=run.seconds(), **val.as_validation() if val else {}
-        )
+        row.update(images_per_second=speed, seconds=run.seconds())
+        row.update(val.as_validation() if val else {})
         if run.rank == 0:
             log_metrics(run.folder, row)
         below_the_bar = "\n" if sys.stdout.isatty() else ""
