@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from common.locking import directory_lock, run_folder
+from common.locking import directory_lock, newest_run, run_folder
 from common.meters import ScoreMeter, Scores, log_metrics, progress, seconds_until, write_result
 
 from c2_checkpoint import CheckpointFolder, read_checkpoint, restore_network
@@ -56,17 +56,17 @@ class Run(ExitStack):
     def _prepare(self, held: ExitStack) -> None:
         args = self.args
         self.start = args.evaluate or args.load_model_path
-        marker = "metrics.jsonl" if args.file_store_path and not args.evaluate else "*.pt"
-        earlier = any(args.output.glob(marker) if args.output else RUNS.glob(f"*/{marker}"))
+        apart = None if args.evaluate else args.file_store_path  # checkpoints go there, if given
+        marker = "metrics.jsonl" if apart else "*.pt"
+        earlier = any(args.output.glob(marker)) if args.output else bool(newest_run(RUNS, marker))
         # With --load_model_path, --resume may find nothing yet: one command serves every start.
-        reopens = args.resume and (earlier or not (self.start or args.file_store_path))
+        reopens = args.resume and (earlier or not (self.start or apart))
         claim = run_folder(args.output, RUNS, marker, reopens)
         folder = held.enter_context(claim) if reopens else None
         resuming = False
-        if args.file_store_path and not args.evaluate:
-            lock = args.file_store_path / f".{args.save_model_name}"
-            held.enter_context(directory_lock(lock, wait=False))
-        if place := (not args.evaluate and args.file_store_path) or folder:
+        if apart:
+            held.enter_context(directory_lock(apart / f".{args.save_model_name}", wait=False))
+        if place := apart or folder:
             resuming = self._choose_start(CheckpointFolder(place, args.save_model_name, self.start))
         self.checkpoint = read_checkpoint(self.start) if self.start else {}
         self.classes = settle(args, self.checkpoint, resuming, self.databases, self.notes.append)
@@ -74,8 +74,9 @@ class Run(ExitStack):
             records.check(training=records is self.train)
 
         self.folder = folder or held.enter_context(claim)  # last, so a mistake leaves no folder
-        place = args.file_store_path or self.folder
-        self.saved = CheckpointFolder(place, args.save_model_name, args.load_model_path)
+        self.saved = CheckpointFolder(
+            apart or self.folder, args.save_model_name, args.load_model_path
+        )
         self.log = ExperimentLog(self.folder, args, self.checkpoint.get("step", 0))
         self.started -= seconds_until(self.folder, self.checkpoint["step"]) if resuming else 0
 

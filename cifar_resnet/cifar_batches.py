@@ -56,7 +56,5 @@ def shift(images: Tensor, corners: Tensor, margin: int) -> Tensor:
     """Pad by reflection, then crop each picture at its own (top, left) corner."""
     padded = F.pad(images, [margin] * 4, mode="reflect")
     windows = padded.unfold(2, 32, 1).unfold(3, 32, 1)  # a view: (N, 3, top, left, 32, 32)
-    crops = windows[
-        torch.arange(len(images), device=images.device), :, corners[:, 0], corners[:, 1]
-    ]
-    return crops.contiguous(memory_format=torch.channels_last)
+    each, (tops, lefts) = torch.arange(len(images), device=images.device), corners.T
+    return windows[each, :, tops, lefts].contiguous(memory_format=torch.channels_last)

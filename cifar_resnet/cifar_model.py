@@ -36,9 +36,8 @@ class SmallResNet(nn.Module):
         self.head = nn.Linear(widths[-1], classes, bias=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.stages(
-            F.silu(self.stem(images), inplace=True)
-        )  # (N, widths[-1], 3, 3) at 32 px
+        features = F.silu(self.stem(images), inplace=True)
+        features = self.stages(features)  # (N, widths[-1], 3, 3) at 32 px
         strongest = F.max_pool2d(features, features.shape[2:]).flatten(1)
         return self.head(strongest) * self.LOGIT_SCALE
 

@@ -151,12 +151,9 @@ def train(
             scores = score(head, val, run.classes).scores()
             rate = factor * heads.rates[best]
             run.log_epoch(steps.stop, rate, throughput.lap(), meters[best].scores(), scores)
-            state: dict[str, Any] = {
-                "heads": heads.state_dict(),
-                "optimizer": optimizer.state_dict(),
-            }
-            state.update(choice=choice, train_sums=[meter.sums.tolist() for meter in meters])
-            run.save(steps.stop, head, state)
+            state = {"heads": heads.state_dict(), "optimizer": optimizer.state_dict()}
+            sums = [meter.sums.tolist() for meter in meters]
+            run.save(steps.stop, head, {**state, "choice": choice, "train_sums": sums})
     return head, choice, throughput.overall()
 
 

@@ -53,9 +53,13 @@ def learning_rate(args: Namespace, step: int, steps_per_epoch: int) -> float:
     return args.lr * warm_up * decay
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    # On MPS, a copy that does not block may read freed memory.
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def to_input(images: Tensor, device: torch.device) -> Tensor:
-    pinned = device.type == "cuda"  # on MPS, a copy that does not block may read freed memory
-    return normalise(images.to(device, non_blocking=pinned, memory_format=torch.channels_last))
+    return normalise(upload(images, device).to(memory_format=torch.channels_last))
 
 
 class Trainer:
@@ -115,8 +119,7 @@ class Trainer:
             images, labels = readable(next(batches), self.run.skipped)
         self.waited += time.perf_counter() - started
         images = images if len(labels) else self.blank
-        pinned = self.device.type == "cuda"
-        return to_input(images, self.device), labels.to(self.device, non_blocking=pinned)
+        return to_input(images, self.device), upload(labels, self.device)
 
     def train_steps(self, epoch: int, steps: range) -> None:
         run, args, cluster = self.run, self.args, self.cluster
@@ -190,7 +193,7 @@ def validate(run: Run, device: torch.device) -> Scores:
             if len(labels):
                 with autocast(device, args.precision):
                     logits = run.model(to_input(images, device))
-                meter.add(logits, labels.to(device, non_blocking=device.type == "cuda"))
+                meter.add(logits, upload(labels, device))
             # Ranks with fewer batches wait in the sum below, so each can leave by itself.
             if cluster.signalled:
                 break
