@@ -25,7 +25,7 @@ from dino_backbone import Backbone, describe, feature_width
 from dino_cache import FORMAT_VERSION, FeatureCache, cache_key, file_digest
 from dino_checkpoint import FEATURES
 from dino_head import FeatureSet
-from dino_machine import autocast
+from dino_machine import autocast, lay_out
 from dino_run import Run
 from dino_weights import locate, read_backbone
 from image_folder import BAD, SKIP_HINT, PictureDataset, Pictures, normalise, val_transform
@@ -57,6 +57,7 @@ class Extractor:
     def backbone(self) -> Any:
         backbone = Backbone(self.weights, self.args).to(self.device)
         del self.weights
+        lay_out(backbone, self.args.precision)
         return torch.compile(backbone) if self.args.compile else backbone
 
     def describe(self) -> dict[str, Any]:

@@ -9,6 +9,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch import nn
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_device(name: str, local_rank: int = 0) -> torch.device:
@@ -50,7 +53,16 @@ def choose_workers(device: torch.device, local_processes: int) -> int:
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
     if precision == "fp32":
         return nullcontext()
-    return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
+    return torch.autocast(device.type, DTYPES[precision])
+
+
+def lay_out(frozen: nn.Module, precision: str) -> None:
+    """Store the matrices as their products want them. Autocast would cast them in every call."""
+    for layer in frozen.modules():
+        if isinstance(layer, nn.Linear):
+            weight = layer.weight.to(DTYPES[precision])
+            by_column = weight.is_cpu and precision == "fp32"  # a few percent faster there
+            layer.weight.data = weight.T.contiguous().T if by_column else weight
 
 
 def tune(device: torch.device) -> None:
