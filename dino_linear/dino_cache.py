@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from common.locking import atomic_write  # copy common/ along with this folder
+from common.locking import atomic_write  # copy common/ with this folder
 
 from image_folder import Pictures
 
@@ -58,14 +58,9 @@ class FeatureCache:
         self.problems: list[tuple[int, str]] = []  # the rows of pictures that could not be read
         with suppress(OSError, ValueError, KeyError, TypeError):  # whatever is amiss, rebuild
             saved = json.loads(self.record.read_bytes())
-            if saved["format_version"] == FORMAT_VERSION and self._holds(
-                saved["rows"], saved["crc32"]
-            ):
-                self.rows, self.checksum, self.problems = (
-                    saved["rows"],
-                    saved["crc32"],
-                    saved["problems"],
-                )
+            rows, checksum, problems = saved["rows"], saved["crc32"], saved["problems"]
+            if saved["format_version"] == FORMAT_VERSION and self._holds(rows, checksum):
+                self.rows, self.checksum, self.problems = rows, checksum, problems
 
     def _holds(self, rows: int, expected: int) -> bool:
         checksum, left = 0, rows * self.width * 4
@@ -87,10 +82,8 @@ class FeatureCache:
                             f"the disk of {self.data} is full; choose another --cache_dir"
                         )
                     self.problems += [each for each in enumerate(problems, self.rows) if each[1]]
-                    self.rows, self.checksum = (
-                        self.rows + len(features),
-                        zlib.crc32(block, self.checksum),
-                    )
+                    checksum = zlib.crc32(block, self.checksum)
+                    self.rows, self.checksum = self.rows + len(features), checksum
                     if time.monotonic() - committed > COMMIT_SECONDS:
                         committed = self._commit(file.fileno())
             finally:

@@ -31,11 +31,9 @@ def new_head(width: int, outputs: int, seed: int) -> dict[str, Tensor]:
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """From pinned memory, a copy to CUDA does not make the host wait."""
-    return (
-        tensor.pin_memory().to(device, non_blocking=True)
-        if device.type == "cuda"
-        else tensor.to(device)
-    )
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 class FeatureSet(NamedTuple):
@@ -158,7 +156,6 @@ def knn_top1(
     hits, classes = 0, int(max(train.labels.max(), val.labels.max())) + 1
     for (_, labels), (cosines, votes) in zip(queries, nearest):
         tally = cosines.new_zeros(len(labels), classes)
-        hits += int(
-            topk_hits(tally.scatter_add_(1, votes, (cosines / temperature).exp()), labels)[0]
-        )
+        tally.scatter_add_(1, votes, (cosines / temperature).exp())
+        hits += int(topk_hits(tally, labels)[0])
     return 100 * hits / max(1, sum(len(labels) for _, labels in queries))

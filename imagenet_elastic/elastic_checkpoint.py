@@ -12,7 +12,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from common.locking import atomic_write  # copy common/ along with this folder
+from common.locking import atomic_write  # copy common/ with this folder
 
 FORMAT_VERSION = 1
 BEST_NAME = "model_best.pth.tar"

@@ -53,9 +53,8 @@ class Run(ExitStack):
         state = read_checkpoint(args.evaluate)
         self.state = {**state, "skipped": [], "seconds": 0, "images_per_second": None}
         args.arch = state["model"]["arch"]
-        state["model"]["image_size"] = args.image_size = (
-            args.image_size or state["model"]["image_size"]
-        )
+        args.image_size = args.image_size or state["model"]["image_size"]
+        state["model"]["image_size"] = args.image_size
         self.model = self._restore_model()
         self.state["classes"] = state["classes"] or scanner.class_names()
         self.val = PictureDataset(
@@ -125,10 +124,9 @@ class Run(ExitStack):
             self.say(f"resuming {args.output} at step {self.state['step']}")
 
     def save_is_due(self) -> bool:
-        by_steps = (
-            self.args.checkpoint_steps and self.state["step"] % self.args.checkpoint_steps == 0
-        )
-        return bool(by_steps) or time.monotonic() - self.saved_at > self.args.checkpoint_seconds
+        steps, seconds = self.args.checkpoint_steps, self.args.checkpoint_seconds
+        by_steps = bool(steps) and self.state["step"] % steps == 0
+        return by_steps or time.monotonic() - self.saved_at > seconds
 
     def end_epoch(self, epoch: int, rate: float, speed: float, train: Scores, val: Scores) -> bool:
         """Add the row of an epoch, or of the part that --max-steps left. Is it the best so far?"""

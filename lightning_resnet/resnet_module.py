@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.meters import ScoreMeter, Scores  # copy common/ along with this folder
+from common.meters import ScoreMeter, Scores  # copy common/ with this folder
 
 from resnet_models import ScaledResNet
 from resnet_optim import build_optimizer, rate_factor

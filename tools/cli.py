@@ -29,9 +29,7 @@ def parse_args(argv: Sequence[str]) -> argparse.Namespace:
     flag = commands.add_parser("copy", help="start a project from an example").add_argument
     flag("example", choices=EXAMPLES, metavar="EXAMPLE")
     flag("destination", type=Path, metavar="DEST", help="a new or empty folder")
-    flag = commands.add_parser(
-        "sample-data", help="write handwritten digits to train on"
-    ).add_argument
+    flag = commands.add_parser("sample-data", help="write digits to train on").add_argument
     flag("folder", type=Path, metavar="DIR")
     flag = commands.add_parser("plot", help="draw loss, accuracy, rate and throughput").add_argument
     flag("runs", type=Path, nargs="+", metavar="RUN", help="a run folder")
