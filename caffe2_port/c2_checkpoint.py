@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from common.locking import atomic_write  # copy common/ along with this folder
+from common.locking import atomic_write  # copy common/ with this folder
 
 from c2_mdl import read_mdl
 from c2_networks import build_network

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from common.locking import atomic_write, directory_lock  # copy common/ along with this folder
+from common.locking import atomic_write, directory_lock  # copy common/ with this folder
 
 URL = "https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz"
 MD5 = "c58f30108f718f92721af3b95e74349a"
