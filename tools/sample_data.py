@@ -31,8 +31,8 @@ def write_sample_data(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / MARKER).write_text(str(__doc__).partition("\n\n")[2])
     write_cifar_layout(folder, train, val, CLASSES)
-    write_image_folder(folder / "train", train)
-    write_image_folder(folder / "val", val)
+    write_image_folder(folder / "train", train, CLASSES)
+    write_image_folder(folder / "val", val, CLASSES)
     print(f"wrote {len(train[1]):,} training and {len(val[1]):,} validation digits to {folder}")
     if absent := {"lmdb", "opencv-python-headless", "protobuf"}.intersection(
         missing("caffe2_port")
@@ -73,8 +73,8 @@ def write_databases(folder: Path) -> None:
         make_db([str(folder / split), str(folder / f"{split}_lmdb"), "--raw"])
 
 
-def write_image_folder(folder: Path, split: Split) -> None:
+def write_image_folder(folder: Path, split: Split, classes: list[str]) -> None:
     for index, (picture, label) in enumerate(zip(*split)):
-        path = folder / CLASSES[label] / f"{index:04}.png"
+        path = folder / classes[label] / f"{index:04}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(picture).save(path)

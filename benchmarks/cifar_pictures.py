@@ -1,0 +1,32 @@
+"""Write all of CIFAR-10 as an image folder, for the examples that read those.
+
+python -m benchmarks.cifar_pictures DATA_DIR DEST
+"""
+
+from __future__ import annotations
+
+import argparse
+import runpy
+from collections.abc import Sequence
+from pathlib import Path
+
+from tools.sample_data import write_image_folder
+
+from .runner import ROOT
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data_dir", type=Path, metavar="DATA_DIR", help="cifar_resnet's --data-dir")
+    parser.add_argument("dest", type=Path, metavar="DEST", help="a new folder, for train/ and val/")
+    args = parser.parse_args(argv)
+    if args.dest.exists():
+        parser.error(f"{args.dest} is already there; name another folder")
+    load_cifar = runpy.run_path(str(ROOT / "cifar_resnet" / "cifar_files.py"))["load_cifar"]
+    for name, split in zip(("train", "val"), load_cifar(args.data_dir, "train", "test")):
+        pictures = split.images.permute(0, 2, 3, 1).numpy()
+        write_image_folder(args.dest / name, (pictures, split.labels.numpy()), split.classes)
+
+
+if __name__ == "__main__":
+    main()
