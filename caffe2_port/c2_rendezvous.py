@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import getpass
 import os
+import re
 import tempfile
 import time
 import uuid
@@ -25,6 +26,7 @@ import torch.distributed as dist
 from common.locking import atomic_write
 
 LAUNCHER = "launcher"  # in place of a token, where MASTER_ADDR names the meeting place
+PEER_ERRORS = re.compile("gloo|pair closure", re.I)  # gloo raises plain RuntimeErrors
 
 
 class FileKeys:
@@ -144,7 +146,7 @@ def process_group(args: Namespace, rank: int, device: torch.device, token: str) 
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         yield
     except RuntimeError as error:
-        if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+        if not isinstance(error, dist.DistError) and not PEER_ERRORS.search(str(error)):
             raise
         raise OSError(f"rank {rank} lost a peer: {str(error).splitlines()[0]}") from error
     dist.destroy_process_group()  # not after an error: NCCL would wait for peers that wait for us

@@ -9,6 +9,7 @@ python train.py --evaluate runs/cifar_resnet/1/checkpoint-instance-0.pt
 from __future__ import annotations
 
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -35,6 +36,8 @@ from cifar_machine import autocast, choose_device, choose_precision, tune
 from cifar_optim import MuonSGD, learning_rate, parameter_groups, set_learning_rate
 from cifar_run import Run
 from cifar_validation import score_share
+
+PEER_ERRORS = re.compile("gloo|pair closure", re.I)  # gloo raises plain RuntimeErrors
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Namespace:
@@ -130,7 +133,7 @@ def connected(run: Run, device: torch.device, rendezvous: str) -> Iterator[None]
         run.share(broadcast)
         yield
     except RuntimeError as error:
-        if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+        if not isinstance(error, dist.DistError) and not PEER_ERRORS.search(str(error)):
             raise
         raise OSError(f"rank {rank} lost a peer: {str(error).splitlines()[0]}") from error
     dist.destroy_process_group()  # not after an error: NCCL would wait for peers that wait for us

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import zlib
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,18 @@ from dino_machine import autocast, lay_out
 from dino_run import Run
 from dino_weights import locate, read_backbone
 from image_folder import BAD, SKIP_HINT, PictureDataset, Pictures, normalise, val_transform
+
+PEER_ERRORS = re.compile("gloo|pair closure", re.I)  # gloo raises plain RuntimeErrors
+
+
+@contextmanager
+def naming_lost_peers(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and not PEER_ERRORS.search(str(error)):
+            raise
+        raise OSError(f"rank {rank} lost a peer: {str(error).splitlines()[0]}") from error
 
 
 def gather(value: Any) -> list[Any]:

@@ -27,7 +27,7 @@ from torch import Tensor
 from common.meters import ScoreMeter, Scores, Throughput, progress  # copy common/ with this folder
 
 from dino_backbone import feature_width, last_class_token
-from dino_extract import Extractor, gather
+from dino_extract import Extractor, gather, naming_lost_peers
 from dino_flags import CACHE, build_parser, flag_group, short_errors
 from dino_head import (
     MOMENTUM,
@@ -193,7 +193,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.num_workers is None:
         args.num_workers = choose_workers(device, int(launcher.get("LOCAL_WORLD_SIZE", 1)))
 
-    with run, short_errors(OSError, FloatingPointError):
+    with run, short_errors(OSError, FloatingPointError), naming_lost_peers(rank):
         with short_errors(ValueError):
             extract = prepare(run, device)
             if world_size > 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import sys
 import threading
@@ -15,6 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+
+PEER_ERRORS = re.compile("gloo|pair closure", re.I)  # gloo raises plain RuntimeErrors
 
 
 class Cluster:
@@ -49,7 +52,7 @@ class Cluster:
                 self._control = dist.new_group(backend="gloo", timeout=timeout)
             yield
         except RuntimeError as error:
-            if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+            if not isinstance(error, dist.DistError) and not PEER_ERRORS.search(str(error)):
                 raise
             sys.exit(f"rank {self.rank} lost a peer: {str(error).splitlines()[0]}")
         if self.world_size > 1:  # not after an error: NCCL would wait for peers that wait for us

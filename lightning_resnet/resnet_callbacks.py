@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 import sys
 from argparse import Namespace
@@ -14,6 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torchvision.transforms import v2
 
 from image_folder import mix_seeds
+
+PEER_ERRORS = re.compile("gloo|pair closure", re.I)  # gloo raises plain RuntimeErrors
 
 
 class Mixing(pl.Callback):
@@ -53,5 +56,5 @@ class EndTogether(pl.Callback):
                 print("interrupted; --resume goes on from the last checkpoint", file=sys.stderr)
             by_keyboard = isinstance(exception, KeyboardInterrupt)
             raise SystemExit(128 + (signal.SIGINT if by_keyboard else signal.SIGTERM))
-        if isinstance(exception, RuntimeError) and "gloo" in str(exception).lower():
+        if isinstance(exception, RuntimeError) and PEER_ERRORS.search(str(exception)):
             raise OSError(f"rank {trainer.global_rank} lost a peer") from exception

@@ -5,13 +5,14 @@ import re
 import sys
 from collections import defaultdict
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from tools.examples import EXAMPLES, requirements
 
-from support import ROOT, load_script, metrics, refusal, result, words
+from support import ROOT, free_port, load_script, metrics, refusal, result, words
 
 RESULT = {"top1", "top5", "val_loss", "val_count", "images_per_second", "seconds", "checkpoint"}
 ROW = {"epoch", "step", "lr", "train_loss", "train_top1", *(RESULT - {"checkpoint"})}
@@ -70,6 +71,31 @@ def test_a_checkpoint_from_a_newer_release_is_refused(example, tiny_job, capsys)
     assert "newer release" in refusal(
         capsys, main, example, *tiny_job(example)[0], "--evaluate new.pt"
     )
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_a_lost_peer_is_named_and_a_bug_keeps_its_trace(example, tiny_job, monkeypatch, capsys):
+    launcher = {"RANK": 0, "LOCAL_RANK": 0, "GROUP_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    launcher.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), TORCHELASTIC_RUN_ID="job")
+    for name, value in launcher.items():
+        monkeypatch.setenv(name, str(value))
+    data, job = tiny_job(example)
+
+    def fail_with(message):
+        failure = Mock(side_effect=RuntimeError(message))
+        monkeypatch.setattr(torch.distributed, "init_process_group", failure)
+        main(example, *data, *job, "--device cpu")
+
+    # gloo words a timeout in either way, by which of its threads notices first.
+    for message in (
+        "[gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 15000ms for recv operation",
+        "Application timeout caused pair closure",
+    ):
+        with pytest.raises(SystemExit) as ended:
+            fail_with(message)
+        assert "rank 0 lost a peer" in f"{ended.value.code} {capsys.readouterr().err}"
+    with pytest.raises(RuntimeError, match="shapes"):
+        fail_with("mat1 and mat2 shapes cannot be multiplied")
 
 
 @pytest.mark.gpu
