@@ -1,6 +1,7 @@
 """Tiny data sets in CIFAR-10's binary layout."""
 
 import numpy as np
+from torchvision.datasets import ImageFolder
 
 # Runs a script with BatchNorm's statistics taken out, so that shares of a batch add up exactly.
 # The stem gets fixed directions too, since each LAPACK gives eigenvectors its own signs.
@@ -29,3 +30,14 @@ def write_cifar(folder, train=60, test=23):
         part.tofile(batches / f"data_batch_{number}.bin")
     records(test, 1).tofile(batches / "test_batch.bin")
     return folder
+
+
+def assert_folder_holds(root, split):
+    """torchvision must find each of the split's records under `root`, in a file named by index."""
+    folder = ImageFolder(root)
+    assert len(folder) == len(split.labels)
+    for (picture, label), (path, _) in zip(folder, folder.samples):
+        index = int(path[-8:-4])
+        assert label == split.labels[index]
+        assert folder.classes[label] == split.classes[split.labels[index]]
+        assert np.array_equal(picture, split.images[index].permute(1, 2, 0))

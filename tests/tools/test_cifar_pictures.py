@@ -1,22 +1,14 @@
-import numpy as np
-from torchvision.datasets import ImageFolder
-
 from benchmarks.cifar_pictures import main
 
 from cifar_files import load_cifar
 from support import refusal, words
-from support.cifar import write_cifar
+from support.cifar import assert_folder_holds, write_cifar
 
 
 def test_torchvision_reads_back_every_record(tmp_path):
     main(words(write_cifar(tmp_path), "pictures"))
     for name, split in zip(("train", "val"), load_cifar(tmp_path, "train", "test")):
-        folder = ImageFolder(f"pictures/{name}")
-        assert len(folder) == len(split.labels)
-        for (picture, label), (path, _) in zip(folder, folder.samples):
-            index = int(path[-8:-4])
-            assert folder.classes[label] == split.classes[split.labels[index]]
-            assert np.array_equal(picture, split.images[index].permute(1, 2, 0))
+        assert_folder_holds(f"pictures/{name}", split)
 
 
 def test_a_folder_that_exists_is_refused(tmp_path, capsys):

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 from sklearn.datasets import load_digits
-from torchvision.datasets import ImageFolder
 
 from tools.cli import main
 
@@ -10,7 +9,7 @@ from c2_databases import Database
 from c2_input import parse
 from cifar_files import load_cifar
 from support import load_script, refusal, result, words
-from support.cifar import write_cifar
+from support.cifar import assert_folder_holds, write_cifar
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +31,7 @@ def test_each_layout_holds_scikit_learns_digits(digits):
     labels = [parse(database[index], 10).label for index in range(len(database))]
     assert sorted(labels) == sorted(test.labels.tolist())
 
-    folder = ImageFolder(digits / "val")
-    for (picture, label), (path, _) in zip(folder, folder.samples):
-        index = int(path[-8:-4])
-        assert label == test.labels[index]
-        assert np.array_equal(picture, test.images[index].permute(1, 2, 0))
+    assert_folder_holds(digits / "val", test)
 
 
 def test_the_quick_recipe_learns_them(digits, tmp_path):
