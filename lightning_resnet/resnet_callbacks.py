@@ -10,6 +10,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+import torch.distributed as dist
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 from torch.nn.parallel import DistributedDataParallel
 from torchvision.transforms import v2
@@ -56,5 +57,7 @@ class EndTogether(pl.Callback):
                 print("interrupted; --resume goes on from the last checkpoint", file=sys.stderr)
             by_keyboard = isinstance(exception, KeyboardInterrupt)
             raise SystemExit(128 + (signal.SIGINT if by_keyboard else signal.SIGTERM))
-        if isinstance(exception, RuntimeError) and PEER_ERRORS.search(str(exception)):
-            raise OSError(f"rank {trainer.global_rank} lost a peer") from exception
+        from_gloo = isinstance(exception, RuntimeError) and PEER_ERRORS.search(str(exception))
+        if from_gloo or isinstance(exception, dist.DistError):
+            cause = str(exception).splitlines()[0]
+            raise OSError(f"rank {trainer.global_rank} lost a peer: {cause}") from exception

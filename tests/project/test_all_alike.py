@@ -81,21 +81,22 @@ def test_a_lost_peer_is_named_and_a_bug_keeps_its_trace(example, tiny_job, monke
         monkeypatch.setenv(name, str(value))
     data, job = tiny_job(example)
 
-    def fail_with(message):
-        failure = Mock(side_effect=RuntimeError(message))
-        monkeypatch.setattr(torch.distributed, "init_process_group", failure)
+    def fail_with(error):
+        monkeypatch.setattr(torch.distributed, "init_process_group", Mock(side_effect=error))
         main(example, *data, *job, "--device cpu")
 
-    # gloo words a timeout in either way, by which of its threads notices first.
-    for message in (
-        "[gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 15000ms for recv operation",
-        "Application timeout caused pair closure",
+    for error in (
+        # gloo words a timeout in either way, by which of its threads notices first.
+        RuntimeError("[gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 15000ms"),
+        RuntimeError("Application timeout caused pair closure"),
+        torch.distributed.DistBackendError("NCCL error: remote process exited"),
     ):
         with pytest.raises(SystemExit) as ended:
-            fail_with(message)
-        assert "rank 0 lost a peer" in f"{ended.value.code} {capsys.readouterr().err}"
+            fail_with(error)
+        told = f"{ended.value.code} {capsys.readouterr().err}"
+        assert "rank 0 lost a peer" in told and str(error) in told
     with pytest.raises(RuntimeError, match="shapes"):
-        fail_with("mat1 and mat2 shapes cannot be multiplied")
+        fail_with(RuntimeError("mat1 and mat2 shapes cannot be multiplied"))
 
 
 @pytest.mark.gpu
