@@ -69,6 +69,7 @@ def tune(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = False  # its 10-bit fractions move fp32 features by 1e-4
     elif platform.libc_ver()[0] == "glibc":
         # Keep freed memory. Otherwise each step returns its activations to the system, and the
         # next one faults them in again, page by page.

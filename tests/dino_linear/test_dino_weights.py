@@ -12,6 +12,8 @@ import safetensors.torch
 import torch
 
 from dino_backbone import Backbone
+from dino_extract import Extractor
+from dino_machine import choose_device, tune
 from dino_weights import locate, read_backbone
 from image_folder import normalise
 from support import assert_identical, load_script, needs_hub, refusal, words
@@ -205,3 +207,19 @@ def test_the_published_weights_give_the_official_codes_features(size):
         features = backbone("facebook/dinov2-small", f"--image-size {size} {flag}")(images).numpy()
         error = features[:, -expected.shape[1] :] - expected
         assert np.linalg.norm(error) < 1e-4 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("precision, tolerance", [("fp32", 1e-4), ("bf16", 0.03)])
+@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_tuning_for_speed_keeps_the_official_features(name, precision, tolerance):
+    if name == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs cuda")
+    needs_hub("facebook/dinov2-small")
+    recorded = np.load(Path(__file__).with_name("dinov2_small.npz"))
+    flags = "--pretrained_weights facebook/dinov2-small --image-size 112 --n_last_blocks 4"
+    args = script.parse_args(words("--data_path .", flags, "--precision", precision))
+    device = choose_device(name)
+    tune(device)
+    features = Extractor(args, device)(torch.tensor(recorded["pixels_112"])).cpu().numpy()
+    expected = recorded["class_tokens_112"].reshape(2, -1)
+    assert np.linalg.norm(features - expected) < tolerance * np.linalg.norm(expected)
