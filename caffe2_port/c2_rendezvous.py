@@ -22,6 +22,7 @@ from urllib.parse import quote
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, it would keep the process group alive past its end
 
 from common.locking import atomic_write
 

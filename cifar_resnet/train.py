@@ -23,6 +23,7 @@ sys.path[:0] = [str(Path(__file__).resolve().parent), str(Path(__file__).resolve
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, it would keep the process group alive past its end
 import torch.multiprocessing as mp
 import torch.nn.functional as F
 from torch import nn

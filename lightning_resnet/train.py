@@ -164,6 +164,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if dist.is_initialized():
             dist.all_gather_object(skipped, run.data.skipped)
         run.finish(module.val_scores, report.speed, len(set().union(*skipped)))
+    if dist.is_initialized():  # Lightning leaves gloo running, which can abort the exit
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -12,12 +12,28 @@ import torch
 
 from tools.examples import EXAMPLES, requirements
 
-from support import ROOT, free_port, load_script, metrics, refusal, result, words
+from support import ROOT, free_port, load_script, metrics, refusal, result, torchrun, words
 
 RESULT = {"top1", "top5", "val_loss", "val_count", "images_per_second", "seconds", "checkpoint"}
 ROW = {"epoch", "step", "lr", "train_loss", "train_top1", *(RESULT - {"checkpoint"})}
 OPTIONAL = {"horovod", "popdist", "poptorch", "plyvel", "redis"}
 GPUS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+COUNT_GLOO_THREADS = """
+import os, runpy, sys
+from pathlib import Path
+import torch.distributed as dist
+
+def count():
+    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    with open("threads" + os.environ["RANK"], "a") as file:
+        print(sum("gloo" in name for name in names), file=file)
+
+destroy = dist.destroy_process_group
+dist.destroy_process_group = lambda: (count(), destroy())
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+count()
+"""
 
 
 def main(example, *flags):
@@ -97,6 +113,19 @@ def test_a_lost_peer_is_named_and_a_bug_keeps_its_trace(example, tiny_job, monke
         assert "rank 0 lost a peer" in told and str(error) in told
     with pytest.raises(RuntimeError, match="shapes"):
         fail_with(RuntimeError("mat1 and mat2 shapes cannot be multiplied"))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_gloo_has_stopped_before_python_ends(example, tiny_job):
+    """A gloo thread that frees a tensor while Python shuts down aborts the process."""
+    data, job = tiny_job(example)
+    Path("count.py").write_text(COUNT_GLOO_THREADS)
+    torchrun(2, "count.py", ROOT / example / "train.py", *data, *job, "--device cpu --max-steps 1")
+    for rank in range(2):
+        running, left = map(int, Path(f"threads{rank}").read_text().split())
+        assert running > 0 and left == 0
 
 
 @pytest.mark.gpu
