@@ -164,7 +164,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if dist.is_initialized():
             dist.all_gather_object(skipped, run.data.skipped)
         run.finish(module.val_scores, report.speed, len(set().union(*skipped)))
-    if dist.is_initialized():  # Lightning leaves gloo running, which can abort the exit
+    # Lightning leaves gloo running, which can abort the exit.
+    if dist.is_initialized():  # not after an error: NCCL would wait for peers that wait for us
         dist.destroy_process_group()
 
 
