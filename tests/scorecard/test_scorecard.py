@@ -1,0 +1,136 @@
+import csv
+import json
+import os
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from sklearn import metrics
+
+from scorecard import Predictions
+
+CPU = torch.device("cpu")
+
+
+def collect(classes, logits, labels, batches):
+    predictions = Predictions(classes, CPU)
+    for batch in batches:
+        predictions.add(batch, logits[batch], labels[batch])
+    return predictions
+
+
+def judge(classes, labels, answers, outputs=None):
+    """The scorecard of a model that gives these answers."""
+    logits = torch.eye(outputs or len(classes))[answers]
+    return collect(classes, logits, torch.tensor(labels), [range(len(labels))]).scorecard()
+
+
+def written(card, path_of=None):
+    card.write_predictions(Path(), path_of)
+    with Path("predictions.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def random_validation(seed, images=60, classes=7):
+    torch.manual_seed(seed)
+    labels = torch.multinomial(torch.rand(classes) ** 3, images, replacement=True)
+    logits = torch.randn(images, classes) + 1.5 * torch.eye(classes)[labels]
+    return [f"class {label}" for label in range(classes)], logits, labels
+
+
+@pytest.mark.filterwarnings("ignore:y_pred contains classes not in y_true")
+@pytest.mark.parametrize("seed", range(5))
+def test_scores_and_rows_are_scikit_learns(seed):
+    classes, logits, labels = random_validation(seed)
+    card = collect(classes, logits, labels, torch.randperm(60).split(16)).scorecard()
+    result, rows = card.as_result(), written(card)
+    probabilities, answers, every = logits.double().softmax(1), logits.argmax(1), range(7)
+
+    recalls = metrics.recall_score(labels, answers, labels=every, average=None, zero_division=0)
+    per_class = {classes[i]: 100 * recalls[i] if i in labels else None for i in every}
+    assert list(result["per_class_top1"]) == classes
+    assert result.pop("per_class_top1") == pytest.approx(per_class)
+    assert json.loads(json.dumps(result)) == pytest.approx(
+        {
+            "val_loss": metrics.log_loss(labels, probabilities, labels=every),
+            "top1": 100 * metrics.accuracy_score(labels, answers),
+            "top5": 100 * metrics.top_k_accuracy_score(labels, logits, k=5, labels=every),
+            "val_count": 60,
+            "balanced_top1": 100 * metrics.balanced_accuracy_score(labels, answers),
+        }
+    )
+    assert list(rows[0]) == ["path", "label", "prediction", "confidence", "loss"]
+    assert [row["path"] for row in rows] == [str(index) for index in range(60)]
+    for row, label, each in zip(rows, labels, probabilities):
+        assert (row["label"], row["prediction"]) == (classes[label], classes[each.argmax()])
+        assert float(row["confidence"]) == pytest.approx(each.max().item(), abs=2e-6)
+        assert float(row["loss"]) == pytest.approx(-each[label].log().item(), abs=2e-6)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 7])  # of seven, three have no batch
+def test_any_number_of_ranks_gives_one_processes_file(ranks):
+    classes, logits, labels = random_validation(0)
+    batches = torch.arange(60).split(16)
+    alone = collect(classes, logits, labels, batches).scorecard()
+    sent = []
+
+    def gather(part):
+        sent.append(pickle.dumps(part))
+        return [pickle.loads(each) for each in sent]
+
+    for rank in range(ranks):
+        merged = collect(classes, logits, labels, batches[rank::ranks]).scorecard(gather)
+    assert written(merged) == written(alone)
+    assert merged.scores == pytest.approx(alone.scores)
+
+
+def test_adding_reads_nothing_back_and_keeps_no_logits():
+    meta = torch.device("meta")  # its tensors have no values, so any read-back raises
+    predictions = Predictions(["a", "b"], meta)
+    labels = torch.zeros(8, dtype=torch.int64, device=meta)
+    predictions.add(range(8), torch.zeros(8, 1000, device=meta), labels)
+    assert all(each.untyped_storage().nbytes() <= 8 * 8 for each in predictions._batches[0])
+
+
+def test_an_empty_batch_changes_nothing():
+    classes, logits, labels = random_validation(0)
+    card = collect(classes, logits, labels, [[], [1, 0], []]).scorecard()
+    assert [row["path"] for row in written(card)] == ["0", "1"]
+
+
+def test_the_result_line_exposes_a_constant_answer():
+    line, warning = judge(["ants", "bees"], [0] * 28 + [1] * 4, [0] * 32).summary(3).splitlines()
+    assert line == "result: loss 0.4383  top-1 87.50%  of 32  (3 skipped)  balanced accuracy 50.00%"
+    assert warning.startswith("warning: ") and warning.endswith("'ants' (87.50%)")
+    one_better = judge(["ants", "bees"], [0] * 28 + [1] * 4, [0] * 31 + [1]).summary()
+    assert one_better.endswith("balanced accuracy 62.50%")
+
+
+def test_even_classes_get_the_plain_line():
+    card = judge(list("abcdef"), [0, 1, 2, 3, 4, 5], [0, 1, 2, 3, 4, 0])
+    assert card.summary() == f"result: {card.scores}"
+
+
+def test_an_output_beyond_the_classes_is_a_mistake_with_a_name():
+    card = judge(["a", "b"], [0, 1], [0, 8], outputs=9)
+    assert [row["prediction"] for row in written(card)] == ["a", "output 8"]
+    assert card.as_result()["per_class_top1"] == {"a": 100, "b": 0}
+
+
+def test_names_stay_text_and_paths_are_absolute():
+    cells = {
+        "=1+1": "'=1+1",
+        "\t@SUM(A1)": "'\t@SUM(A1)",
+        "-2+3": "'-2+3",
+        "'=1+1": "''=1+1",
+        "'s-Hertogenbosch": "'s-Hertogenbosch",
+        'a,"b"\r=c\n': 'a,"b"\r=c\n',
+        "猫": "猫",
+        os.fsdecode(b"caf\xe9"): r"caf\udce9",
+    }
+    names, labels = list(cells), list(range(len(cells)))
+    rows = written(judge(names, labels, labels), lambda index: f"{names[index]}.png")
+    assert [row["label"] for row in rows] == list(cells.values())
+    assert rows[0]["path"] == str(Path.cwd() / "=1+1.png")
+    assert rows[-1]["path"] == str(Path.cwd() / r"caf\udce9.png")
