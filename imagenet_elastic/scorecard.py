@@ -104,21 +104,21 @@ class Scorecard:
         }
 
     def summary(self, skipped: int = 0) -> str:
-        """The result line, with a warning below it if a constant answer would score as well."""
-        text = f"result: {self.scores.describe(len(self.classes))}"
+        """The result line, below a warning if a constant answer would score as well."""
+        line = f"result: {self.scores.describe(len(self.classes))}"
         if skipped:
-            text += f"  ({skipped} skipped)"
+            line += f"  ({skipped} skipped)"
         if len(self.images) < 2:
-            return text
+            return line
         largest, most = self.images.most_common(1)[0]
         if most > UNEVEN * min(self.images.values()):
-            text += f"  balanced accuracy {self.balanced_top1():.2f}%"
-        if sum(self.hits.values()) <= most:
-            text += (
-                "\nwarning: top-1 is no better than always answering the largest class, "
-                f"{self.classes[largest]!r} ({most / len(self.rows):.2%})"
-            )
-        return text
+            line = line.replace("  of ", f"  balanced accuracy {self.balanced_top1():.2f}%  of ")
+        if sum(self.hits.values()) > most:
+            return line
+        return (
+            "warning: top-1 is no better than always answering the largest class, "
+            f"{self.classes[largest]!r} ({most / len(self.rows):.2%})\n{line}"
+        )
 
     def write_predictions(self, folder: Path, path_of: Callable[[int], Any] | None = None) -> None:
         """Write predictions.csv. Without `path_of`, an image's index stands for its path."""

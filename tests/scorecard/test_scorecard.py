@@ -100,11 +100,11 @@ def test_an_empty_batch_changes_nothing():
 
 
 def test_the_result_line_exposes_a_constant_answer():
-    line, warning = judge(["ants", "bees"], [0] * 28 + [1] * 4, [0] * 32).summary(3).splitlines()
-    assert line == "result: loss 0.4383  top-1 87.50%  of 32  (3 skipped)  balanced accuracy 50.00%"
+    warning, line = judge(["ants", "bees"], [0] * 28 + [1] * 4, [0] * 32).summary(3).splitlines()
+    assert line == "result: loss 0.4383  top-1 87.50%  balanced accuracy 50.00%  of 32  (3 skipped)"
     assert warning.startswith("warning: ") and warning.endswith("'ants' (87.50%)")
     one_better = judge(["ants", "bees"], [0] * 28 + [1] * 4, [0] * 31 + [1]).summary()
-    assert one_better.endswith("balanced accuracy 62.50%")
+    assert one_better.startswith("result: ") and "balanced accuracy 62.50%" in one_better
 
 
 def test_even_classes_get_the_plain_line():
