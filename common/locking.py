@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
 import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -35,17 +36,22 @@ def directory_lock(directory: Path, *, wait: bool = True) -> Iterator[None]:
 
 
 @contextmanager
-def run_folder(output: Path | None, runs: Path, checkpoints: str, resume: bool) -> Iterator[Path]:
+def run_folder(
+    output: Path | None, runs: Path, checkpoints: str, resume: bool, example: str = ""
+) -> Iterator[Path]:
     """Choose a run's folder and hold its lock: `output`, or else a numbered folder in `runs`.
 
     A resumed run's folder must hold a file that matches the pattern `checkpoints`, and a new
-    run's must not.
+    run's must not. Neither may hold the results of another run.
     """
     with ExitStack() as stack:
         try:
-            folder = output or (
-                newest_run(runs, checkpoints) or runs if resume else _new_folder(runs)
-            )
+            if output:
+                folder = output
+            elif resume:
+                folder = run_to_resume(runs, checkpoints)
+            else:
+                folder = _new_folder(runs)
             if resume and not any(folder.glob(checkpoints)):
                 raise ValueError(f"--resume found no checkpoint in {folder}; check --output")
             stack.enter_context(directory_lock(folder, wait=False))
@@ -53,11 +59,43 @@ def run_folder(output: Path | None, runs: Path, checkpoints: str, resume: bool) 
             raise OSError(f"{error}; choose another --output") from error
         if not resume and any(folder.glob(checkpoints)):
             raise FileExistsError(
-                f"{folder} already holds a checkpoint; train on with --resume, "
+                f"{folder} already holds a checkpoint; continue it with --resume, "
                 "or choose another --output"
             )
+        refuse_other_run(folder, example, resume)
         remove_leftovers(folder)
         yield folder
+
+
+def refuse_other_run(folder: Path, example: str, resume: bool) -> None:
+    """Keep a run from replacing the results of another, whose checkpoint it would not notice."""
+    owner = read_result(folder).get("example", example)
+    if (example and owner != example) or (not resume and (folder / "metrics.jsonl").exists()):
+        raise FileExistsError(
+            f"{folder} holds the results of another run; choose another --output, or delete it"
+        )
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    """The folder's result.json, or nothing if it has no whole one."""
+    try:
+        return dict(json.loads((folder / "result.json").read_bytes()))
+    except (OSError, TypeError, ValueError):
+        return {}
+
+
+def run_to_resume(runs: Path, checkpoints: str) -> Path:
+    """The folder that --resume means by itself: the last one started, evaluations aside."""
+    newest = newest_run(runs, checkpoints)
+    if newest is None:
+        return runs
+    for later in _numbered(runs):
+        if int(later.name) > int(newest.name) and not (later / "result.json").exists():
+            raise ValueError(
+                f"the newest run, {later}, saved nothing; start it again without --resume, "
+                f"or name another, as in --resume --output {newest}"
+            )
+    return newest
 
 
 def newest_run(runs: Path, checkpoints: str) -> Path | None:

@@ -18,7 +18,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .accuracy import topk_hits
-from .locking import atomic_write
+from .locking import atomic_write, read_result
 
 T = TypeVar("T")
 RUN_FORMAT_VERSION = 1  # of metrics.jsonl and result.json
@@ -34,9 +34,13 @@ class Scores(NamedTuple):
         """These scores under the names that metrics.jsonl and result.json use."""
         return dict(zip(("val_loss", "top1", "top5", "val_count"), self))
 
+    def describe(self, num_classes: int) -> str:
+        """One line. With five classes or fewer, top-5 is always 100%, so it is left out."""
+        top5 = f"  top-5 {self.top5:.2f}%" if num_classes > 5 else ""
+        return f"loss {self.loss:.4f}  top-1 {self.top1:.2f}%{top5}  of {self.samples:,}"
+
     def __str__(self) -> str:
-        accuracy = f"top-1 {self.top1:.2f}%  top-5 {self.top5:.2f}%"
-        return f"loss {self.loss:.4f}  {accuracy}  of {self.samples:,}"
+        return self.describe(num_classes=sys.maxsize)
 
 
 class ScoreMeter:
@@ -51,9 +55,10 @@ class ScoreMeter:
         """Count one batch. The loss is plain cross-entropy unless its sum is given."""
         if loss_sum is None:
             loss_sum = F.cross_entropy(logits.float(), labels, reduction="sum")
-        self.sums[0] += loss_sum
-        self.sums[1:3] += topk_hits(logits, labels)
-        self.sums[3] += len(labels)
+        loss, hits, samples = self.sums.split([1, 2, 1])  # views
+        loss += loss_sum
+        hits += topk_hits(logits, labels)
+        samples += len(labels)
 
     def total(self) -> ScoreMeter:
         """A new meter with the sums of all ranks. They must all call this together."""
@@ -143,35 +148,63 @@ def progress(
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     path = folder / "metrics.jsonl"
-    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
-    return [json.loads(line) for line in lines if line.strip()]
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    rows = [_parse_row(line) for line in lines if line.strip()]
+    if None in rows:
+        print(f"note: leaving out a damaged row of {path}", flush=True)
+    return [row for row in rows if row]
+
+
+def _parse_row(line: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError):
+        row = json.loads(line)
+        if isinstance(row, dict) and "epoch" in row:
+            return row
+    return None
 
 
 def seconds_until(folder: Path, step: int) -> float:
     """The time that a run had logged by `step`, from which a resumed run counts on."""
-    return max((row["seconds"] for row in read_metrics(folder) if row["step"] <= step), default=0)
+    rows = [row for row in read_metrics(folder) if row.get("step", 0) <= step]
+    return max((row.get("seconds", 0) for row in rows), default=0)
 
 
 def log_metrics(folder: Path, row: Mapping[str, Any]) -> None:
     """Add an epoch's row to metrics.jsonl. A resumed run replaces the rows that it repeats."""
+    with (folder / "metrics.jsonl").open("a+b") as file:
+        file.seek(max(0, file.tell() - 4096))  # bytes; the last row is among them
+        *_, line, unfinished = [b"", *file.read().split(b"\n")]
+        last = _parse_row(line)
+        if last and not unfinished and last["epoch"] < row["epoch"]:
+            file.write(_json(row))  # rewriting each time would take quadratic time
+            return
     earlier = [old for old in read_metrics(folder) if old["epoch"] < row["epoch"]]
     write_metrics(folder, [*earlier, row])
 
 
 def write_metrics(folder: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     with atomic_write(folder / "metrics.jsonl") as file:
-        file.writelines(f"{json.dumps(row)}\n".encode() for row in rows)
+        file.writelines(map(_json, rows))
 
 
-def write_result(folder: Path, result: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
-    """Write result.json, with the flags and the library versions that led to it."""
+def write_result(
+    folder: Path, result: Mapping[str, Any], flags: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Write result.json, with the flags and versions behind it. Return that, with `run_folder`."""
     loaded = [n for n in ("torch", "torchvision", "pytorch_lightning", "timm") if n in sys.modules]
     versions: dict[str, str] = {name: sys.modules[name].__version__ for name in loaded}
     versions["python"] = platform.python_version()
     record = {"format_version": RUN_FORMAT_VERSION, **result, "flags": flags, "versions": versions}
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        earlier = json.loads((folder / "result.json").read_bytes())
-        if earlier["checkpoint"] == str(result["checkpoint"]) and not result["images_per_second"]:
-            record["images_per_second"] = earlier["images_per_second"]  # a finished run, rerun
+    earlier = read_result(folder)
+    rerun = earlier.get("checkpoint") == str(result.get("checkpoint"))
+    if rerun and not result.get("images_per_second"):  # a finished run took no step to measure
+        record["images_per_second"] = earlier.get("images_per_second")
     with atomic_write(folder / "result.json") as file:
-        file.write(f"{json.dumps(record, indent=2, default=str)}\n".encode())
+        file.write(_json(record, indent=2))
+    return {**read_result(folder), "run_folder": str(folder)}
+
+
+def _json(value: Mapping[str, Any], indent: int | None = None) -> bytes:
+    """JSON has no NaN or infinity, so they become null."""
+    finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+    return f"{json.dumps(finite, indent=indent)}\n".encode()

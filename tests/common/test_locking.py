@@ -64,5 +64,8 @@ def test_runs_are_numbered_and_resume_takes_the_newest_with_a_checkpoint():
             assert folder == runs / str(number)
             if number in (9, 10):
                 (folder / "last.pt").touch()
+    with pytest.raises(ValueError, match=r"runs/11, saved nothing.*--output runs/10"):
+        run_folder(None, runs, "*.pt", resume=True).__enter__()
+    (runs / "11" / "result.json").touch()  # an evaluation
     with run_folder(None, runs, "*.pt", resume=True) as folder:
         assert folder == runs / "10"

@@ -32,6 +32,7 @@ def test_top5_of_three_classes_is_always_a_hit():
 def test_ties_go_to_the_lower_class_and_nan_never_wins():
     assert topk_hits(torch.zeros(10, 10), torch.arange(10)).tolist() == [1, 5]
     assert topk_hits(torch.full((10, 10), torch.nan), torch.arange(10)).tolist() == [0, 0]
+    assert topk_hits(torch.full((3, 3), torch.nan), torch.arange(3)).tolist() == [0, 0]
 
 
 def test_throughput_leaves_out_warm_up_and_pauses(monkeypatch):
@@ -68,3 +69,29 @@ def test_the_result_names_flags_and_versions(tmp_path):
     result = json.loads((tmp_path / "result.json").read_text())
     assert result["flags"] == {"output": str(tmp_path)}
     assert result["versions"]["torch"] == torch.__version__
+
+
+@pytest.mark.parametrize("cut", [1, 5, 12])
+def test_a_row_that_was_cut_short_does_not_spoil_the_others(cut, tmp_path, capsys):
+    for epoch in (1, 2):
+        log_metrics(tmp_path, {"epoch": epoch, "step": 0})
+    path = tmp_path / "metrics.jsonl"
+    path.write_bytes(path.read_bytes()[:-cut])
+    log_metrics(tmp_path, {"epoch": 3, "step": 0})
+    whole = cut == 1  # only the newline is gone
+    assert ("damaged row" in capsys.readouterr().out) != whole
+    epochs = [json.loads(line)["epoch"] for line in path.read_text().splitlines()]
+    assert epochs == ([1, 2, 3] if whole else [1, 3])
+
+
+def test_later_epochs_are_appended_not_rewritten(tmp_path):
+    log_metrics(tmp_path, {"epoch": 1})
+    with (tmp_path / "metrics.jsonl").open() as opened_early:
+        for epoch in range(2, 500):
+            log_metrics(tmp_path, {"epoch": epoch})
+        assert [json.loads(line)["epoch"] for line in opened_early] == list(range(1, 500))
+
+
+def test_json_never_holds_a_nan(tmp_path):
+    write_result(tmp_path, {"table": [[torch.nan, torch.inf, 1.5]]}, {})
+    assert json.loads((tmp_path / "result.json").read_text())["table"] == [[None, None, 1.5]]
