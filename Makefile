@@ -8,7 +8,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4
 # CI has no GPU, and there a skipped test fails.
 NO_GPU := $(if $(CI),and not gpu)
 
-.PHONY: help demo test test-slow test-legacy lint bench
+.PHONY: help demo test test-slow test-legacy lint sync bench
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
@@ -34,6 +34,19 @@ lint: .venv/dev.done ## Check style and types
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy common tools benchmarks
 	for example in $(EXAMPLES); do $(BIN)/mypy common $$example || exit 1; done
+
+# Copies a file or a package, $(1), into each of the folders $(2).
+copy = for folder in $(2); do rm -rf $$folder/$(notdir $(1)) && cp -R $(1) $$folder || exit 1; done
+
+sync: ## Copy each held-equal file from its master
+	$(call copy,cifar_resnet/plumbing.py,$(filter-out cifar_resnet,$(EXAMPLES)))
+	$(call copy,cifar_resnet/cuda_graph.py,imagenet_elastic)
+	$(call copy,cifar_resnet/seams.py,imagenet_elastic)
+	$(call copy,cifar_resnet/cifar_files.py,lightning_resnet)
+	$(call copy,imagenet_elastic/image_folder,lightning_resnet dino_linear caffe2_port)
+	$(call copy,imagenet_elastic/scorecard.py,lightning_resnet dino_linear)
+	$(call copy,imagenet_elastic/inference.py,lightning_resnet dino_linear)
+	$(call copy,imagenet_elastic/model_export.py,lightning_resnet dino_linear)
 
 bench: .venv/dev.done ## Time the examples against plain PyTorch; BENCH="--help" lists the options
 	$(BIN)/python -m benchmarks.bench $(BENCH)
