@@ -1,8 +1,6 @@
-"""Cut CIFAR-10, held on the device as uint8, into augmented batches. No loader is needed."""
+"""Cut a data set, held on the device as uint8, into augmented batches. No loader is needed."""
 
 from __future__ import annotations
-
-from argparse import Namespace
 
 import numpy as np
 import torch
@@ -10,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cifar_files import Split
+from cifar_flags import Config
 
-SMALL_SIZE = 24  # px; 56% of the work of a full-sized picture
+SMALL_SIZE = 24  # px; 56% of the work of a full-sized image
 
 
 def normalise(images: Tensor) -> Tensor:
@@ -22,21 +21,21 @@ def normalise(images: Tensor) -> Tensor:
 class EpochBatches:
     """One epoch's order and augmentation, drawn at once from (seed, epoch).
 
-    A picture gets the same treatment whichever rank takes it and wherever a run resumed.
+    An image gets the same treatment whichever rank takes it and wherever a run resumed.
     """
 
-    def __init__(self, data: Split, args: Namespace, epoch: int) -> None:
+    def __init__(self, data: Split, args: Config, epoch: int) -> None:
         self.data, self.args = data, args
         count, device = len(data.labels), data.labels.device
         draws = np.random.default_rng([args.seed, epoch])
         self.order = torch.tensor(draws.permutation(count), device=device)
         self.corners = torch.tensor(draws.integers(2 * args.shift + 1, size=(count, 2))).to(device)
-        # Flips alternate: two epochs show both sides of a picture, where coin tosses might not.
+        # Flips alternate: two epochs show both sides of an image, where coin tosses might not.
         first_side = np.random.default_rng(args.seed).integers(2, size=count)
         self.flipped = torch.tensor((first_side + epoch) % 2 == 1, device=device)
 
     def share(self, batch: int, rank: int, world_size: int) -> Tensor:
-        """The indices that one rank takes of a global batch. Shares differ by one at most."""
+        """One rank's shard of a global batch, as indices. Shards differ by one at most."""
         size = self.args.global_batch_size
         return self.order[batch * size : (batch + 1) * size][rank::world_size]
 
@@ -53,7 +52,7 @@ class EpochBatches:
 
 
 def shift(images: Tensor, corners: Tensor, margin: int) -> Tensor:
-    """Pad by reflection, then crop each picture at its own (top, left) corner."""
+    """Pad by reflection, then crop each image at its own (top, left) corner."""
     padded = F.pad(images, [margin] * 4, mode="reflect")
     windows = padded.unfold(2, 32, 1).unfold(3, 32, 1)  # a view: (N, 3, top, left, 32, 32)
     each, (tops, lefts) = torch.arange(len(images), device=images.device), corners.T

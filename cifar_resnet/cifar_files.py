@@ -25,7 +25,8 @@ FOLDERS = ("cifar-10-batches-bin", "cifar-10-batches-py", ".")
 ARCHIVES = ("cifar-10-binary.tar.gz", "cifar-10-python.tar.gz")
 BATCHES = {"train": [f"data_batch_{n}" for n in range(1, 6)], "test": ["test_batch"]}
 CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
-PICTURE_BYTES = 3 * 32 * 32
+IMAGE_BYTES = 3 * 32 * 32
+PICTURE_BYTES = IMAGE_BYTES  # an older name
 
 
 class Split(NamedTuple):
@@ -36,13 +37,20 @@ class Split(NamedTuple):
     def to(self, device: torch.device) -> Split:
         return Split(self.images.to(device), self.labels.to(device), self.classes)
 
+    def digest(self) -> str:
+        """Changes with any pixel, label or class name, so that a resume can notice."""
+        checksum = zlib.crc32(repr(self.classes).encode())
+        for tensor in (self.labels, self.images):
+            checksum = zlib.crc32(tensor.contiguous().numpy().data, checksum)
+        return f"{checksum:08x}"
+
 
 def load_cifar(data_dir: Path, *splits: str) -> list[Split]:
-    """Read the named splits ("train", "test"). Only an empty `data_dir` leads to a download."""
+    """Read the named splits ("train", "test"), after a download if `data_dir` lacks them."""
     data_dir = data_dir.expanduser()
     source = _find(data_dir) or _download(data_dir)
     stems = ["batches", *(stem for split in splits for stem in BATCHES[split])]
-    files = _read_files(source, stems)
+    files = read_files(source, stems)
     classes = _class_names(source, files)
     loaded = []
     for split in splits:
@@ -59,6 +67,20 @@ def _find(data_dir: Path) -> Path | None:
     return found[0] if found else None
 
 
+def announce_download(title: str, data_dir: Path) -> None:
+    """A folder that holds other data may be the data that the user meant."""
+    others = sorted(path.name for path in data_dir.glob("[!.]*"))
+    split_folders = any(data_dir.glob("[Tt]rain*/*/*"))
+    class_folders = any(any(data_dir.glob(f"*/*.{suffix}")) for suffix in ("jpg", "JPEG", "png"))
+    if split_folders or class_folders:
+        raise ValueError(
+            f"{data_dir} holds image folders, not {title}.\n"
+            f"Train on those with imagenet_elastic, or name another folder to download {title}."
+        )
+    holding = f", which holds other data ({', '.join(others[:3])})" if others else ""
+    print(f"note: downloading {title} into {data_dir}{holding}", flush=True)
+
+
 def _download(data_dir: Path) -> Path:
     archive = data_dir / URL.rpartition("/")[2]
     try:
@@ -66,6 +88,7 @@ def _download(data_dir: Path) -> Path:
             found = _find(data_dir)  # another process may have fetched it while this one waited
             if found:
                 return found
+            announce_download("CIFAR-10", data_dir)
             _fetch(archive)
     except (OSError, http.client.HTTPException) as error:
         raise OSError(
@@ -86,7 +109,7 @@ def _fetch(archive: Path) -> None:
             raise OSError(f"its checksum is {digest.hexdigest()}, not {MD5}")
 
 
-def _read_files(source: Path, stems: list[str]) -> dict[str, bytes]:
+def read_files(source: Path, stems: list[str]) -> dict[str, bytes]:
     """The wanted files of a folder or an archive, by name. An archive is never unpacked to disk."""
     if source.is_dir():
         paths = [path for path in source.iterdir() if path.name.partition(".")[0] in stems]
@@ -99,7 +122,7 @@ def _read_files(source: Path, stems: list[str]) -> dict[str, bytes]:
                 if name.partition(".")[0] in stems and (file := archive.extractfile(member)):
                     files[name] = file.read()
     except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
-        raise ValueError(f"{source} is not a whole CIFAR-10 archive; replace it") from error
+        raise ValueError(f"{source} is not a whole CIFAR archive; replace it") from error
     return files
 
 
@@ -108,7 +131,7 @@ def _class_names(source: Path, files: dict[str, bytes]) -> list[str]:
         lines = files["batches.meta.txt"].decode("utf-8-sig", "replace").splitlines()
         return [line.strip() for line in lines if line.strip()] or CLASSES
     if "batches.meta" in files:
-        meta = _unpickle(source / "batches.meta", files["batches.meta"])
+        meta = unpickle(source / "batches.meta", files["batches.meta"])
         return [_text(name) for name in meta.get("label_names", CLASSES)]
     return CLASSES
 
@@ -120,17 +143,17 @@ def _read_batch(
     if f"{stem}.bin" in files:
         path = source / f"{stem}.bin"
         raw = np.frombuffer(files.pop(path.name), np.uint8)
-        if raw.size == 0 or raw.size % (1 + PICTURE_BYTES):
+        if raw.size == 0 or raw.size % (1 + IMAGE_BYTES):
             raise ValueError(f"{path} is truncated: {raw.size:,} bytes are not 3,073-byte records")
-        records = raw.reshape(-1, 1 + PICTURE_BYTES)
+        records = raw.reshape(-1, 1 + IMAGE_BYTES)
         pixels, labels = records[:, 1:], records[:, 0]
     elif stem in files:
         path = source / stem
-        batch = _unpickle(path, files.pop(stem))
+        batch = unpickle(path, files.pop(stem))
         pixels, labels = np.asarray(batch.get("data")), np.asarray(batch.get("labels"))
         whole = labels.dtype.kind in "iu" and pixels.dtype == np.uint8
-        if not (whole and labels.size and pixels.shape == (*labels.shape, PICTURE_BYTES)):
-            raise ValueError(f"{path} does not hold a label and 3,072 bytes for each picture")
+        if not (whole and labels.size and pixels.shape == (*labels.shape, IMAGE_BYTES)):
+            raise ValueError(f"{path} does not hold a label and 3,072 bytes for each image")
     else:
         raise FileNotFoundError(f"{source} lacks {stem}.bin or {stem}; check --data-dir")
     wrong = np.flatnonzero((labels < 0) | (labels >= classes))
@@ -157,13 +180,13 @@ class _ArrayUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {module}.{name}")
 
 
-def _unpickle(path: Path, content: bytes) -> dict[str, Any]:
+def unpickle(path: Path, content: bytes) -> dict[str, Any]:
     try:
         # The publisher's pickles come from Python 2; latin-1 keeps their bytes as they are.
         entries = _ArrayUnpickler(io.BytesIO(content), encoding="latin1").load()
         return {_text(key): value for key, value in entries.items()}
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise ValueError(f"{path} is truncated or not a CIFAR-10 file ({error})") from error
+        raise ValueError(f"{path} is truncated or not a CIFAR file ({error})") from error
 
 
 def _text(value: str | bytes) -> str:

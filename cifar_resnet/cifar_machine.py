@@ -1,30 +1,14 @@
-"""Fit a run to its machine: the device, the precision and the settings that make them fast."""
+"""Fit a run to its machine: the precision, and the settings that make it fast."""
 
 from __future__ import annotations
 
-import ctypes
-import platform
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
+from plumbing import autocast, choose_device, keep_freed_memory
 
-def choose_device(name: str, local_rank: int = 0) -> torch.device:
-    present = {
-        "cuda": torch.cuda.is_available(),
-        "mps": torch.backends.mps.is_available(),
-        "cpu": True,
-    }
-    if name == "auto":
-        name = next(kind for kind, found in present.items() if found)
-    if not present[name]:
-        raise ValueError(f"--device {name}: PyTorch finds no such device here; try --device cpu")
-    if name == "cuda" and local_rank >= torch.cuda.device_count():
-        raise ValueError(f"there are more processes than GPUs ({torch.cuda.device_count()})")
-    if name == "mps" and local_rank > 0:
-        raise ValueError("MPS serves one process; several need --device cpu")
-    return torch.device(name, local_rank) if name == "cuda" else torch.device(name)
+__all__ = ["autocast", "choose_device", "choose_precision", "tune"]
 
 
 def choose_precision(name: str, device: torch.device) -> str:
@@ -39,19 +23,10 @@ def choose_precision(name: str, device: torch.device) -> str:
     return "bf16" if native and device.type == "cpu" else "fp32"
 
 
-def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    if precision == "fp32":
-        return nullcontext()
-    return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
-
-
 def tune(device: torch.device) -> None:
+    """Change the process-wide settings that make training faster on this device."""
     if device.type == "cuda":
+        # No cuDNN autotuning: its five seconds would outlast the whole of training.
         torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
-    elif platform.libc_ver()[0] == "glibc":
-        # Keep freed memory. Otherwise each step returns its activations to the system, and the
-        # next one faults them in again, page by page.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(-3, 1 << 30)  # M_MMAP_THRESHOLD, bytes
-        libc.mallopt(-1, (1 << 31) - 1)  # M_TRIM_THRESHOLD, bytes
+    else:
+        keep_freed_memory()

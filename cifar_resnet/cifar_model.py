@@ -1,7 +1,7 @@
-"""A small residual network for 32 px pictures, and the original example's ResNet-18.
+"""A small residual network for 32 px images, and the original example's ResNet-18.
 
-The layout is David Page's ResNet-9. The whitening stem, the identity-like starting filters and
-the scaled logits are ideas from Keller Jordan's airbench (arXiv 2404.00498).
+The layout is David Page's ResNet-9. The whitening stem, the identity initialisation and the
+scaled logits are ideas from Keller Jordan's airbench (arXiv 2404.00498).
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ def build_model(widths: Sequence[int], classes: int) -> nn.Module:
 class SmallResNet(nn.Module):
     """A stem, then stages at 15, 7 and 3 px: each a pooled convolution and a residual block."""
 
-    LOGIT_SCALE = 1 / 9  # small logits let the head learn at the same high rate as the rest
+    LOGIT_SCALE = 1 / 9  # small logits let the head take the same high learning rate as the rest
 
     def __init__(self, widths: Sequence[int], classes: int) -> None:
         super().__init__()
@@ -38,7 +38,8 @@ class SmallResNet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         features = F.silu(self.stem(images), inplace=True)
         features = self.stages(features)  # (N, widths[-1], 3, 3) at 32 px
-        strongest = F.max_pool2d(features, features.shape[2:]).flatten(1)
+        size = features.shape[2:]
+        strongest = F.max_pool2d(features, size, stride=size).flatten(1)  # an IPU needs the stride
         return self.head(strongest) * self.LOGIT_SCALE
 
 
@@ -53,9 +54,9 @@ class Residual(nn.Module):
 
 def conv_unit(before: int, width: int, pool: bool = False) -> nn.Sequential:
     conv = nn.Conv2d(before, width, 3, padding=1, bias=False)
-    nn.init.dirac_(conv.weight[:before])  # these filters begin by passing their input through
+    nn.init.dirac_(conv.weight[:before])  # these channels begin by passing their input through
     norm = nn.BatchNorm2d(width, momentum=0.3)  # in a short run the statistics move fast
-    norm.weight.requires_grad_(False)  # the next layer's filters can do the scaling
+    norm.weight.requires_grad_(False)  # the next convolution can do the scaling
     # Pooling comes first, so that the norm and the activation see a quarter of the pixels.
     return nn.Sequential(conv, nn.MaxPool2d(2) if pool else nn.Identity(), norm, nn.SiLU())
 
@@ -74,7 +75,7 @@ class WhiteningStem(nn.Conv2d):
     def fit(self, images: Tensor) -> None:
         patches = F.unfold(images, 2, stride=2).transpose(1, 2).flatten(0, 1).double()  # (N, 12)
         variances, directions = torch.linalg.eigh(patches.T.cov())
-        filters = (directions / (variances + 1e-4).sqrt()).T  # 1e-4: grey pictures have zeros
+        filters = (directions / (variances + 1e-4).sqrt()).T  # 1e-4: grey images have zeros
         filters = torch.cat([filters, -filters])  # both signs, so the activation drops neither
         self.load_state_dict(
             {"weight": filters.view(24, 3, 2, 2), "bias": -filters @ patches.mean(0)}

@@ -9,13 +9,12 @@ python train.py --evaluate runs/cifar_resnet/1/checkpoint-instance-0.pt
 from __future__ import annotations
 
 import os
-import re
 import signal
 import sys
 import tempfile
-from argparse import Namespace
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,93 +25,178 @@ import torch.distributed as dist
 import torch.distributed.nn  # imported later, it would keep the process group alive past its end
 import torch.multiprocessing as mp
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
-from common.meters import ScoreMeter, Scores, Throughput  # copy common/ with this folder
+from common.locking import read_result  # copy common/ with this folder
+from common.meters import ScoreMeter, Scores, Throughput
 
 from cifar_batches import EpochBatches
-from cifar_flags import add_device_flags, build_parser, parse_with_recipe, short_errors
-from cifar_machine import autocast, choose_device, choose_precision, tune
-from cifar_optim import MuonSGD, learning_rate, parameter_groups, set_learning_rate
+from cifar_datasets import load_dataset
+from cifar_files import Split
+from cifar_flags import Config, add_device_flags, build_parser, parse_with_recipe
+from cifar_machine import choose_precision, tune
+from cifar_model import build_model
+from cifar_optim import MuonSGD, learning_rate, parameter_groups
 from cifar_run import Run
 from cifar_validation import score_share
+from cuda_graph import GraphedStep
+from plumbing import (
+    PEER_ERRORS,  # noqa: F401 (also importable from here)
+    Sigterm,
+    UsageError,
+    agreed_precision,
+    autocast,
+    choose_device,
+    flag_group,
+    naming_lost_peers,
+    safe_printing,
+    short_errors,
+)
+from seams import check_mean_loss, seed_everything, set_learning_rate
 
-PEER_ERRORS = re.compile("gloo|pair closure", re.I)  # gloo raises plain RuntimeErrors
+# The four seams. Changing one of them is the whole edit: see "Make it yours" in README.md.
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Namespace:
+def create_datasets(args: Config) -> tuple[Split | None, Split]:
+    """The training and validation data, each with the class names. --evaluate needs the second."""
+    return load_dataset(args.dataset, args.data_dir, training=not args.evaluate)
+
+
+def create_model(args: Config, num_classes: int) -> nn.Module:
+    """Any module from images (N, 3, 32, 32), scaled from -1 to 1, to logits (N, num_classes)."""
+    return build_model(args.widths, num_classes)
+
+
+def create_optimizer(model: nn.Module, args: Config) -> Optimizer:
+    """Any optimizer. Each group follows the schedule, and peaks at its own learning rate."""
+    return MuonSGD(parameter_groups(model, args))
+
+
+def compute_loss(logits: Tensor, labels: Tensor, args: Config) -> Tensor:
+    """The batch's mean."""
+    return F.cross_entropy(logits, labels, label_smoothing=args.smoothing)
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Config:
     parser = build_parser(__doc__)
     add_device_flags(parser)
+    flag = flag_group(parser, "GPU")
+    flag("--no-cuda-graphs", bool, False, "run each step eagerly; do not replay a CUDA graph")
     for word in sys.argv[1:] if argv is None else argv:
         if word.partition("=")[0] == "--device-iterations":
             parser.error("--device-iterations is for IPUs: use train_ipu.py")
     return parse_with_recipe(parser, argv)
 
 
+def make_step(
+    model: nn.Module, optimizer: Optimizer, scaler: Any, args: Config, device: torch.device
+) -> Callable[..., tuple[Tensor, ...]]:
+    """The function that takes one optimizer step, and returns the logits and the loss's sum."""
+    forward: Any = replicate(model, device) if args.num_replicas > 1 else model
+    if args.compile:
+        forward = torch.compile(forward, dynamic=False)
+
+    def step(images: Tensor, labels: Tensor, rate: Tensor | float) -> tuple[Tensor, Tensor]:
+        with autocast(device, args.precision):
+            logits = forward(images).float()
+        loss_sum = compute_loss(logits, labels, args) * len(labels)
+        optimizer.zero_grad()
+        # Averaged over the replicas, this is the global batch's mean, even if their shards differ.
+        scaler.scale(loss_sum * args.num_replicas / args.global_batch_size).backward()
+        set_learning_rate(optimizer, rate)
+        scaler.step(optimizer)
+        scaler.update()
+        return logits.detach(), loss_sum.detach()
+
+    return GraphedStep(step, optimizer) if uses_graphs(args, device) else step
+
+
+def uses_graphs(args: Config, device: torch.device) -> bool:
+    if args.no_cuda_graphs or device.type != "cuda" or args.num_replicas > 1:
+        return False
+    return args.precision != "fp16"  # its scaler asks the GPU whether to skip a step
+
+
 def train(run: Run, model: nn.Module, device: torch.device) -> tuple[Scores | None, float]:
     """Take the run's remaining steps. Return the last validation's scores and images a second."""
-    args, rank, world_size = run.args, run.instance, run.args.num_replicas
-    data = run.train.to(device)
-    optimizer = MuonSGD(parameter_groups(model, args))
+    args, data = run.args, run.train.to(device)
+    check_mean_loss(partial(compute_loss, args=args), len(data.classes), device)
+    optimizer = create_optimizer(model, args)
+    run.adopt_optimizer(optimizer, model)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    if run.checkpoint:
-        run.restore_optimizer(optimizer)
-        scaler.load_state_dict(run.checkpoint.get("scaler") or scaler.state_dict())
-
-    forward: Any = replicate(model, device) if world_size > 1 else model
-    forward = torch.compile(forward) if args.compile else forward
+    scaler.load_state_dict(run.checkpoint.get("scaler") or scaler.state_dict())
+    take_step = make_step(model, optimizer, scaler, args, device)
+    any_replica = make_vote(args, device)
 
     scores, throughput = None, Throughput(device)
-    for epoch, steps in run.epochs():
-        batches = EpochBatches(data, args, epoch)
-        meter = ScoreMeter(device, run.sums_before(steps.start))
-        model.train()
-        throughput.start()
-        for step in run.progress(epoch, steps, meter):
-            indices = batches.share(step % run.steps_per_epoch, rank, world_size)
-            images, labels = batches.load(indices, step < args.small_share * run.total_steps)
-            rate = learning_rate(args, step, run.total_steps)
-            set_learning_rate(optimizer, rate)
+    with Sigterm() as sigterm:
+        for epoch, steps in run.epochs():
+            batches = EpochBatches(data, args, epoch)
+            meter = ScoreMeter(device, run.sums_before(steps.start))
+            model.train()
+            throughput.start()
+            for step in run.progress(epoch, steps, meter):
+                seed_everything(args.seed, step, run.instance)  # for dropout
+                indices = batches.share(step % run.steps_per_epoch, run.instance, args.num_replicas)
+                images, labels = batches.load(indices, small=step < run.small_steps)
+                rate = learning_rate(args, step, run.total_steps)
+                logits, loss_sum = take_step(images, labels, rate)
+                meter.add(logits, labels, loss_sum)
+                throughput.step(args.global_batch_size)
+                if any_replica(sigterm.received):
+                    break
+            throughput.stop()
 
-            with autocast(device, args.precision):
-                logits = forward(images).float()
-            loss = F.cross_entropy(logits, labels, label_smoothing=args.smoothing, reduction="sum")
-            optimizer.zero_grad()
-            # Averaged over the replicas, this is the global batch's mean, even if shares differ.
-            scaler.scale(loss * world_size / args.global_batch_size).backward()
-            scaler.step(optimizer)
-            scaler.update()
-
-            meter.add(logits, labels, loss)
-            throughput.step(args.global_batch_size)
-        throughput.stop()
-
-        scores = validate(run, model, device)
-        meter = meter.total()
-        run.log_epoch(steps.stop, rate, throughput.lap(), meter.scores(), scores)
-        run.save(model, optimizer.state_dict(), steps.stop, meter, scaler=scaler.state_dict())
+            done, meter = step + 1, meter.total()
+            sync_buffers(model, args)
+            scores = validate(run, model, device) if run.is_due_validation(done) else None
+            run.save(model, optimizer.state_dict(), done, meter, scores, scaler=scaler.state_dict())
+            run.log_epoch(done, rate, throughput.lap(), meter.scores(), scores)
+            if any_replica(sigterm.received):  # this also waits until all have saved
+                run.stop(done)
     return scores, throughput.overall()
+
+
+def validate(run: Run, model: nn.Module, device: torch.device, tta: bool = False) -> Scores:
+    args, test = run.args, run.test.to(device)
+    shard = (run.instance, args.num_replicas)
+    meter = score_share(model, test, args.precision, *shard, tta, only_if_unsure=args.hurry)
+    return meter.total().scores()
+
+
+# Data parallelism: each replica is a process with the whole model and a shard of each batch.
 
 
 def replicate(model: nn.Module, device: torch.device) -> DistributedDataParallel:
     """Wrap the model so that backward averages the replicas' gradients."""
     replicated = DistributedDataParallel(model)
     # DDP regroups the gradients after its first pass, which changes the order of their sums.
-    # Throwing that pass away makes a resumed run round exactly as an unbroken one.
+    # Throwing that pass away makes a resumed run round exactly as an uninterrupted one.
     replicated.eval()(torch.zeros(1, 3, 32, 32, device=device)).sum().backward()
     return replicated.train()
 
 
-def validate(run: Run, model: nn.Module, device: torch.device, tta: bool = False) -> Scores:
-    args = run.args
+def sync_buffers(model: nn.Module, args: Config) -> None:
+    """Each replica's BatchNorm statistics come from its own images. Score and save rank 0's."""
     if args.num_replicas > 1:
-        # Each replica's BatchNorm statistics come from its own pictures. Score and save rank 0's.
         for buffer in model.buffers():
             dist.broadcast(buffer, src=0)
-    test = run.test.to(device)
-    meter = score_share(model, test, args.precision, run.instance, args.num_replicas, tta)
-    return meter.total().scores()
+
+
+def make_vote(args: Config, device: torch.device) -> Callable[[bool], bool]:
+    """A function that tells whether any replica says yes. Signals reach them at different times."""
+    if args.num_replicas == 1:
+        return bool
+    group = dist.new_group(backend="gloo") if device.type == "cuda" else None  # no wait for a GPU
+
+    def any_replica(vote: bool) -> bool:
+        tally = torch.tensor(int(vote))
+        dist.all_reduce(tally, group=group)
+        return bool(tally)
+
+    return any_replica
 
 
 def broadcast(value: Any) -> Any:
@@ -123,75 +207,81 @@ def broadcast(value: Any) -> Any:
 
 @contextmanager
 def connected(run: Run, device: torch.device, rendezvous: str) -> Iterator[None]:
+    """Join the other replicas, and agree with them on the checkpoint and the precision."""
     args, rank = run.args, run.instance
     tune(device)
     if args.num_replicas == 1:
+        args.precision = choose_precision(args.precision, device)
         yield
         return
     backend = "nccl" if device.type == "cuda" else "gloo"
-    try:
+    with naming_lost_peers(rank):
         dist.init_process_group(backend, rendezvous, rank=rank, world_size=args.num_replicas)
         run.share(broadcast)
+        choices = [""] * args.num_replicas
+        dist.all_gather_object(choices, choose_precision(args.precision, device))
+        args.precision = agreed_precision(choices)
         yield
-    except RuntimeError as error:
-        if not isinstance(error, dist.DistError) and not PEER_ERRORS.search(str(error)):
-            raise
-        raise OSError(f"rank {rank} lost a peer: {str(error).splitlines()[0]}") from error
     dist.destroy_process_group()  # not after an error: NCCL would wait for peers that wait for us
 
 
-def replica(rank: int, args: Namespace, rendezvous: str = "env://") -> None:
+@safe_printing()
+def replica(rank: int, args: Config, rendezvous: str = "env://") -> dict[str, Any]:
     """One process's part of the job, from start to end."""
-    with short_errors(ValueError):
+    with short_errors(OSError, FloatingPointError):
         device = choose_device(args.device, int(os.environ.get("LOCAL_RANK", rank)))
-    args.precision = choose_precision(args.precision, device)
-    failures = short_errors(OSError, FloatingPointError)
-    with Run(args, rank) as run, failures, connected(run, device, rendezvous):
-        run.announce(device.type, args.num_replicas)
-        if args.dataloader_workers is not None:
-            run.say("note: --dataloader-workers matters only on IPUs; the data stays on the device")
+        run = Run(args, rank, create_datasets, create_model)
+        with run, connected(run, device, rendezvous):
+            run.announce(device.type, args.num_replicas)
+            if args.dataloader_workers is not None:
+                run.say("note: --dataloader-workers matters only on IPUs")
+            model = run.model().to(device)
+            scores, speed = (None, 0.0) if args.evaluate else train(run, model, device)
+            if scores is None:
+                scores = validate(run, model, device)
+            scores_tta = validate(run, model, device, tta=True) if run.wants_tta() else None
+            return run.finish(scores, speed, scores_tta)
 
-        model: Any = run.model()
-        model.to(device, memory_format=torch.channels_last)
-        scores, speed = (None, 0.0) if args.evaluate else train(run, model, device)
-        scores_tta = validate(run, model, device, tta=True) if run.wants_tta() else None
-        run.finish(scores or validate(run, model, device), speed, scores_tta)
 
-
-def spawn(args: Namespace) -> None:
+def spawn(args: Config) -> dict[str, Any]:
     """Start the replicas on this machine, after checking once what each would complain of."""
-    with Run(args) as run:
+    with safe_printing(), Run(args, 0, create_datasets, create_model) as run:
         args.output = run.folder
     del run  # frees this process's copy of the data
     threads = max(1, torch.get_num_threads() // args.num_replicas)
-    with tempfile.TemporaryDirectory() as meeting, short_errors():
-        rendezvous = Path(meeting, "store").as_uri()
+    with tempfile.TemporaryDirectory() as folder, short_errors(), Sigterm() as sigterm:
+        common = (args, Path(folder, "store").as_uri(), threads)
+        replicas = mp.spawn(spawned, common, args.num_replicas, join=False, daemon=True)
         try:
-            mp.spawn(spawned, (args, rendezvous, threads), args.num_replicas, daemon=True)
+            while not replicas.join(timeout=0.1):
+                if sigterm.received:
+                    sigterm.received = False
+                    with suppress(ProcessLookupError):  # the replicas vote, so tell one
+                        os.kill(replicas.pids()[0], signal.SIGTERM)
         except mp.ProcessExitedException as ended:  # the other replicas have been stopped too
-            sys.exit(ended.exit_code if ended.exit_code > 0 else f"error: {ended}")
+            if ended.exit_code < 0:
+                raise UsageError(f"lost a replica: {ended}") from ended
+            sys.exit(ended.exit_code)
+    return {**read_result(args.output), "run_folder": str(args.output)}
 
 
-def spawned(rank: int, args: Namespace, rendezvous: str, threads: int) -> None:
+def spawned(rank: int, args: Config, rendezvous: str, threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # on Ctrl-C, end quietly: the parent reports it
-    torch.set_num_threads(threads)  # the replicas share the cores out
+    torch.set_num_threads(threads)  # the replicas split the cores
     replica(rank, args, rendezvous)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
+    """Train or evaluate. Return what result.json holds, with the run folder as `run_folder`."""
     args = parse_args(argv)
     if "LOCAL_RANK" in os.environ:  # under torchrun, the launcher decides
         args.num_replicas = int(os.environ["WORLD_SIZE"])
-        replica(int(os.environ["RANK"]), args)
-        return
-    with short_errors(ValueError):
+        return replica(int(os.environ["RANK"]), args)
+    with short_errors():
         gpus = torch.cuda.device_count() if choose_device(args.device).type == "cuda" else 0
         args.num_replicas = args.num_replicas or min(gpus, 4) or 1
         choose_device(args.device, args.num_replicas - 1)  # the last replica needs one too
-    if args.num_replicas == 1:
-        replica(0, args)
-    else:
-        spawn(args)
+    return replica(0, args) if args.num_replicas == 1 else spawn(args)
 
 
 if __name__ == "__main__":

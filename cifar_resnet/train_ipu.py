@@ -1,4 +1,4 @@
-"""train.py's job on Graphcore IPUs. Not run on IPU hardware: it is tested against a stand-in.
+"""train.py's job on Graphcore IPUs. Not run on IPU hardware: it is tested against a mock.
 
   python train_ipu.py --num-replicas 4
   poprun --num-instances 2 --num-replicas 4 python train_ipu.py
@@ -9,10 +9,9 @@ steps. Its shapes are fixed and it has no Muon, so the recipes run at 32 px thro
 
 from __future__ import annotations
 
-import math
+import signal
 import sys
-from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -27,11 +26,14 @@ from torch import Tensor, nn
 from common.meters import ScoreMeter, Scores, Throughput  # copy common/ with this folder
 
 from cifar_batches import EpochBatches, normalise
-from cifar_flags import at_least, build_parser, flag_group, parse_with_recipe, short_errors
+from cifar_flags import Config, build_parser, parse_with_recipe
 from cifar_instances import Instances
-from cifar_optim import learning_rate, parameter_groups, set_learning_rate
+from cifar_optim import MuonSGD, learning_rate, parameter_groups
 from cifar_run import Run
 from cifar_validation import six_views
+from plumbing import Sigterm, UsageError, at_least, flag_group, safe_printing, short_errors
+from seams import check_mean_loss, lay_out_weights, set_learning_rate
+from train import compute_loss, create_datasets, create_model, create_optimizer
 
 with suppress(ImportError):  # Instances says what is missing
     import poptorch
@@ -39,11 +41,13 @@ with suppress(ImportError):  # Instances says what is missing
 CPU = torch.device("cpu")
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Namespace:
+def parse_args(argv: Sequence[str] | None = None) -> Config:
     parser = build_parser(__doc__)
     flag = flag_group(parser, "IPU")
-    flag("--device-iterations", at_least(1), 1, "optimizer steps per call")
-    flag("--precision", str, "auto", "auto is fp32", choices=["auto", "fp32", "fp16"])
+    flag("--device-iterations", at_least(1), 1, "optimizer steps that one call to the IPUs takes")
+    flag(
+        "--precision", str, "auto", "number format; auto is fp32", choices=["auto", "fp32", "fp16"]
+    )
     parser.set_defaults(optimizer="sgd", dataloader_workers=5, num_replicas=4)
     args = parse_with_recipe(parser, argv)
     if args.optimizer != "sgd":
@@ -55,22 +59,41 @@ def parse_args(argv: Sequence[str] | None = None) -> Namespace:
 class WithLoss(nn.Module):
     """An IPU backpropagates from a loss that is computed inside `forward`."""
 
-    def __init__(self, model: nn.Module, smoothing: float) -> None:
+    def __init__(
+        self, model: nn.Module, smoothing: float, loss: Callable[..., Tensor] | None = None
+    ) -> None:
         super().__init__()
-        self.model, self.smoothing = model, smoothing
+        self.model, self.smoothing, self.loss = model, smoothing, loss
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> Any:
         logits = self.model(images).float()
         if labels is None:
             return logits
+        if self.loss:
+            return logits, poptorch.identity_loss(
+                self.loss(logits, labels.long()), reduction="mean"
+            )
         logs = F.log_softmax(logits, dim=1)  # PopTorch's cross-entropy has no smoothing
         own = logs.gather(1, labels.long().unsqueeze(1)).squeeze(1)
         losses = -(1 - self.smoothing) * own - self.smoothing * logs.mean(1)
         return logits, poptorch.identity_loss(losses, reduction="mean")
 
 
-def to_input(images: Tensor, args: Namespace) -> Tensor:
+def edited_loss(args: Config, num_classes: int) -> Callable[..., Tensor] | None:
+    """compute_loss, unless it is still the smoothed cross-entropy that WithLoss spells out."""
+    loss = partial(compute_loss, args=args)
+    check_mean_loss(loss, num_classes, CPU)
+    logits, labels = torch.randn(4 * num_classes, num_classes), torch.arange(num_classes).repeat(4)
+    usual = F.cross_entropy(logits, labels, label_smoothing=args.smoothing)
+    return None if loss(logits, labels) == usual else loss
+
+
+def to_input(images: Tensor, args: Config) -> Tensor:
     return (images.half() if args.precision == "fp16" else images).contiguous()
+
+
+def replica_batch(args: Config) -> int:
+    return args.batch_size or args.global_batch_size // args.num_replicas
 
 
 def load(batches: EpochBatches, indices: list[int]) -> tuple[Tensor, Tensor]:
@@ -82,17 +105,16 @@ class Validator:
     def __init__(self, run: Run, module: WithLoss, instances: Instances) -> None:
         self.run, self.module, self.instances = run, module, instances
         options = instances.options()
-        self.rows = run.args.batch_size * options.replication_factor * options.device_iterations
+        self.rows = replica_batch(run.args) * options.replication_factor * options.device_iterations
         self.executor = poptorch.inferenceModel(module.eval(), options)
 
     def __call__(self, tta: bool = False) -> Scores:
-        """Score every picture once. Calls are padded to the fixed shape, and cut back."""
+        """Score every image once. Calls are padded to the fixed shape, and cut back."""
         test, instances, meter = self.run.test, self.instances, ScoreMeter(CPU)
         self.module.eval()
         for start in range(0, len(test.labels), self.rows * instances.count):
-            own = slice(
-                start + instances.index * self.rows, start + (instances.index + 1) * self.rows
-            )
+            first = start + instances.index * self.rows
+            own = slice(first, first + self.rows)
             labels = test.labels[own]
             images = torch.zeros(self.rows, 3, 32, 32)
             images[: len(labels)] = normalise(test.images[own])
@@ -108,6 +130,8 @@ def train(
 ) -> tuple[Scores | None, float]:
     """Take the run's remaining steps. Return the last validation's scores and images a second."""
     args, options, iterations = run.args, instances.options(), run.args.device_iterations
+    if not isinstance(create_optimizer(module.model, args), MuonSGD):
+        raise UsageError("an IPU cannot use create_optimizer: edit the optimizer in train_ipu.py")
     # What the constructor is not given is compiled in as a constant.
     optimizer = poptorch.optim.SGD(
         parameter_groups(module.model, args),
@@ -123,71 +147,89 @@ def train(
     executor = poptorch.trainingModel(module.train(), options, optimizer)
 
     scores, throughput = None, Throughput(CPU)
-    for epoch, steps in run.epochs():
-        batches = EpochBatches(run.train, args, epoch)
-        shares = [
-            batches.share(s % run.steps_per_epoch, instances.index, instances.count) for s in steps
-        ]
-        loader = poptorch.DataLoader(
-            options,
-            torch.cat(shares).tolist(),
-            batch_size=args.batch_size,
-            num_workers=args.dataloader_workers,
-            persistent_workers=False,
-            auto_distributed_partitioning=False,  # the shares above are the partition
-            collate_fn=partial(load, batches),
-        )
-        calls = iter(loader)
-        meter = ScoreMeter(CPU, run.sums_before(steps.start))
-        module.train()
-        throughput.start()
-        for step in run.progress(epoch, steps, meter):
-            if step % iterations:
-                continue  # the call before took this step too
-            images, labels = next(calls)
-            rate = learning_rate(args, step, run.total_steps)
-            set_learning_rate(optimizer, rate)
-            executor.setOptimizer(optimizer)  # or the device keeps the old rate
-            logits, losses = executor(images, labels)
-            meter.add(logits, labels, losses.mean() * len(labels))
-            throughput.step(args.global_batch_size * iterations)
-        throughput.stop()
+    with Sigterm() as sigterm:
+        for epoch, steps in run.epochs():
+            calls = iter(epoch_loader(run, instances, options, epoch, steps))
+            meter = ScoreMeter(CPU, run.sums_before(steps.start))
+            module.train()
+            throughput.start()
+            for step in run.progress(epoch, steps, meter):
+                if step % iterations:
+                    continue  # the call before took this step too
+                images, labels = next(calls)
+                rate = learning_rate(args, step, run.total_steps)
+                set_learning_rate(optimizer, rate)
+                executor.setOptimizer(optimizer)  # or the device keeps the old learning rate
+                logits, losses = executor(images, labels)
+                meter.add(logits, labels, losses.mean() * len(labels))
+                throughput.step(args.global_batch_size * iterations)
+                done = step + iterations
+                if instances.any(sigterm.received):
+                    break
+            throughput.stop()
 
-        executor.copyWeightsToHost()
-        if instances.hvd:
-            # Each instance's BatchNorm statistics come from its own pictures. Keep instance 0's.
-            instances.hvd.broadcast_parameters(module.state_dict(), root_rank=0)
-            executor.copyWeightsToDevice()
-        optimizer_state = optimizer.state_dict()  # read from the device while it is attached
-        executor.detachFromDevice()
-        scores, meter = validate(), instances.total(meter)
-        run.log_epoch(steps.stop, rate, throughput.lap(), meter.scores(), scores)
-        run.save(module.model, optimizer_state, steps.stop, meter)
+            executor.copyWeightsToHost()
+            if instances.hvd:
+                # Each instance's BatchNorm statistics come from its own images. Keep instance 0's.
+                instances.hvd.broadcast_parameters(module.state_dict(), root_rank=0)
+                executor.copyWeightsToDevice()
+            optimizer_state = optimizer.state_dict()  # read from the device while it is attached
+            executor.detachFromDevice()
+            meter = instances.total(meter)
+            scores = validate() if run.is_due_validation(done) else None
+            run.save(module.model, optimizer_state, done, meter, scores)
+            run.log_epoch(done, rate, throughput.lap(), meter.scores(), scores)
+            if instances.any(sigterm.received):  # this also waits until all have saved
+                run.stop(done)
     return scores, throughput.overall()
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def epoch_loader(run: Run, instances: Instances, options: Any, epoch: int, steps: range) -> Any:
+    batches = EpochBatches(run.train, run.args, epoch)
+    shards = [
+        batches.share(step % run.steps_per_epoch, instances.index, instances.count)
+        for step in steps
+    ]
+    return poptorch.DataLoader(
+        options,
+        torch.cat(shards).tolist(),
+        batch_size=replica_batch(run.args),
+        num_workers=run.args.dataloader_workers,
+        persistent_workers=False,
+        auto_distributed_partitioning=False,  # the shards above are the partition
+        collate_fn=partial(load, batches),
+        worker_init_fn=outlast_sigterm,
+    )
+
+
+def outlast_sigterm(_worker: int) -> None:
+    """Launchers signal the loader's workers too, but the step must end before the save."""
+    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(30))
+
+
+@safe_printing()
+@short_errors(OSError, FloatingPointError)
+def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     args = parse_args(argv)
     with short_errors(ImportError, ValueError):
         instances = Instances(args)
-        if not args.batch_size and args.global_batch_size % args.num_replicas:
-            raise ValueError(f"{args.num_replicas} replicas need equal shares; give --batch-size")
-    args.batch_size = args.batch_size or args.global_batch_size // args.num_replicas
-    if args.max_steps:  # a call cannot stop halfway
-        args.max_steps = math.ceil(args.max_steps / args.device_iterations) * args.device_iterations
-
-    with Run(args, instances.index) as run, short_errors(OSError, FloatingPointError):
+    with Run(args, instances.index, create_datasets, create_model) as run:
         run.share(instances.broadcast)
+        if args.global_batch_size % args.num_replicas and not args.evaluate:
+            raise UsageError(f"{args.num_replicas} replicas need equal shards; give --batch-size")
         run.announce("ipu", instances.count)
-        module = WithLoss(run.model(), args.smoothing)
+        module = WithLoss(run.model(), args.smoothing, edited_loss(args, len(run.test.classes)))
+        lay_out_weights(module, torch.contiguous_format)
         if instances.hvd:
             instances.hvd.broadcast_parameters(module.state_dict(), root_rank=0)
         if args.precision == "fp16":
             module.half()
         validate = Validator(run, module, instances)
         scores, speed = (None, 0.0) if args.evaluate else train(run, module, instances, validate)
+        if scores is None:
+            scores = validate()
         scores_tta = validate(tta=True) if run.wants_tta() else None
-        run.finish(scores or validate(), speed, scores_tta)
+        return run.finish(scores, speed, scores_tta)
 
 
 if __name__ == "__main__":

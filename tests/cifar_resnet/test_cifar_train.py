@@ -124,7 +124,7 @@ def test_an_interrupted_save_leaves_the_previous_checkpoint(train, capsys, monke
     [
         ("--batch-size 61", "lower --batch-size"),
         ("--batch-size 1", "raise --batch-size"),
-        ("--batch-size 31 --num-replicas 2", "step of 62 pictures"),
+        ("--batch-size 31 --num-replicas 2", "step of 62 images"),
         ("--epochs 0", "--epochs"),
         ("--lr nan", "--lr"),
         ("--epoch 3", "unrecognized"),
