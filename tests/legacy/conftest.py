@@ -17,6 +17,7 @@ def run_in(name, command, status=0, **variables):
         pytest.skip(f"needs {name}, which `make test-legacy` builds")
     variables.update(PATH=f"{programs}:{os.environ['PATH']}", PYTHONPATH=str(STANDIN))
     variables.update(STANDIN_LOG="calls.jsonl", OMPI_MCA_rmaps_base_oversubscribe="1")
+    variables.update(HOME=str(Path.cwd()))  # the scripts cache their executables there
     done = subprocess.run(
         command, env=environment(**variables), capture_output=True, text=True, timeout=900
     )

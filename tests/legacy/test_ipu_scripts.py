@@ -1,4 +1,4 @@
-"""The three train_ipu.py over the stand-in, against their train.py on current PyTorch."""
+"""The three train_ipu.py over the mock, against their train.py on current PyTorch."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The stand-in refuses what PopTorch refuses. Otherwise passing over it would prove nothing."""
+"""The mock refuses what PopTorch refuses. Otherwise passing over it would prove nothing."""
 
 import importlib
 import sys
@@ -82,6 +82,39 @@ def test_missing_operators_and_taken_ipus(poptorch, build):
         executor(torch.zeros(1, 2, 2))
     with pytest.raises(poptorch.Error, match="detach first"):
         other(torch.zeros(1, 2))
+
+
+def test_a_convolution_casts_its_weights_but_linear_refuses_mixed_types(poptorch):
+    images = torch.zeros(1, 3, 2, 2).half()
+    model = nn.Sequential(nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(4, 2))
+    with pytest.raises(poptorch.Error, match="must have the same dtype"):
+        poptorch.inferenceModel(model.eval())(images)
+    model[3].register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+    executor = poptorch.inferenceModel(model)
+    torch.testing.assert_close(executor(images), model(images.float()))
+    executor.destroy()
+
+
+@pytest.mark.parametrize("pool", [F.max_pool2d, F.avg_pool2d])
+def test_pooling_needs_its_stride(pool, poptorch):
+    class Pools(nn.Module):
+        def forward(self, x):
+            return pool(x, 2, *self.stride)
+
+    model, images = Pools(), torch.randn(1, 1, 4, 4)
+    executor = poptorch.inferenceModel(model)
+    model.stride = []
+    with pytest.raises(poptorch.Error, match="needs its stride"):
+        executor(images)
+    model.stride = [2]
+    assert_identical(executor(images), pool(images, 2))
+
+
+def test_the_ipu_model_has_no_replication(poptorch, monkeypatch):
+    monkeypatch.setenv("POPTORCH_IPU_MODEL", "1")
+    executor = poptorch.inferenceModel(nn.Identity(), poptorch.Options().replicationFactor(2))
+    with pytest.raises(poptorch.Error, match="no replication"):
+        executor(torch.zeros(2, 2))
 
 
 def test_the_last_batch_is_dropped_and_only_the_final_micro_batch_returned(poptorch, build):

@@ -1,4 +1,4 @@
-"""A stand-in for PopDist. poprun wraps mpirun, so the tests use horovodrun and its variables."""
+"""A mock of PopDist. poprun wraps mpirun, so the tests use horovodrun and its variables."""
 
 import os
 

@@ -1,8 +1,8 @@
-"""A strict stand-in for PopTorch 3.4, written from its documentation. It really trains, on the CPU.
+"""A strict mock of PopTorch 3.4, written from its documentation. It really trains, on the CPU.
 
 It has only the names that the documentation confirms, so any other is an AttributeError or a
-TypeError. It computes in float32 whatever the tensors' types, and says nothing about an IPU's
-speed, memory or rounding.
+TypeError. It checks the tensors' types when it compiles, but computes in float32 whatever they
+are, and says nothing about an IPU's speed, memory or rounding.
 """
 
 import enum
@@ -20,7 +20,7 @@ DataLoaderMode = enum.Enum("DataLoaderMode", "Sync Async")
 
 
 def ipuHardwareIsAvailable(num_ipus=1):
-    return True
+    return os.environ.get("POPTORCH_IPU_MODEL") != "1"
 
 
 class _Settings:
@@ -44,6 +44,13 @@ class _Training(_Settings):
         return self._set(gradient_accumulation=gradient_accumulation)
 
 
+class _Precision(_Settings):
+    stochastic_rounding = False
+
+    def enableStochasticRounding(self, enabled):
+        return self._set(stochastic_rounding=enabled)
+
+
 class _Distributed(_Settings):
     def __init__(self):
         find = os.environ.get  # horovodrun's MPI is Open MPI or MPICH
@@ -57,7 +64,7 @@ class Options(_Settings):
     rounds_ipus = offline = False
 
     def __init__(self):
-        self.Training, self.Distributed = _Training(), _Distributed()
+        self.Training, self.Precision, self.Distributed = _Training(), _Precision(), _Distributed()
 
     def deviceIterations(self, device_iterations):
         return self._set(device_iterations=device_iterations)
@@ -86,7 +93,7 @@ class Options(_Settings):
 
     def _freeze(self):
         """Return the number of micro-batches in a call."""
-        for settings in (self, self.Training):
+        for settings in (self, self.Training, self.Precision):
             vars(settings)["frozen"] = True
         return (
             self.device_iterations * self.Training.gradient_accumulation * self.replication_factor
@@ -109,7 +116,7 @@ class DataLoader(torch.utils.data.DataLoader):
     ):
         self.combinedBatchSize, self.mode = batch_size * options._freeze(), mode
         if auto_distributed_partitioning and options.Distributed.numProcesses > 1:
-            raise NotImplementedError("the stand-in does not partition data")
+            raise NotImplementedError("the mock does not partition data")
         if mode == DataLoaderMode.Async and not drop_last:
             raise Error("an asynchronous loader needs drop_last")
         super().__init__(

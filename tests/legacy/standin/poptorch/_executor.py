@@ -1,8 +1,9 @@
-"""The stand-in's compiled model. It keeps its own weights, modes and optimizer settings."""
+"""The mock's compiled model. It keeps its own weights, modes and optimizer settings."""
 
 import copy
 import json
 import os
+import re
 import weakref
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 from .optim import _OnDevice
 
 MISSING_OPERATORS = {"scaled_dot_product_attention", "item", "tolist", "numpy", "nonzero"}
+POOLS = re.compile(r"(max|avg)_pool\dd")
+CASTS_ITS_WEIGHTS = re.compile(r"conv\dd|(batch|group|layer)_norm")
 marked_losses = []
 attached = weakref.WeakSet()
 
@@ -39,9 +42,20 @@ def BeginBlock(layer_to_call, user_id=None, ipu_id=None):
 
 class OnlyIpuOperators(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if function.__name__ in MISSING_OPERATORS or kwargs.get("label_smoothing"):
-            raise Error(f"an IPU cannot run this {function.__name__}")
+        name, kwargs = function.__name__, kwargs or {}
+        if name in MISSING_OPERATORS or kwargs.get("label_smoothing"):
+            raise Error(f"an IPU cannot run this {name}")
+        if POOLS.match(name) and not (args[2] if len(args) > 2 else kwargs.get("stride")):
+            raise Error(f"{name} needs its stride, from whose length PopTorch infers the rank")
+        if name == "linear" and args[0].dtype != args[1].dtype:
+            raise Error(
+                f"mat1 and mat2 must have the same dtype, not {args[0].dtype} and {args[1].dtype}"
+            )
+        if CASTS_ITS_WEIGHTS.fullmatch(name):
+            dtype = args[0].dtype
+            args, kwargs = tree_map(
+                lambda each: each.to(dtype) if torch.is_tensor(each) else each, (args, kwargs)
+            )
         return function(*args, **kwargs)
 
 
@@ -85,6 +99,10 @@ class PoplarExecutor:
             raise Error(f"{stages} stages need as many device iterations")
         if bin(stages * options.replication_factor).count("1") > 1 and not options.rounds_ipus:
             raise Error("the number of IPUs must be a power of two")
+        if options.replication_factor > 1 and os.environ.get("POPTORCH_IPU_MODEL") == "1":
+            raise Error("the IPU Model has no replication")
+        if any(each.dtype == torch.float16 for each in [*tensors, *self._host().values()]):
+            self._trace_types(inputs)
         self._executable = signature
         self._modes = {layer: layer.training for layer in self._model.modules()}
         self._modes[self._model] = self._top_mode
@@ -97,6 +115,13 @@ class PoplarExecutor:
             Path(options.cache, "training" if self._optimizer else "inference").touch()
         if not options.offline:
             self.attachToDevice()
+
+    def _trace_types(self, inputs):
+        """Run one micro-batch in its real types. Old CPU kernels lack float16, so without data."""
+        weights = {name: each.to("meta") for name, each in self._host().items()}
+        inputs = tree_map(lambda each: each.chunk(self._micro_batches)[0].to("meta"), inputs)
+        with torch.no_grad(), OnlyIpuOperators():
+            torch.func.functional_call(self._model, weights, tuple(inputs))
 
     def isCompiled(self):
         return self._executable is not None
@@ -206,5 +231,6 @@ class PoplarExecutor:
                 for name in ("lr", "loss_scaling", "velocity_scaling")
             }
             seen.update(input=str(images.dtype), weights=str(next(self._model.parameters()).dtype))
+            seen["stochastic_rounding"] = self._options.Precision.stochastic_rounding
             with Path(os.environ["STANDIN_LOG"]).open("a") as log:
                 print(json.dumps(seen), file=log)
