@@ -1,0 +1,190 @@
+import csv
+import io
+import json
+import os
+import random
+import struct
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import inference
+from support import ROOT, environment, refusal, words
+from support.shipping import CLASSES, PREPROCESSING, small_model, torchvision_logits, write_noise
+
+# A predict.py whose model prints in every way that a library can.
+NOISY_SCRIPT = """
+import logging, os, subprocess, sys
+import inference
+from support.shipping import CLASSES, PREPROCESSING, small_model
+logging.basicConfig(stream=sys.stdout)
+def load(args):
+    print("by print")
+    logging.warning("by a logger")
+    os.write(1, b"by the descriptor")
+    subprocess.run(["echo", "by a child"])
+    model = small_model()
+    model.register_forward_hook(lambda *_: print("by the model"))
+    return model, ["\\u8702", *CLASSES[1:]], PREPROCESSING
+inference.label_images(inference.new_parser("").parse_args(), load)
+"""
+
+
+@pytest.fixture
+def photos():
+    return [write_noise(f"photos/{n}.png", 20 + 3 * n, 35 - 2 * n, seed=n) for n in range(7)]
+
+
+def label(*flags, model=None, classes=CLASSES):
+    args = inference.new_parser("").parse_args(words("checkpoint --device cpu", *flags))
+    inference.label_images(args, lambda _: (model or small_model(), classes, PREPROCESSING))
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def csv_rows(text):
+    return list(csv.reader(io.StringIO(text, newline="")))
+
+
+def start_noisy_script(*flags, stdout=subprocess.PIPE, stderr=subprocess.PIPE):
+    places = os.pathsep.join(str(ROOT / name) for name in ("imagenet_elastic", "tests", "."))
+    command = [sys.executable, "-c", NOISY_SCRIPT, *words("checkpoint --device cpu", *flags)]
+    env = environment(PYTHONPATH=places, PYTHONIOENCODING="ascii")
+    return subprocess.Popen(command, stdout=stdout, stderr=stderr, env=env)
+
+
+@pytest.mark.parametrize("flags", ["", "--batch-size 1", "--batch-size 3 --workers 2"])
+def test_json_lines_hold_what_torchvision_s_transform_gives(flags, photos, capsys):
+    label("photos", flags)
+    lines = json_lines(capsys.readouterr().out)
+    expected = torchvision_logits(small_model(), photos).softmax(1).sort(descending=True)
+    assert [list(line) for line in lines] == [["path", "classes", "probabilities"]] * 7
+    assert [line["path"] for line in lines] == list(map(str, photos))
+    assert [list(map(CLASSES.index, line["classes"])) for line in lines] == expected[1].tolist()
+    torch.testing.assert_close(torch.tensor([line["probabilities"] for line in lines]), expected[0])
+
+
+def test_csv_has_one_header_and_the_json_lines_answers(photos, capsys):
+    label("photos --top 2")
+    lines = json_lines(capsys.readouterr().out)
+    label("photos --top 2 --format csv --batch-size 2")
+    header, *rows = csv_rows(capsys.readouterr().out)
+    assert header == ["path", "prediction", "confidence", "prediction_2", "confidence_2"]
+    for row, line in zip(rows, lines, strict=True):
+        assert (row[0], row[1::2]) == (line["path"], line["classes"])
+        assert list(map(float, row[2::2])) == pytest.approx(line["probabilities"], abs=2e-6)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_is_close_to_the_default_and_not_equal(precision, photos, capsys):
+    label("photos")
+    label("photos --precision", precision)
+    lines = json_lines(capsys.readouterr().out)
+    full, half = torch.tensor([line["probabilities"] for line in lines]).split(7)
+    assert 1e-6 < (full - half).abs().max() < 0.02
+    torch.testing.assert_close(half.sum(1), torch.ones(7))  # the softmax is in float32
+
+
+@pytest.mark.parametrize(("classes", "names"), [(CLASSES, CLASSES), (None, "01234"), ([], "01234")])
+def test_spare_outputs_are_dropped_and_nameless_ones_numbered(classes, names, photos, capsys):
+    label(photos[0], model=small_model(5), classes=classes)
+    (line,) = json_lines(capsys.readouterr().out)
+    expected = torchvision_logits(small_model(5), photos[:1])[0, : len(names)].softmax(0)
+    answers = dict(zip(line["classes"], line["probabilities"]))
+    assert answers == pytest.approx(dict(zip(names, expected.tolist())), abs=1e-5)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_any_name_comes_back_and_is_no_formula(capsys):
+    draws = random.Random(0)
+    letters = [*"=+@\"', \t\r\n;\\aé蜂", os.fsdecode(b"\xe9")]
+    names = [f"{''.join(draws.choices(letters, k=4))}{number}.png" for number in range(40)]
+    paths = [write_noise(name) for name in names]
+    label(*paths)
+    assert [line["path"] for line in json_lines(capsys.readouterr().out)] == names
+
+    label(*paths, "--format csv", classes=["=1+1", "@a", "-b"])
+    rows = csv_rows(capsys.readouterr().out)[1:]
+    for row, name in zip(rows, names, strict=True):
+        text = name.replace("\udce9", "\\udce9")
+        assert row[0] in (text, f"'{text}") and not row[0].lstrip().startswith(tuple("=+@"))
+        assert sorted(row[1::2]) == ["'-b", "'=1+1", "'@a"]
+
+
+@pytest.mark.parametrize("flag", ["--skip-bad-images", "--skip-bad-pictures"])
+def test_files_that_are_left_out_are_counted_aloud(flag, photos, capsys):
+    label("photos")
+    whole = json_lines(capsys.readouterr().out)
+    for number in (0, 1, 4):  # all of the first batch, and half of the third
+        photos[number].write_text("no image")
+    Path("photos/a.mov").write_text("a film")
+    message = refusal(capsys, label, *photos)
+    assert "0.png" in message and "--skip-bad-images" in message
+
+    label("photos --batch-size 2", flag)
+    printed = capsys.readouterr()
+    for line, number in zip(json_lines(printed.out), (2, 3, 5, 6), strict=True):
+        assert line["path"] == whole[number]["path"]
+        assert line["probabilities"] == pytest.approx(whole[number]["probabilities"], abs=1e-5)
+    assert all(told in printed.err for told in ("4.png", "3 of 7 images", "1 .mov"))
+    assert "no image could be read" in refusal(capsys, label, photos[0], flag)
+
+
+class FailsOnRealImages(nn.Module):
+    def forward(self, images):
+        return images[:, :, 0, 0].abs() * 1e38 * 1e38
+
+
+def test_answers_that_mean_nothing_are_refused(photos, capsys):
+    diverged = small_model()
+    diverged[0].weight.data[0] = torch.nan
+    assert "diverged" in refusal(capsys, label, "photos", model=diverged)
+    assert "0.png are not finite" in refusal(capsys, label, "photos", model=FailsOnRealImages())
+    overflowing = small_model()
+    overflowing[0].weight.data *= 1e6
+    message = refusal(capsys, label, "photos --precision fp16", model=overflowing)
+    assert "--precision fp32" in message
+    assert "2 outputs for 3 classes" in refusal(capsys, label, "photos", model=small_model(2))
+    assert "no image at absent" in refusal(capsys, label, "absent")
+
+
+def test_ctrl_c_does_not_advise_a_resume(capsys):
+    with pytest.raises(SystemExit, match="130"), inference.short_errors():
+        raise KeyboardInterrupt
+    assert capsys.readouterr().err == ""
+
+
+def test_only_predictions_reach_standard_output_and_a_terminal_gets_a_bar(photos):
+    fcntl, termios = map(pytest.importorskip, ["fcntl", "termios"])
+    screen, terminal = os.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    script = start_noisy_script("photos --format csv --batch-size 3 --workers 1", stderr=terminal)
+    os.close(terminal)
+    shown = b""
+    with suppress(OSError), os.fdopen(screen, "rb", buffering=0) as file:  # Linux's end of file
+        while part := file.read(4096):
+            shown += part
+    printed = script.communicate(timeout=300)[0].decode("utf-8")
+    assert script.returncode == 0, shown
+    assert [row[0] for row in csv_rows(printed)] == ["path", *map(str, photos)]
+    assert printed.count("蜂") == 7 and "by " not in printed
+    for way in ("print", "a logger", "the descriptor", "a child", "the model"):
+        assert f"by {way}".encode() in shown
+    assert b"0/7" in shown
+
+
+def test_a_closed_pipe_ends_quietly_and_early(photos):
+    reader, writer = os.pipe()
+    os.close(reader)
+    script = start_noisy_script("photos --batch-size 1 --workers 1", stdout=writer)
+    os.close(writer)
+    told = script.communicate(timeout=300)[1].decode()
+    assert script.returncode == 0 and "error" not in told.lower(), told
+    assert told.count("by the model") == 2  # the trial on a blank image, and the first batch

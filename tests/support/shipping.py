@@ -1,0 +1,61 @@
+"""For the tests of predict.py and export.py: images, an independent answer, the manual's code."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import nn
+from torchvision import transforms
+
+from image_folder import Preprocessing
+from support import ROOT
+
+CLASSES = ["ant", "bee", "cat"]
+PREPROCESSING = Preprocessing(16, 19, "bicubic", (0.5, 0.4, 0.3), (0.2, 0.3, 0.4))
+
+
+def small_model(outputs=3):
+    """Every pixel and its place count. It is left in training mode, where it answers otherwise."""
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 4, 4, stride=4), nn.BatchNorm2d(4), nn.Flatten(), nn.Dropout()]
+    return nn.Sequential(*layers, nn.Linear(64, outputs))
+
+
+def write_noise(path, width=30, height=23, seed=0, mode="RGB", orientation=1):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(seed).integers(256, size=(height, width, 4), dtype=np.uint8)
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(pixels).convert(mode).save(path, exif=exif)
+    return path
+
+
+@torch.no_grad()
+def torchvision_logits(model, paths, preprocessing=PREPROCESSING):
+    size, resize, interpolation, mean, std = preprocessing
+    transform = transforms.Compose(
+        [
+            transforms.Resize(resize or (size, size), transforms.InterpolationMode(interpolation)),
+            transforms.CenterCrop(size),
+            transforms.ToTensor(),
+            transforms.Normalize(mean, std),
+        ]
+    )
+    images = [ImageOps.exif_transpose(Image.open(path)).convert("RGB") for path in paths]
+    return model.eval()(torch.stack([transform(image) for image in images]))
+
+
+def manual_snippet():
+    return re.search(r"```python\n(.*?)```", (ROOT / "docs/own-images.md").read_text(), re.S)[1]
+
+
+def run_snippet(image):
+    """Run the manual's code as printed, beside model.onnx and model.json. Gives its variables."""
+    shutil.copy(image, "photo.jpg")
+    variables = {}
+    exec(manual_snippet(), variables)
+    return variables
