@@ -1,6 +1,6 @@
 """Write scikit-learn's handwritten digits in the layouts that the examples read.
 
-The pictures are the test part of "Optical Recognition of Handwritten Digits" (Alpaydin and
+The images are the test part of "Optical Recognition of Handwritten Digits" (Alpaydin and
 Kaynak, 1998; UCI Machine Learning Repository, CC BY 4.0), enlarged from 8 x 8 to 32 x 32.
 """
 
@@ -20,7 +20,7 @@ CLASSES = [str(digit) for digit in range(10)]
 MARKER = "digits.txt"  # tells our own earlier output from somebody's real data
 OUTPUTS = ("cifar-10-batches-*", "cifar-10-*.tar.gz", "train", "val", "*_lmdb")
 
-Split = tuple[np.ndarray, np.ndarray]  # pictures (N, 32, 32, 3) uint8, labels (N,)
+Split = tuple[np.ndarray, np.ndarray]  # images (N, 32, 32, 3) uint8, labels (N,)
 
 
 def write_sample_data(folder: Path) -> None:
@@ -47,9 +47,9 @@ def load_splits() -> tuple[Split, Split]:
     digits = load_digits()
     small = (digits.images * 255 / 16).round().astype(np.uint8)  # their ink runs from 0 to 16
     large = [Image.fromarray(each).resize((32, 32), Image.Resampling.BICUBIC) for each in small]
-    pictures = np.stack([np.asarray(each.convert("RGB")) for each in large])
-    held = np.arange(len(pictures)) % 5 == 0
-    return (pictures[~held], digits.target[~held]), (pictures[held], digits.target[held])
+    images = np.stack([np.asarray(each.convert("RGB")) for each in large])
+    held = np.arange(len(images)) % 5 == 0
+    return (images[~held], digits.target[~held]), (images[held], digits.target[held])
 
 
 def write_cifar_layout(folder: Path, train: Split, test: Split, classes: list[str]) -> None:
@@ -74,7 +74,7 @@ def write_databases(folder: Path) -> None:
 
 
 def write_image_folder(folder: Path, split: Split, classes: list[str]) -> None:
-    for index, (picture, label) in enumerate(zip(*split)):
+    for index, (image, label) in enumerate(zip(*split)):
         path = folder / classes[label] / f"{index:04}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(picture).save(path)
+        Image.fromarray(image).save(path)

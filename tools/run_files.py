@@ -1,0 +1,143 @@
+"""Read a run folder, finished or not, without importing torch. docs/formats.md has its files."""
+
+from __future__ import annotations
+
+import csv
+import json
+import math
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+FORMAT_VERSION = 1  # the newest run folder that this reads
+# The first release's result.json does not name its example, but each has a flag of its own.
+TELLING_FLAGS = {
+    "recipe": "cifar_resnet",
+    "checkpoint_file": "imagenet_elastic",
+    "micro_batch_size": "lightning_resnet",
+    "pretrained_weights": "dino_linear",
+    "train_data": "caffe2_port",
+}
+UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+# What scorecard.spreadsheet_text does to a cell of predictions.csv.
+FORMULA_GUARD = re.compile(r"^'(?='*\s*[=+\-@])")
+SPELT_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")
+
+
+def printable(name: object) -> str:
+    """A name with its control characters, and any bytes that are not UTF-8, spelt out."""
+    return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(name))
+
+
+def numbers(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that are finite numbers."""
+    return {
+        key: value
+        for key, value in record.items()
+        if isinstance(value, int | float) and math.isfinite(value)
+    }
+
+
+@dataclass
+class RunFiles:
+    folder: Path
+    rows: list[dict[str, Any]]  # of metrics.jsonl; an evaluation has none
+    result: dict[str, Any]  # result.json, which is empty until the run first ends
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        return self.result.get("flags", {})
+
+    @property
+    def example(self) -> str | None:
+        guesses = (example for flag, example in TELLING_FLAGS.items() if flag in self.flags)
+        return self.result.get("example") or next(guesses, None)
+
+    @property
+    def finished(self) -> bool:
+        """False also for a resumed run that has trained on past its result.json."""
+        if not self.result or not self.rows:
+            return bool(self.result)
+        row, result = self.rows[-1], numbers(self.result)
+        later = row.get("seconds", 0) > result.get("seconds", math.inf)
+        return not later or row.get("val_loss") == result.get("val_loss")
+
+    @property
+    def scores(self) -> dict[str, Any]:
+        """The result's numbers, or until there is one, the last epoch's."""
+        if self.finished:
+            return numbers(self.result)
+        return self.rows[-1] if self.rows else {}
+
+
+def read_run(folder: Path) -> RunFiles:
+    if not folder.is_dir():
+        raise FileNotFoundError(f"there is no run folder at {folder}")
+    metrics, result = folder / "metrics.jsonl", folder / "result.json"
+    return RunFiles(
+        folder,
+        rows=read_metrics(metrics) if metrics.exists() else [],
+        result=read_result(result) if result.exists() else {},
+    )
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """Each epoch's numbers. Damaged rows are dropped, with a note."""
+    rows, damaged = [], []
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        try:
+            row = numbers(json.loads(line))
+        except (ValueError, AttributeError):
+            row = {}
+        if "epoch" in row:
+            rows.append(row)
+        elif line.strip():
+            damaged.append(number)
+    if damaged:
+        more = f" and {len(damaged) - 1} more" if damaged[1:] else ""
+        print(f"note: {path}: left out the damaged line {damaged[0]}{more}", file=sys.stderr)
+    return rows
+
+
+def read_result(path: Path) -> dict[str, Any]:
+    try:
+        result = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    if not isinstance(result, dict) or not isinstance(result.get("flags"), dict):
+        raise ValueError(f"{path} is not the result of a run: it has no flags")
+    if numbers(result).get("format_version", 1) > FORMAT_VERSION:
+        raise ValueError(f"{path} is from a newer release; upgrade vision-recipes")
+    return result
+
+
+class Prediction(NamedTuple):
+    path: str  # or the image's index, if its data set has no files
+    label: str
+    prediction: str
+    confidence: float
+    loss: float
+
+
+def read_predictions(path: Path) -> Iterator[Prediction]:
+    """The rows of predictions.csv, one at a time. A damaged row would skew scores, so it raises."""
+    with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+        rows = csv.reader(file)
+        try:
+            if tuple(next(rows, ())) != Prediction._fields:
+                raise ValueError(f"the header must be {','.join(Prediction._fields)}")
+            for row in filter(None, rows):
+                if len(row) != len(Prediction._fields):
+                    raise ValueError(f"{len(row)} cells, not {len(Prediction._fields)}")
+                image, label, prediction = map(original_text, row[:3])
+                yield Prediction(image, label, prediction, float(row[3]), float(row[4]))
+        except (ValueError, csv.Error) as error:
+            raise ValueError(f"{path}, line {max(rows.line_num, 1)}: {error}") from None
+
+
+def original_text(cell: str) -> str:
+    """The name that a cell of predictions.csv stands for."""
+    return SPELT_BYTE.sub(lambda found: chr(int(found[1], 16)), FORMULA_GUARD.sub("", cell))
