@@ -6,8 +6,11 @@ import os
 import re
 import shutil
 import sys
+from fnmatch import fnmatch
 from importlib.util import find_spec
 from pathlib import Path
+
+from .copy_readme import fit_readme
 
 ROOT = Path(__file__).resolve().parents[1]
 EXAMPLES = {
@@ -26,13 +29,24 @@ IMPORT_NAMES = {
 }
 SET_UP = """## Set-up
 
-This project is a copy of `{example}` from vision-recipes, whose `make` targets, tests and
+This project is a copy of `{example}` from vision-recipes, whose `make` targets and
 `vision-recipes` command this page mentions. To train, it needs only:
 
 ```sh
 pip install -r requirements.txt
 ```
+
+After an edit, `pip install pytest` and run `pytest`. It trains a tiny model, with no download.
 """
+GITIGNORE = """.venv*/
+__pycache__/
+.*_cache/
+/runs/
+/data/
+/digits/
+/wandb/
+"""
+NOT_LEAN = ("*ipu*", "*horovod*", "*_instances.py")  # the IPU and Horovod back ends' files
 
 
 def requirements(example: str) -> dict[str, str]:
@@ -63,18 +77,41 @@ def run(name: str, flags: list[str]) -> None:
     os.execv(sys.executable, [sys.executable, str(path), *flags])
 
 
-def copy(example: str, destination: Path) -> None:
+def source_files(folder: Path) -> list[Path]:
+    """A folder's code, with that of its packages, but not its runs or caches."""
+    files = []
+    for path in sorted(folder.iterdir()):
+        if (path / "__init__.py").is_file():
+            files += source_files(path)
+        elif path.suffix in (".py", ".txt", ".yaml") and path.is_file():
+            files.append(path)
+    return files
+
+
+def files_of_a_copy(example: str) -> dict[str, Path]:
+    """Each file's path in the copy, and its source."""
+    folder, tests = ROOT / example, ROOT / "tools" / "copy_tests"
+    files = {path.relative_to(folder).as_posix(): path for path in source_files(folder)}
+    for path in [*source_files(ROOT / "common"), ROOT / "LICENSE"]:
+        files[path.relative_to(ROOT).as_posix()] = path
+    files["tests/conftest.py"] = tests / "conftest.py"
+    files["tests/test_training.py"] = tests / f"test_{example}.py"
+    return files
+
+
+def copy(example: str, destination: Path, lean: bool = False) -> None:
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise FileExistsError(f"{destination} is not empty; name a new folder")
-    for source, target in ((example, destination), ("common", destination / "common")):
-        target.mkdir(parents=True, exist_ok=True)
-        for path in (ROOT / source).iterdir():
-            if path.suffix in (".py", ".txt", ".yaml"):  # not runs or caches
-                shutil.copyfile(path, target / path.name)
-    shutil.copyfile(ROOT / "LICENSE", destination / "LICENSE")
+    files = files_of_a_copy(example)
+    left_out = [name for name in files if lean and any(fnmatch(name, each) for each in NOT_LEAN)]
+    for name in left_out:
+        del files[name]
+    for name, source in files.items():
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, destination / name)
 
     readme = (ROOT / example / "README.md").read_text(encoding="utf-8")
-    readme = re.sub(rf"(?<![\w/]){example}/", "", readme)  # the scripts are now at the root
-    readme = readme.partition("## Copy it")[0] + SET_UP.format(example=example)
+    readme = fit_readme(readme, example, files, left_out) + SET_UP.format(example=example)
     (destination / "README.md").write_text(readme, encoding="utf-8")
+    (destination / ".gitignore").write_text(GITIGNORE)
     print(f"wrote {destination}; there, run `pip install -r requirements.txt` and read README.md")
