@@ -1,0 +1,80 @@
+"""What a run's predictions add up to: which class is taken for which, and the worst mistakes."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from statistics import mean
+from typing import NamedTuple
+
+from .run_files import Prediction
+
+KEPT_MISTAKES = 48
+
+
+class ClassScore(NamedTuple):
+    name: str
+    images: int
+    recall: float | None  # the fraction of its images that were found; None without images
+    precision: float | None  # the fraction of its predictions that were right; None without any
+    taken_for: str | None  # the commonest wrong prediction for its images
+
+
+class Pair(NamedTuple):
+    label: str
+    prediction: str
+    images: int
+
+
+class Confusion:
+    """One pass over the predictions. Memory follows the pairs of classes that occur."""
+
+    def __init__(self, predictions: Iterable[Prediction], classes: Iterable[str] = ()) -> None:
+        self.counts: dict[str, Counter[str]] = defaultdict(Counter)  # [label][prediction]
+        self.images: Counter[str] = Counter()
+        self.predicted: Counter[str] = Counter()
+        worst: list[tuple[float, float, Prediction]] = []  # a heap, with the mildest on top
+        for row in predictions:
+            self.counts[row.label][row.prediction] += 1
+            self.images[row.label] += 1
+            self.predicted[row.prediction] += 1
+            if row.prediction != row.label:
+                # Many confidences round to 1. The loss still tells those apart.
+                heapq.heappush(worst, (row.confidence, row.loss, row))
+                if len(worst) > KEPT_MISTAKES:
+                    heapq.heappop(worst)
+        self.mistakes = [row for _, _, row in sorted(worst, reverse=True)]
+        self.classes = list(dict.fromkeys([*classes, *sorted(self.images)]))
+        # A head may have outputs beyond its classes, which are predictions but never labels.
+        self.outputs = list(dict.fromkeys([*self.classes, *sorted(self.predicted)]))
+        self.total = self.images.total()
+        self.hits = sum(self.counts[name][name] for name in self.images)
+
+    def balanced_accuracy(self) -> float:
+        return mean(self.counts[name][name] / images for name, images in self.images.items())
+
+    def class_score(self, name: str) -> ClassScore:
+        hits, images, predicted = self.counts[name][name], self.images[name], self.predicted[name]
+        wrong = (other for other, _ in self.counts[name].most_common(2) if other != name)
+        return ClassScore(
+            name,
+            images,
+            recall=hits / images if images else None,
+            precision=hits / predicted if predicted else None,
+            taken_for=next(wrong, None),
+        )
+
+    def class_scores(self) -> list[ClassScore]:
+        """The lowest recall first, and last the classes that have no image."""
+        scores = map(self.class_score, self.classes)
+        return sorted(scores, key=lambda score: (score.recall is None, score.recall))
+
+    def confused_pairs(self, count: int) -> list[Pair]:
+        pairs = (
+            Pair(label, prediction, images)
+            for label, row in self.counts.items()
+            for prediction, images in row.items()
+            if prediction != label
+        )
+        return heapq.nlargest(count, pairs, key=lambda pair: pair.images)

@@ -1,0 +1,191 @@
+"""Write a run's report: one HTML file that needs no other, with no script in it."""
+
+from __future__ import annotations
+
+import base64
+import io
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+from matplotlib.figure import Figure
+from PIL import Image, ImageOps
+
+from .compare import settings
+from .confusion import Confusion
+from .plot import PANELS, draw_panel
+from .run_files import Prediction, RunFiles, printable, read_predictions, read_run
+
+THUMBNAIL = 224  # pixels on the long side
+# A key of result.json, then its caption and format at the top of the page.
+HEADLINES = {
+    "top1": ("top-1 accuracy", "{:.2f}%"),
+    "top1_tta": ("with TTA", "{:.2f}%"),
+    "balanced_top1": ("balanced accuracy", "{:.2f}%"),
+    "top5": ("top-5 accuracy", "{:.2f}%"),
+    "knn_top1": ("k-NN top-1", "{:.2f}%"),
+    "val_loss": ("validation loss", "{:.4f}"),
+    "val_count": ("validation images", "{:,}"),
+}
+
+
+class Mistake(NamedTuple):
+    row: Prediction
+    name: str
+    thumbnail: str | None  # a data URI
+    problem: str | None  # why there is none
+
+
+def data_uri(kind: str, content: io.BytesIO) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
+def curves(rows: list[dict[str, Any]]) -> dict[str, str]:
+    """Each panel that has a line, as a data URI under its title."""
+    drawn = {}
+    for panel in PANELS:
+        figure, content = Figure(figsize=(3.4, 2.7), layout="constrained"), io.BytesIO()
+        axes = figure.subplots()
+        draw_panel(axes, panel, [rows])
+        if axes.lines:
+            axes.set_title("")  # the page sets it, in its own type
+            axes.spines[["top", "right"]].set_visible(False)
+            figure.savefig(content, format="svg")
+            drawn[panel[0]] = data_uri("svg+xml", content)
+    return drawn
+
+
+def thumbnail(path: Path) -> str:
+    formats = [name for name in Image.OPEN if name != "EPS"]  # which would run Ghostscript
+    with Image.open(path, formats=formats) as file:
+        file.draft("RGB", (THUMBNAIL, THUMBNAIL))
+        image = file.copy()
+    with suppress(Exception):  # a damaged tag leaves the pixels whole
+        image = ImageOps.exif_transpose(image)
+    if image.mode[0] in "IF":  # deep grey, where white is 65,535 for integers and 1 for floats
+        scale = 255 if image.mode == "F" else 255 / 65535
+        image = image.convert("F").point(lambda level: level * scale).convert("L")
+    image = image.convert("RGBA")
+    image.thumbnail((THUMBNAIL, THUMBNAIL))
+    on_white, content = Image.new("RGB", image.size, "white"), io.BytesIO()
+    on_white.paste(image, mask=image)
+    kind = "png" if max(image.size) <= 64 else "jpeg"  # the page would enlarge JPEG's artefacts
+    on_white.save(content, kind, quality=85)
+    return data_uri(kind, content)
+
+
+def find_image(path: Path, images: Path | None) -> Path | None:
+    """The file at `path`, or else below `images` by as much of the path's end as matches there."""
+    places = [path]
+    if images:  # never by the file's name alone, which every class may share
+        places += [images.joinpath(*path.parts[start:]) for start in range(1, len(path.parts) - 1)]
+    for place in places:
+        with suppress(OSError):  # such as a folder of another user's
+            if place.is_file():
+                return place
+    return None
+
+
+def illustrate(row: Prediction, images: Path | None) -> Mistake:
+    if row.path.isdecimal():
+        return Mistake(row, f"image {row.path}", None, "no file")
+    name, path = Path(row.path).name, find_image(Path(row.path), images)
+    if path is None:
+        return Mistake(row, name, None, "not found")
+    try:
+        return Mistake(row, name, thumbnail(path), None)
+    except Exception:  # Pillow's decoders raise every kind
+        return Mistake(row, name, None, "unreadable")
+
+
+def read_confusion(run: RunFiles) -> Confusion | None:
+    path = run.folder / "predictions.csv"
+    if not path.exists():
+        return None
+    confusion = Confusion(read_predictions(path), run.result.get("per_class_top1") or ())
+    if not confusion.total:
+        raise ValueError(f"{path} holds no predictions")
+    return confusion
+
+
+def headlines(run: RunFiles, confusion: Confusion | None) -> dict[str, str]:
+    scores = dict(run.scores)
+    if confusion and not scores:
+        scores["top1"] = 100 * confusion.hits / confusion.total
+        scores["balanced_top1"] = 100 * confusion.balanced_accuracy()
+        scores["val_count"] = confusion.total
+    if confusion and len(confusion.classes) <= 5:
+        scores.pop("top5", None)
+    return {
+        text: form.format(scores[key]) for key, (text, form) in HEADLINES.items() if key in scores
+    }
+
+
+def notes(run: RunFiles, confusion: Confusion | None, mistakes: list[Mistake]) -> list[str]:
+    found = []
+    if run.rows and not run.finished:
+        found.append(f"The run is unfinished: the scores are epoch {run.rows[-1]['epoch']}'s.")
+    if confusion is None:
+        found.append(
+            "There is no predictions.csv, so no class or image is shown. imagenet_elastic, "
+            "lightning_resnet and dino_linear write one when a run ends, and with --evaluate."
+        )
+    elif run.rows and not run.finished:
+        found.append("The classes and the mistakes are from an earlier end of the run.")
+    elif (scored := run.scores.get("val_count", confusion.total)) != confusion.total:
+        found.append(f"predictions.csv has {confusion.total:,} of the {scored:,} images scored.")
+    if skipped := run.scores.get("skipped_pictures"):
+        found.append(f"Unreadable images left out of the run: {skipped:,}.")
+    if lost := [each.row.path for each in mistakes if each.problem == "not found"]:
+        found.append(
+            f"Images not found: {len(lost)}, such as {lost[0]}. "
+            "If the data folder has moved, name it with --images."
+        )
+    return found
+
+
+def render(**values: Any) -> str:
+    # Every value is escaped on its way into the page, so that a name is only ever text.
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("report_template.html").render(values)
+
+
+def report(folder: Path, output: Path | None = None, images: Path | None = None) -> None:
+    run = read_run(folder)
+    confusion = read_confusion(run)
+    if not (run.scores or confusion):
+        raise ValueError(f"{folder} has no result.json and no metrics.jsonl; name a run folder")
+    if images and not images.is_dir():
+        raise FileNotFoundError(f"there is no folder at --images {images}")
+    with suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    Image.init()  # lists every format in Image.OPEN
+    mistakes = [illustrate(row, images) for row in confusion.mistakes] if confusion else []
+    remarks = notes(run, confusion, mistakes)
+    page = render(
+        run=run,
+        headlines=headlines(run, confusion),
+        notes=remarks,
+        curves=curves(run.rows),
+        confusion=confusion,
+        mistakes=mistakes,
+        settings=settings(run),
+    )
+    output = output or folder
+    if output.is_dir():
+        output /= "report.html"
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(page, encoding="utf-8")
+    for remark in remarks:
+        print(f"note: {printable(remark)}")
+    print(f"wrote {output}")
