@@ -11,10 +11,13 @@ from matplotlib.figure import Figure
 
 from .runner import ROOT, example, machine, plain, row, run, spread, table
 
+RECIPES = ["quick", "standard", "speedrun", "best"]
+SEEDS = {"best": 1, "speedrun": 2}  # the short recipes get three
+
 
 def cifar_resnet(args: argparse.Namespace) -> None:
     floor = run("-c", "import torch")["peak_gb"]
-    baseline = plain("cifar", args.data)
+    baseline = plain(args.device, "cifar", args.data)
     table("Recipe", "Test top-1 (%)", "Seconds", "Time over baseline", "GB beyond `import torch`")
     row(
         "baseline",
@@ -26,18 +29,18 @@ def cifar_resnet(args: argparse.Namespace) -> None:
     points = {"baseline": [(baseline["wall"], baseline["top1"])]}
     for recipe in args.recipes:
         flags = ["--data-dir", args.data, "--recipe", recipe, "--seed"]
-        runs = [
-            example("cifar_resnet", *flags, seed) for seed in range(1 if recipe == "best" else 3)
-        ]
+        seeds = range(args.seeds or SEEDS.get(recipe, 3))
+        runs = [example(args.device, "cifar_resnet", *flags, seed) for seed in seeds]
         top1 = spread([each["top1"] for each in runs])
-        top1 += f"; {runs[0]['top1_tta']:.2f} with six views" if "top1_tta" in runs[0] else ""
+        if "top1_tta" in runs[0]:
+            top1 += f"; {spread([each['top1_tta'] for each in runs])} with TTA"
         seconds = [each["wall"] for each in runs]
         ratios = [each / baseline["wall"] for each in seconds]
         peak = max(each["peak_gb"] for each in runs) - floor
         row(f"`{recipe}`", top1, spread(seconds, 0), spread(ratios, 3), f"{peak:.1f}")
         points[recipe] = [(each["wall"], each["top1"]) for each in runs]
-    if args.picture:
-        draw(points, args.picture)
+    if args.figure:
+        draw(points, args.figure)
 
 
 def draw(points: dict[str, list[tuple[float, float]]], path: Path) -> None:
@@ -62,10 +65,11 @@ def imagenet_elastic(args: argparse.Namespace) -> None:
     for arch in args.archs:
         baseline = ["imagenet", args.photos, "--arch", arch, "--steps", args.steps]
         flags = [args.photos, "--arch", arch, "--max-steps", args.steps + 2]
-        compare(
-            arch,
-            [(plain(*baseline), example("imagenet_elastic", *flags)) for _ in range(args.repeats)],
-        )
+        pairs = [
+            (plain(args.device, *baseline), example(args.device, "imagenet_elastic", *flags))
+            for _ in range(args.repeats)
+        ]
+        compare(arch, pairs)
 
 
 def lightning_resnet(args: argparse.Namespace) -> None:
@@ -73,7 +77,10 @@ def lightning_resnet(args: argparse.Namespace) -> None:
     both = ["--batch-size", 32, "--max-steps", args.steps + 2]
     flags = ["--data", "imagenet", "--imagenet-data-path", args.photos, *both]
     pairs = [
-        (example("imagenet_elastic", args.photos, *both), example("lightning_resnet", *flags))
+        (
+            example(args.device, "imagenet_elastic", args.photos, *both),
+            example(args.device, "lightning_resnet", *flags),
+        )
         for _ in range(args.repeats)
     ]
     compare("resnet18", pairs)
@@ -81,7 +88,7 @@ def lightning_resnet(args: argparse.Namespace) -> None:
 
 def dino_linear(args: argparse.Namespace) -> None:
     data = args.data / "cifar10-2k"
-    rate = plain("probe", data, "--steps", args.steps)["images_per_second"]
+    rate = plain(args.device, "probe", data, "--steps", args.steps)["images_per_second"]
     uncached = 100 * len(list(data.glob("train/*/*"))) / rate
     table(
         "Run of 100 epochs", "Seconds", "Speed-up", "Backbone, images/s", "Linear (%)", "k-NN (%)"
@@ -89,7 +96,7 @@ def dino_linear(args: argparse.Namespace) -> None:
     row("baseline, from its rate", f"{uncached:,.0f}", 1, f"{rate:.1f}", "", "")
     with tempfile.TemporaryDirectory() as cache:
         for name in ("cold cache", "warm cache"):
-            each = example("dino_linear", "--data_path", data, "--cache_dir", cache)
+            each = example(args.device, "dino_linear", "--data_path", data, "--cache_dir", cache)
             extraction = each["extraction_images_per_second"]
             times = f"{each['wall']:.0f}", f"{uncached / each['wall']:,.0f}"
             scores = f"{each['top1']:.1f}", f"{each['knn_top1']:.1f}"
@@ -103,23 +110,20 @@ def caffe2_port(args: argparse.Namespace) -> None:
         run(ROOT / "caffe2_port" / "make_db.py", args.photos / "train", database)
         flags = ["--train_data", database, "--lr", 0.001, "--max-steps", args.steps + 2]
         baseline = ["imagenet", args.photos, "--arch", "resnet50", "--steps", args.steps]
-        pairs = [(plain(*baseline), example("caffe2_port", *flags)) for _ in range(args.repeats)]
-        compare("ResNet-50, against plain PyTorch", pairs)
-        flags += ["--model", "shufflenet", "--precision"]
         pairs = [
-            (example("caffe2_port", *flags, "fp32"), example("caffe2_port", *flags, "auto"))
+            (plain(args.device, *baseline), example(args.device, "caffe2_port", *flags))
             for _ in range(args.repeats)
         ]
-        compare("ShuffleNet, against itself in fp32", pairs)
+        compare("ResNet-50, against plain PyTorch", pairs)
 
 
 def with_short_validation(photos: Path, folder: Path) -> Path:
-    """The same training pictures, with one to validate on. Throughput leaves validation out."""
+    """The same training images, with one to validate on. Throughput leaves validation out."""
     (folder / "train").symlink_to(photos / "train")
-    for picture in sorted(photos.glob("val/*/*"))[:1]:
-        link = folder / picture.relative_to(photos)
+    for photo in sorted(photos.glob("val/*/*"))[:1]:
+        link = folder / photo.relative_to(photos)
         link.parent.mkdir(parents=True)
-        link.symlink_to(picture)
+        link.symlink_to(photo)
     return folder
 
 
@@ -135,12 +139,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     flag = parser.add_argument
     flag("examples", nargs="*", metavar="EXAMPLE", help="(default: all five)")
     flag("--data", type=Path, default="data", help="laid out as docs/benchmarks.md says")
-    flag("--recipes", nargs="+", default=["quick", "standard", "best"], help="of cifar_resnet")
-    flag("--picture", type=Path, help="draw cifar_resnet's accuracy against time in this file")
-    flag("--archs", nargs="+", default=ARCHS, help="of imagenet_elastic")
-    flag("--steps", type=int, default=10, help="timed steps of a throughput run (default: 10)")
+    flag("--device", choices=["cpu", "cuda", "mps"], default="cpu", help="where both sides run")
+    flag("--recipes", nargs="+", default=RECIPES, help="cifar_resnet's recipes to time")
+    flag("--seeds", type=int, help="runs of each recipe (default: 3, and fewer of the long ones)")
+    flag("--figure", "--picture", type=Path, help="draw cifar_resnet's accuracy against time here")
+    flag("--archs", nargs="+", default=ARCHS, help="imagenet_elastic's architectures to time")
+    flag("--steps", type=int, help="timed steps of a throughput run (default: 10; 60 on a GPU)")
     flag("--repeats", type=int, default=3, help="pairs of throughput runs (default: 3)")
     args = parser.parse_args(argv)
+    args.steps = args.steps or (10 if args.device == "cpu" else 60)
     args.data = args.data.expanduser().resolve()
     needs = {"cifar_resnet": "cifar-10-batches-bin", "dino_linear": "cifar10-2k"}
     for name in args.examples or JOBS:
@@ -148,7 +155,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             parser.error(f"{name} is not one of {', '.join(JOBS)}")
         if not (path := args.data / needs.get(name, "imagenette")).is_dir():
             parser.error(f"{name} needs {path}; docs/benchmarks.md says how to make it")
-    print(machine())
+    print(machine(args.device))
     with tempfile.TemporaryDirectory() as folder:
         args.photos = with_short_validation(args.data / "imagenette", Path(folder))
         for name in args.examples or JOBS:

@@ -21,7 +21,7 @@ Result = dict[str, Any]
 
 
 def run(*command: object) -> Result:
-    """Run Python. Give its output, its wall time and its peak memory."""
+    """Run Python. Give its output, its wall time and its peak memory on the host."""
     words = [str(word) for word in command]
     print("$ python", *words, file=sys.stderr, flush=True)
     started = time.perf_counter()
@@ -32,20 +32,20 @@ def run(*command: object) -> Result:
     seconds = time.perf_counter() - started
     if status:
         raise SystemExit(f"{printed}\nThat command failed.")
-    print(*printed.splitlines()[-2:], f"{seconds:.0f} s", sep="\n", file=sys.stderr, flush=True)
+    times = f"{seconds:.0f} s, and {usage.ru_utime + usage.ru_stime:.0f} s of CPU time"
+    print(*printed.splitlines()[-3:], times, sep="\n", file=sys.stderr, flush=True)
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)  # bytes
     return {"printed": printed, "wall": seconds, "peak_gb": peak / 1e9}
 
 
-def plain(*flags: object) -> Result:
-    measured = run(ROOT / "benchmarks" / "plain.py", *flags)
+def plain(device: str, *flags: object) -> Result:
+    measured = run(ROOT / "benchmarks" / "plain.py", *flags, "--device", device)
     return json.loads(measured["printed"].splitlines()[-1]) | measured
 
 
-def example(name: str, *flags: object) -> Result:
-    """One run of an example on the CPU, where the baseline runs too."""
+def example(device: str, name: str, *flags: object) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        measured = run(ROOT / name / "train.py", *flags, "--device", "cpu", "--output", folder)
+        measured = run(ROOT / name / "train.py", *flags, "--device", device, "--output", folder)
         return json.loads(Path(folder, "result.json").read_text()) | measured
 
 
@@ -65,12 +65,15 @@ def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def machine() -> str:
+def machine(device: str = "cpu") -> str:
     info = Path("/proc/cpuinfo")
     about = dict(re.findall(r"^(.+?)\s*: (.*)$", info.read_text() if info.exists() else "", re.M))
     name = about.get("model name", platform.processor())
     name += f" (family {about['cpu family']}, model {about['model']})" if "model" in about else ""
     native = {"avx512_bf16", "amx_bf16"} & set(about.get("flags", "").split())
+    if device == "cuda":  # asked in another process, so that this one holds no memory there
+        card = run("-c", "import torch; print(torch.cuda.get_device_name())")["printed"].strip()
+        name = f"{card} on {name}"
     return (
         f"{name}, {os.cpu_count()} cores, {'with' if native else 'no'} native bf16; Python "
         f"{platform.python_version()}, torch {version('torch')}, "

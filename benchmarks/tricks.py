@@ -1,4 +1,4 @@
-"""What each of cifar_resnet's tricks buys: the quick recipe without it, on held-out pictures.
+"""An ablation of cifar_resnet: the quick recipe without it, on held-out images.
 
 python -m benchmarks.tricks DATA_DIR
 """
@@ -34,8 +34,8 @@ def variants() -> dict[str, tuple[list[str], Any]]:
         "None": ([], nullcontext()),
         "Plain SGD in place of Muon": (["--optimizer", "sgd"], nullcontext()),
         "A random stem in place of whitening": ([], patch("cifar_model.WhiteningStem.fit")),
-        "Random filters in place of identity-like ones": ([], patch("torch.nn.init.dirac_")),
-        "No higher rate for BatchNorm's biases": ([], patch("cifar_optim.BIAS_RATIO", 1)),
+        "Random initialisation in place of the identity": ([], patch("torch.nn.init.dirac_")),
+        "No higher learning rate for BatchNorm's biases": ([], patch("cifar_optim.BIAS_RATIO", 1)),
         "No label smoothing": ([], recipe(smoothing=0)),
         "Half the steps at 24 px, as in `standard`": ([], recipe(small_share=0.5)),
     }
