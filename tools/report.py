@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import base64
 import io
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 from matplotlib.figure import Figure
-from PIL import Image, ImageOps
 
 from .compare import settings
 from .confusion import Confusion
+from .examples import ROOT
 from .plot import PANELS, draw_panel
 from .run_files import Prediction, RunFiles, printable, read_predictions, read_run
+
+sys.path.append(str(ROOT / "imagenet_elastic"))  # for its image_folder
 
 THUMBNAIL = 224  # pixels on the long side
 # A key of result.json, then its caption and format at the top of the page.
@@ -57,21 +60,14 @@ def curves(rows: list[dict[str, Any]]) -> dict[str, str]:
 
 
 def thumbnail(path: Path) -> str:
-    formats = [name for name in Image.OPEN if name != "EPS"]  # which would run Ghostscript
-    with Image.open(path, formats=formats) as file:
-        file.draft("RGB", (THUMBNAIL, THUMBNAIL))
-        image = file.copy()
-    with suppress(Exception):  # a damaged tag leaves the pixels whole
-        image = ImageOps.exif_transpose(image)
-    if image.mode[0] in "IF":  # deep grey, where white is 65,535 for integers and 1 for floats
-        scale = 255 if image.mode == "F" else 255 / 65535
-        image = image.convert("F").point(lambda level: level * scale).convert("L")
-    image = image.convert("RGBA")
+    """The image as the examples decode it, before any crop."""
+    from image_folder import load_picture  # not until it is needed: it imports torch
+
+    image, content = load_picture(path, short_side=THUMBNAIL), io.BytesIO()
     image.thumbnail((THUMBNAIL, THUMBNAIL))
-    on_white, content = Image.new("RGB", image.size, "white"), io.BytesIO()
-    on_white.paste(image, mask=image)
+    image.info.clear()  # a file's comments and colour profile stay out of the page
     kind = "png" if max(image.size) <= 64 else "jpeg"  # the page would enlarge JPEG's artefacts
-    on_white.save(content, kind, quality=85)
+    image.save(content, kind, quality=85)
     return data_uri(kind, content)
 
 
@@ -95,7 +91,7 @@ def illustrate(row: Prediction, images: Path | None) -> Mistake:
         return Mistake(row, name, None, "not found")
     try:
         return Mistake(row, name, thumbnail(path), None)
-    except Exception:  # Pillow's decoders raise every kind
+    except ValueError:
         return Mistake(row, name, None, "unreadable")
 
 
@@ -165,11 +161,6 @@ def report(folder: Path, output: Path | None = None, images: Path | None = None)
         raise ValueError(f"{folder} has no result.json and no metrics.jsonl; name a run folder")
     if images and not images.is_dir():
         raise FileNotFoundError(f"there is no folder at --images {images}")
-    with suppress(ImportError):
-        import pillow_heif
-
-        pillow_heif.register_heif_opener()
-    Image.init()  # lists every format in Image.OPEN
     mistakes = [illustrate(row, images) for row in confusion.mistakes] if confusion else []
     remarks = notes(run, confusion, mistakes)
     page = render(
