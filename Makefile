@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXAMPLES := cifar_resnet imagenet_elastic lightning_resnet dino_linear caffe2_port
 EXTRAS := imagenet-elastic,lightning-resnet,dino-linear,caffe2-port,dev
-REQUIREMENTS := pyproject.toml requirements-dev.txt $(wildcard */requirements.txt)
+REQUIREMENTS := pyproject.toml $(wildcard requirements-*.txt */requirements.txt)
 # One test per core, and one thread per test: the models in the tests are tiny.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4
 # CI has no GPU, and there a skipped test fails.

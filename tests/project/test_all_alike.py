@@ -2,6 +2,7 @@
 
 import ast
 import re
+import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -16,7 +17,8 @@ from support import ROOT, free_port, load_script, metrics, refusal, result, torc
 
 RESULT = {"top1", "top5", "val_loss", "val_count", "images_per_second", "seconds", "checkpoint"}
 ROW = {"epoch", "step", "lr", "train_loss", "train_top1", *(RESULT - {"checkpoint"})}
-OPTIONAL = {"horovod", "popdist", "poptorch", "plyvel", "redis"}
+OPTIONAL = {"horovod", "popdist", "poptorch", "plyvel", "redis", "pillow_heif", "timm"}
+OPTIONAL |= {"onnx", "onnxruntime", "onnxscript"}
 GPUS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 COUNT_GLOO_THREADS = """
 import os, runpy, sys
@@ -109,8 +111,8 @@ def test_a_lost_peer_is_named_and_a_bug_keeps_its_trace(example, tiny_job, monke
     ):
         with pytest.raises(SystemExit) as ended:
             fail_with(error)
-        told = f"{ended.value.code} {capsys.readouterr().err}"
-        assert "rank 0 lost a peer" in told and str(error) in told
+        told = capsys.readouterr().err
+        assert ended.value.code == 2 and "rank 0 lost a peer" in told and str(error) in told
     with pytest.raises(RuntimeError, match="shapes"):
         fail_with(RuntimeError("mat1 and mat2 shapes cannot be multiplied"))
 
@@ -150,19 +152,27 @@ def test_a_gpu_trains_resumes_and_scores_as_the_cpu_does(example, device, precis
     assert final["val_loss"] == pytest.approx(result(Path("cpu"))["val_loss"], rel=0.05, abs=0.01)
 
 
-def test_siblings_of_one_name_are_one_file():
-    contents = defaultdict(set)
+def test_siblings_of_one_name_are_one_file_that_make_sync_copies():
+    contents = defaultdict(list)
     for example in EXAMPLES:
-        for path in (ROOT / example).glob("*.py"):
-            if not path.name.startswith(("train", "predict")):
-                contents[path.name].add(path.read_bytes())
-    assert {"image_folder.py", "cifar_files.py"} < contents.keys()
-    assert [name for name, versions in contents.items() if len(versions) > 1] == []
+        for path in (ROOT / example).rglob("*.py"):
+            if not re.fullmatch(r"train\w*|predict|export", path.stem):
+                contents[path.relative_to(ROOT / example)].append(path.read_bytes())
+    assert [name for name, copies in contents.items() if len(set(copies)) > 1] == []
+    held_equal = {name.parts[0]: len(copies) for name, copies in contents.items() if copies[1:]}
+    plan = subprocess.check_output(["make", "--dry-run", "sync"], cwd=ROOT, text=True)
+    synced = re.findall(r"for folder in (.*?); .* cp -R \w+/(\S+)", plan)
+    assert held_equal == {name: 1 + len(folders.split()) for folders, name in synced}
+    assert held_equal["plumbing.py"] == 5
+
+
+def test_common_stays_small():
+    assert sum(len(path.read_text().splitlines()) for path in ROOT.glob("common/*.py")) <= 400
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_every_import_is_a_sibling_or_a_listed_requirement(example):
-    files = [*(ROOT / example).glob("*.py"), *(ROOT / "common").glob("*.py")]
+    files = [*(ROOT / example).rglob("*.py"), *(ROOT / "common").glob("*.py")]
     imported = set()
     for node in (node for path in files for node in ast.walk(ast.parse(path.read_text()))):
         if isinstance(node, ast.Import):
@@ -170,5 +180,5 @@ def test_every_import_is_a_sibling_or_a_listed_requirement(example):
         elif isinstance(node, ast.ImportFrom) and not node.level:
             imported.add(node.module.partition(".")[0])
     listed = {module.partition(".")[0] for module in requirements(example).values()}
-    own = {"common", *(path.stem for path in files)}
+    own = {"common", *(path.stem for path in (ROOT / example).iterdir())}
     assert imported - sys.stdlib_module_names - own - OPTIONAL <= listed

@@ -1,0 +1,215 @@
+"""Every example meets the same faults in the same way. A further example needs a row in JOBS."""
+
+import os
+import random
+import shutil
+import signal
+import sys
+import zipfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from support import (
+    STORED,
+    assert_identical,
+    load_script,
+    metrics,
+    refusal,
+    untimed_metrics,
+    weights,
+    words,
+)
+from support.jobs import JOBS, MACHINE
+
+
+class Example:
+    """One example with its own copy of the data, and a finished run to compare with."""
+
+    def __init__(self, name, place, sources):
+        self.name, self.job = name, JOBS[name]
+        self.main = load_script(f"{name}/train.py").main
+        self.data = self.job.write_data(place, sources)
+        self.whole = self.start("--output", place / "whole")
+        self.checkpoint = Path(self.whole["checkpoint"])
+
+    def run(self, *flags, data=None):
+        """With no flag for the model or the recipe."""
+        return self.main(words(*(data or self.data), MACHINE, *flags))
+
+    def start(self, *flags, data=None):
+        return self.run(self.job.flags, "--epochs 3", *flags, data=data)
+
+    def stopped(self):
+        """A run in the middle of its second epoch. Returns its checkpoint."""
+        steps = metrics(Path(self.whole["run_folder"]))[0]["step"] + 1
+        checkpoint = Path(self.start("--output run --max-steps", steps)["checkpoint"])
+        for spare in checkpoint.parent.glob("*.previous"):  # a fallback would hide the refusal
+            spare.unlink()
+        return checkpoint
+
+    def assert_ends_as_the_whole_run(self, result):
+        assert_identical(weights(result["checkpoint"]), weights(self.checkpoint))
+        ours, theirs = (untimed_metrics(Path(each["run_folder"])) for each in (result, self.whole))
+        assert ours == [pytest.approx(row) for row in theirs]
+
+
+@pytest.fixture(scope="module", params=JOBS)
+def example(request, tmp_path_factory, cifar, folder):
+    return Example(request.param, tmp_path_factory.mktemp(request.param), (cifar, folder))
+
+
+@contextmanager
+def after_each_step(action):
+    """Call `action(optimizer, steps taken)`. Returns the list of the optimizers that stepped."""
+    steps = []
+
+    def hook(optimizer, *_):
+        steps.append(optimizer)
+        action(optimizer, len(steps))
+
+    with register_optimizer_step_post_hook(hook):
+        yield steps
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).glob("[!.]*") if path.is_file()}
+
+
+def assert_refused_both_ways(example, checkpoint, capsys, cause):
+    before = contents("run")
+    assert cause in refusal(capsys, example.run, "--evaluate", checkpoint)
+    assert cause in refusal(capsys, example.run, "--output run --resume")
+    assert contents("run").items() >= {(k, v) for k, v in before.items() if k.suffix != ".log"}
+
+
+def test_a_flipped_bit(example, capsys):
+    checkpoint = example.stopped()
+    with zipfile.ZipFile(checkpoint) as archive:
+        tensors = [each for each in archive.infolist() if "/data/" in each.filename]
+    largest, content = max(tensors, key=lambda each: each.file_size), checkpoint.read_bytes()
+    offset = largest.header_offset + random.Random(0).randrange(200, largest.file_size)
+    checkpoint.write_bytes(content[:offset] + bytes([content[offset] ^ 1]) + content[offset + 1 :])
+    assert_refused_both_ways(example, checkpoint, capsys, "damaged")
+
+
+def test_a_missing_key(example, capsys):
+    checkpoint = example.stopped()
+    whole = torch.load(checkpoint, weights_only=True)
+    for key in ("format_version", "state_dict"):
+        torch.save({name: value for name, value in whole.items() if name != key}, checkpoint)
+        assert_refused_both_ways(example, checkpoint, capsys, key)
+    *kept, (lost, _) = whole["state_dict"].items()
+    torch.save({**whole, "state_dict": dict(kept)}, checkpoint)
+    assert_refused_both_ways(example, checkpoint, capsys, lost.rpartition(".")[2])
+    for key in whole:  # whatever else is missing, it is optional or it is refused
+        torch.save({name: value for name, value in whole.items() if name != key}, checkpoint)
+        shutil.copytree("run", key)
+        try:
+            example.start("--resume --max-steps 1 --output", Path(key))
+        except SystemExit as ended:
+            assert ended.code == 2, key
+        else:
+            assert "optim" not in key
+
+
+def test_changed_training_data(example, capsys, cifar, folder):
+    data = example.job.write_data(Path("own").resolve(), (cifar, folder))
+    example.start("--output run --max-steps 1", data=data)
+    example.job.relabel(Path("own"))
+    assert "resume" in refusal(capsys, example.run, "--output run --resume", data=data)
+
+
+def test_the_same_data_in_another_place_resumes_with_no_other_flag(example, cifar, folder):
+    example.stopped()
+    moved = example.job.write_data(Path("moved").resolve(), (cifar, folder))
+    example.assert_ends_as_the_whole_run(example.run("--output run --resume", data=moved))
+
+
+def test_a_flag_that_contradicts_the_run(example, capsys):
+    example.start("--output run --max-steps 1 --seed 1")
+    assert "--seed 1, not 0" in refusal(capsys, example.run, "--output run --resume --seed 0")
+
+
+def test_nan_in_training_leaves_the_last_good_checkpoint(example, capsys):
+    def spoil(optimizer, _):
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                weight.data.fill_(torch.nan)
+
+    checkpoint = example.stopped()
+    before = checkpoint.read_bytes()
+    with after_each_step(spoil):
+        assert "not finite" in refusal(capsys, example.run, "--output run --resume")
+    assert checkpoint.read_bytes() == before
+    assert not any(b"NaN" in path.read_bytes() for path in Path("run").glob("*.json*"))
+
+
+def test_nan_weights_get_no_score(example, capsys):
+    content = torch.load(example.checkpoint, weights_only=True)
+    for tensor in filter(torch.is_floating_point, content["state_dict"].values()):
+        tensor.fill_(torch.nan)
+    torch.save(content, "nan.pt")
+    assert "not finite" in refusal(capsys, example.run, "--evaluate nan.pt --output run")
+    assert not Path("run/result.json").exists()
+
+
+@pytest.mark.parametrize("beyond_an_epoch", [-1, 0, 1])
+def test_sigterm_saves_and_the_resume_is_exact(beyond_an_epoch, example, capsys):
+    last = metrics(Path(example.whole["run_folder"]))[0]["step"] + beyond_an_epoch
+
+    def terminate(_, step):
+        if step == last:
+            assert callable(signal.getsignal(signal.SIGTERM))  # or it would end the tests
+            signal.raise_signal(signal.SIGTERM)
+
+    handler = signal.getsignal(signal.SIGTERM)
+    with after_each_step(terminate), pytest.raises(SystemExit) as ended:
+        example.start("--output run")
+    assert ended.value.code == 143 and signal.getsignal(signal.SIGTERM) == handler
+    assert f"SIGTERM: saved at step {last}" in capsys.readouterr().out
+    example.assert_ends_as_the_whole_run(example.run("--output run --resume"))
+
+
+def test_a_closed_stdout_costs_nothing(example, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        result = example.start("--output run")
+    example.assert_ends_as_the_whole_run(result)
+
+
+def test_a_foreign_run_folder(example, capsys):
+    other = "dino_linear" if example.name == "cifar_resnet" else "cifar_resnet"
+    shutil.copytree(STORED / "v1" / other, "run")
+    before = contents("run")
+    assert "--output" in refusal(capsys, example.start, "--output run")
+    assert "--output" in refusal(capsys, example.run, "--output run --evaluate", example.checkpoint)
+    assert "--output" in refusal(capsys, example.start, "--output run --resume")
+    assert contents("run") == before
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_nothing_readable(split, example, capsys, cifar, folder):
+    data = example.job.write_data(Path("own").resolve(), (cifar, folder))
+    skipping = example.job.spoil(Path("own"), split)
+    refusal(capsys, example.start, "--output run", skipping, data=data)
+    assert not Path("run/result.json").exists()
+
+
+def test_a_damaged_row_of_metrics(example):
+    example.stopped()
+    os.truncate("run/metrics.jsonl", Path("run/metrics.jsonl").stat().st_size - 20)
+    example.assert_ends_as_the_whole_run(example.run("--output run --resume"))
+
+
+def test_a_finished_run_says_that_it_took_no_step(example, capsys):
+    shutil.copytree(example.whole["run_folder"], "run")
+    with after_each_step(lambda *_: None) as steps:
+        again = example.run("--output run --resume")
+    assert "no step was taken; for a new run" in capsys.readouterr().out and steps == []
+    assert (again["val_loss"], again["run_folder"]) == (example.whole["val_loss"], "run")
