@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -28,7 +29,7 @@ SUFFIXES = {
     for suffix, kind in Image.registered_extensions().items()
     if kind == "MPO" or (kind in Image.OPEN and kind not in STUBS)
 }
-FORMATS = [kind for kind in Image.ID if kind not in STUBS]
+FORMATS = ["JPEG", *(kind for kind in Image.ID if kind not in {"JPEG", *STUBS})]  # tried in turn
 # What turns an image upright, by its EXIF orientation. From 5 on, width and height swap.
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -87,17 +88,17 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             heic = stream.read(12)[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1")
         cause = HEIC_HINT if heic and ".heic" not in SUFFIXES else "not an image"
         raise ValueError(printable(f"cannot read {path}: {cause}")) from error
+    except MemoryError as error:  # the machine's fault, so never a reason to skip the image
+        raise MemoryError(printable(f"out of memory while reading {path}")) from error
     except Exception as error:  # each of Pillow's decoders has errors of its own
-        shortage = any(
-            words in str(error).lower() for words in ("out of memory", "allocate memory")
-        )
-        if shortage or isinstance(error, MemoryError):  # the machine's fault, so never skipped
-            raise MemoryError(printable(f"out of memory while reading {path}")) from error
+        if getattr(error, "errno", None) in (errno.ENOMEM, errno.EMFILE, errno.ENFILE):
+            raise
         raise ValueError(printable(f"cannot read {path}: {error}")) from error
 
 
 def _decode(file: Image.Image, path: Path, shrink: int = 1) -> Image.Image:
-    if file.width * file.height > MAX_PIXELS:
+    pixels = file.width * file.height
+    if pixels > MAX_PIXELS:
         shrink = max(shrink, 2)
     if shrink > 1:  # only JPEG acts on this, by the largest of 2, 4 and 8 that is within `shrink`
         scale = max(each for each in (2, 4, 8) if each <= shrink)
@@ -105,7 +106,12 @@ def _decode(file: Image.Image, path: Path, shrink: int = 1) -> Image.Image:
     if file.width * file.height > MAX_PIXELS:
         raise ValueError(f"over the limit of {MAX_PIXELS:,} pixels")
     deep_colour = file.format in ("PNG", "TIFF") and ";16" in str(getattr(file, "tile", ""))
-    file.load()
+    try:
+        file.load()
+    except OSError:
+        # Decoders that run out of memory report a broken file. Ask for as much, to learn which.
+        np.empty(8 * pixels, np.uint8)
+        raise
     if file.mode[0] == "I":
         _warn_if_dark(path, int(np.asarray(file).max()))
     elif deep_colour:  # Pillow keeps the upper 8 bits

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+import math
+import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
-from torchvision.transforms import InterpolationMode, RandomResizedCrop
+from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as vision
 
 from .decoding import load_crop
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-CROP_AREA = [0.08, 1.0]  # of the image; both ranges are RandomResizedCrop's defaults
-CROP_ASPECT = [3 / 4, 4 / 3]
+MIN_AREA = 0.08  # a training crop's least part of the image
+CROP_ASPECT = 4 / 3  # the most that one of its sides exceeds the other by
 MAX_ASPECT = 20  # a longer strip is never resized whole: 20,000 x 1 pixels would become 5 GB
 
 
@@ -67,6 +68,23 @@ class Preprocessing(NamedTuple):
         return f"{view}, {self.interpolation}, mean {mean}, std {std}"
 
 
+def random_box(width: int, height: int) -> tuple[int, int, int, int]:
+    """(left, top, right, bottom), distributed as in RandomResizedCrop, whose own draw is slow."""
+    draw = random.Random(int(torch.randint(2**62, ())))  # so that torch's seed decides
+    for _ in range(10):
+        area = width * height * draw.uniform(MIN_AREA, 1)
+        aspect = CROP_ASPECT ** draw.uniform(-1, 1)
+        columns, rows = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < columns <= width and 0 < rows <= height:
+            left, top = draw.randint(0, width - columns), draw.randint(0, height - rows)
+            break
+    else:  # none fitted: take as much of the centre as the aspect ratio allows
+        columns = min(width, round(height * CROP_ASPECT))
+        rows = min(height, round(width * CROP_ASPECT))
+        left, top = (width - columns) // 2, (height - rows) // 2
+    return left, top, left + columns, top + rows
+
+
 class TrainTransform:
     """RandomResizedCrop and a random flip, then `more` transforms from PIL image to PIL image."""
 
@@ -74,23 +92,21 @@ class TrainTransform:
         self.size, self.more, self.mode = size, more, mode
 
     def __call__(self, image: Image.Image) -> Tensor:
-        return self.finish(image.crop(self._draw_box(*image.size)))
+        return self.finish(image.crop(random_box(*image.size)).convert("RGB"))
 
     def load_crop(self, path: Path) -> Image.Image:
         """Draw the crop first, so that a large JPEG need not be decoded in full. Then `finish`."""
-        return load_crop(path, self._draw_box, self.size)
-
-    def _draw_box(self, width: int, height: int) -> tuple[int, int, int, int]:
-        shape_only = torch.empty(0, height, width)
-        top, left, rows, columns = RandomResizedCrop.get_params(shape_only, CROP_AREA, CROP_ASPECT)
-        return left, top, left + columns, top + rows
+        return load_crop(path, random_box, self.size)
 
     def finish(self, crop: Image.Image) -> Tensor:
+        # PyTorch resizes uint8 several times faster than Pillow, if each pixel is four bytes.
+        padded = bytearray(crop.tobytes("raw", "RGBX"))
+        pixels = torch.frombuffer(padded, dtype=torch.uint8).view(1, crop.height, crop.width, 4)
+        pixels = pixels.permute(0, 3, 1, 2)
+        pixels = interpolate(pixels, (self.size, self.size), mode=self.mode, antialias=True)
         if torch.rand(1).item() < 0.5:
-            crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        # On channels-last uint8, PyTorch's resize is vectorised and several times Pillow's speed.
-        pixels = torch.from_numpy(np.atleast_3d(np.array(crop))[None]).permute(0, 3, 1, 2)
-        pixels = interpolate(pixels, (self.size, self.size), mode=self.mode, antialias=True)[0]
+            pixels = pixels.flip(3)
+        pixels = pixels[0, :3]
         if not self.more:
             return pixels
         image = vision.to_pil_image(pixels)
