@@ -1,0 +1,11 @@
+import re
+
+from benchmarks import loader
+
+
+def test_the_benchmark_fills_its_tables(folder, capsys, monkeypatch):
+    monkeypatch.setattr(loader, "PHONE_SIZE", (400, 300))
+    loader.decoding(folder / "val", rounds=1, large=2)
+    loader.digest(classes=2, files_a_class=3)
+    rows = re.findall(r"^\| ([^|]+)(?: \| [\d.,%]+)+ \|$", capsys.readouterr().out, re.M)
+    assert rows == ["val", "Enlarged to 12 megapixels", "The same with sensor noise", "6"]

@@ -1,0 +1,127 @@
+import random
+import shutil
+import unicodedata
+from pathlib import Path
+
+import pytest
+
+from image_folder import Scanner, held_out
+from support.messy_folder import CAT, CLASSES, put, write
+from support.reading import assert_labelled_by_colour, names, scan
+
+
+@pytest.fixture
+def unsplit():
+    """Six class folders of four images each."""
+    return (write(Path("source")) / "train").rename("data")
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_hold_out_has_its_size_and_barely_moves_when_a_file_is_added(seed):
+    draw = random.Random(seed)
+    files = [
+        f"cat/{number}.jpg" for number in draw.sample(range(10**6), draw.choice([2, 3, 9, 200]))
+    ]
+    fraction = draw.choice([0.01, 0.2, 0.5, 0.99])
+    held = held_out(files, fraction)
+    assert held < set(files) and held
+    assert abs(len(held) - fraction * len(files)) <= 0.5 or len(held) in (1, len(files) - 1)
+    assert held_out(draw.sample(files, len(files)), fraction) == held
+    assert len((held_out([*files, "cat/new.jpg"], fraction) - {"cat/new.jpg"}) ^ held) <= 1
+
+
+def test_a_hold_out_follows_the_file_names_alone():
+    files = [f"é{number}.jpg" for number in range(10)]
+    assert held_out(files) == {
+        "é3.jpg",
+        "é4.jpg",
+    }  # a change would score old runs on training images
+    elsewhere = [unicodedata.normalize("NFD", f"cat/{name}") for name in files]
+    assert {unicodedata.normalize("NFC", name[4:]) for name in held_out(elsewhere)} == held_out(
+        files
+    )
+    assert held_out(files[:1]) == held_out(files, 0) == set()
+    with pytest.raises(ValueError, match="--val-fraction"):
+        held_out(files, 20)
+
+
+def test_class_folders_and_train_alone_are_split_alike_by_class(unsplit):
+    everything = {path.relative_to(unsplit).as_posix() for path in unsplit.glob("*/*")}
+    found = scan(unsplit, val_fraction=0.5)
+    assert sorted(names(found.train) + names(found.val)) == sorted(everything)
+    assert found.val.labels.bincount().tolist() == [2] * 6
+    assert "12 of 24 images are held out" in found.notes
+    assert_labelled_by_colour(found.train, found.classes)
+    assert_labelled_by_colour(found.val, found.classes)
+    put(Path("contest/test/0001.jpg"), CAT)  # no labels, so no use for validation
+    unsplit.rename("contest/train")
+    assert names(scan("contest", val_fraction=0.5).val) == names(found.val)
+
+
+def test_an_evaluation_gets_the_same_hold_out_in_the_checkpoints_labels(unsplit):
+    classes = list(reversed(CLASSES))
+    val = Scanner(unsplit, False).val(classes)
+    assert names(val) == names(scan(unsplit).val)
+    assert_labelled_by_colour(val, classes)
+    assert Scanner(unsplit, False).class_names() == list(CLASSES)
+
+
+def test_nothing_is_held_out_at_fraction_0_or_from_a_named_folder(unsplit):
+    assert len(Scanner(Path(), False).train(unsplit)[0]) == 24
+    scanner = Scanner(unsplit, False, val_fraction=0)
+    assert len(scanner.train()[0]) == 24
+    with pytest.raises(FileNotFoundError, match="--val-fraction"):
+        scanner.val(CLASSES)
+
+
+def test_a_link_does_not_put_one_image_on_both_sides(unsplit):
+    clean = scan(unsplit)
+    (unsplit / "cat/again.jpg").symlink_to("cat_train_0.jpg")
+    (unsplit / ".store").mkdir()
+    (unsplit / "dog/dog_train_0.jpg").rename(unsplit / ".store/0")
+    (unsplit / "dog/dog_train_0.jpg").symlink_to("../.store/0")
+    found = scan(unsplit)
+    assert (names(found.train), names(found.val)) == (names(clean.train), names(clean.val))
+    assert "again.jpg" in found.notes
+
+
+def test_classes_may_be_named_like_splits(unsplit):
+    (unsplit / "eel").rename(unsplit / "test_tube")
+    (unsplit / "fox").rename(unsplit / "train")
+    assert scan(unsplit).classes == ["ant", "bee", "cat", "dog", "test_tube", "train"]
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("TrainSet", "TestSet"),
+        ("apprentissage", "essai"),
+        ("learn", "val"),
+    ],
+)
+def test_splits_with_other_names_are_not_taken_for_classes(splits):
+    source = write(Path("source"))
+    for old, new in zip(("train", "val"), splits):
+        shutil.copytree(source / old, Path("data", new))
+    with pytest.raises(FileNotFoundError, match=f"{splits[0][:5]}.*name them train and val"):
+        scan("data")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["1.jpg", "2.jpg"],
+        ["labels.csv", "images/1.jpg"],
+        ["train.csv", "train/1.jpg", "test/2.jpg"],
+        ["train.csv", "train_images/1.jpg", "test_images/2.jpg"],
+        ["data/train-00000-of-00001.parquet"],
+        ["train/0.tar", "val/0.tar"],
+    ],
+)
+def test_other_layouts_are_sent_to_prepare(files):
+    for name in files:
+        put(Path("data", name), CAT if name.endswith(".jpg") else b"other")
+    with pytest.raises((OSError, ValueError), match="vision-recipes prepare") as refusal:
+        scan("data")
+    assert len(str(refusal.value).splitlines()) <= 2
