@@ -327,7 +327,7 @@ def load_optimizer(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -
             # A weight that has never had a gradient may have no state at all.
             missing = (usual if state else expected.get(weight, set())) - state.keys()
             if missing:
-                raise UsageError(f"{problem} (it lacks a {min(missing)})")
+                raise UsageError(f"{problem} (it lacks {min(missing)})")
             for key, value in state.items():
                 # Fused optimizers walk a weight and its state in memory order.
                 if torch.is_tensor(value) and value.ndim and value.shape == weight.shape:
