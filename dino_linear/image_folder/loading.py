@@ -73,8 +73,13 @@ class DataWait:
 
     MIN_SECONDS = 5  # less is too little to judge by, or to care about
 
-    def __init__(self, workers_flag: str, say: Callable[[str], object] = print) -> None:
-        self.workers_flag, self.say = workers_flag, say
+    def __init__(
+        self,
+        workers_flag: str,
+        say: Callable[[str], object] = print,
+        remedy: str = "shrink large images once with `vision-recipes prepare SRC DEST --size 256`",
+    ) -> None:
+        self.workers_flag, self.say, self.remedy = workers_flag, say, remedy
         self.waited = self.total = 0.0  # seconds
         self.said = False
 
@@ -97,6 +102,5 @@ class DataWait:
             self.said = True
             self.say(
                 f"note: {self.waited / self.total:.0%} of the time goes on waiting for data. Raise "
-                f"{self.workers_flag} if cores are idle, or shrink large images once with "
-                "`vision-recipes prepare SRC DEST --size 256`"
+                f"{self.workers_flag} if cores are idle, or {self.remedy}"
             )
