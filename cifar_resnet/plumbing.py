@@ -126,7 +126,7 @@ def short_errors(*kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        print("interrupted; --resume continues from the last checkpoint", file=sys.stderr)
+        print("interrupted; --resume continues a training run from its checkpoint", file=sys.stderr)
         raise SystemExit(128 + signal.SIGINT) from None
     except Exception as error:
         message = str(error) if isinstance(error, (UsageError, *kinds)) else shortage(error)
