@@ -30,8 +30,8 @@ resnet50:
   label-smoothing: 0.1
 
 # torchvision's V2 recipe, for which it reports 80.858%. Never trained to the end here.
-# This leaves out its smaller training crop and its repeated augmentation, and it averages the
-# weights at every step, with a decay of our own choice.
+# This leaves out its smaller training crop and its repeated augmentation, and it updates the
+# EMA at every step, with a decay of our own choice.
 torchvision-v2:
   data: imagenet
   model: resnet50

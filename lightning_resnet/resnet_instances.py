@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
+import os
+from pathlib import Path
 from typing import Any
 
+import pytorch_lightning as pl
+
 from common.meters import ScoreMeter
+
+from resnet_flags import Config
 
 try:
     import popdist
@@ -14,6 +19,7 @@ try:
 except ImportError:  # --help needs no SDK
     poptorch = None
 
+EXECUTABLES = Path("~/.cache/vision-recipes/lightning_resnet")
 NO_SDK = (
     "train_ipu.py needs poptorch and popdist, which come with Graphcore's Poplar SDK.\n"
     "Enable the SDK and install requirements-ipu.txt, or use train.py on a CPU or a GPU."
@@ -23,9 +29,11 @@ NO_SDK = (
 class Instances:
     """The IPUs average their gradients themselves; Horovod only carries what is on the hosts."""
 
-    def __init__(self, args: Namespace) -> None:
+    def __init__(self, args: Config) -> None:
         if poptorch is None:
             raise ImportError(NO_SDK)
+        if not pl.__version__.startswith("1.9"):
+            raise ImportError(f"Lightning is {pl.__version__}; install requirements-ipu.txt")
         if not poptorch.ipuHardwareIsAvailable():
             raise ValueError("no IPU is here, and IPUStrategy cannot use the simulator")
         self.args, self.launched = args, popdist.isPopdistEnvSet()
@@ -34,6 +42,8 @@ class Instances:
             popdist.init()
             self.index, self.count = popdist.getInstanceIndex(), popdist.getNumInstances()
             args.replicas = popdist.getNumTotalReplicas()
+        if args.replicas > 1 and os.environ.get("POPTORCH_IPU_MODEL") == "1":
+            raise ValueError("POPTORCH_IPU_MODEL=1 has no replication; pass --replicas 1")
         if self.count > 1:
             import horovod.torch as hvd
 
@@ -52,6 +62,9 @@ class Instances:
         )
         options.Training.gradientAccumulation(args.gradient_accumulation if training else 1)
         options.randomSeed(args.seed)
+        options.enableExecutableCaching(str(EXECUTABLES.expanduser()))  # one instance compiles
+        if training and args.precision == "16.16":  # round-to-nearest would drop small updates
+            options.Precision.enableStochasticRounding(True)
         return options.outputMode(poptorch.OutputMode.All)  # the default keeps one micro-batch
 
     def gather(self, value: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from argparse import Namespace
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,15 +14,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from image_folder import normalise
+from image_folder import normalise, outlast_sigterm
 from resnet_data import Keys, Samples, validation_keys
+from resnet_flags import Config
 from resnet_run import Run
 
 with suppress(ImportError):  # Instances says what is missing
     import poptorch
 
 
-def collate(args: Namespace, classes: int, samples: list[Any]) -> list[Tensor]:
+def collate(
+    args: Config, classes: int, samples: list[Any], normalise: Callable = normalise
+) -> list[Tensor]:
     """Normalise, and given `classes`, turn the labels into probabilities and apply mixup."""
     pixels, targets, unreadable = default_collate(samples)
     images = normalise(pixels).contiguous()
@@ -31,13 +34,18 @@ def collate(args: Namespace, classes: int, samples: list[Any]) -> list[Tensor]:
     if classes and args.mixup_alpha:
         # The crops already follow (seed, epoch, index), so a draw seeded by one of them does too.
         draws = np.random.default_rng(zlib.crc32(pixels[0].numpy().tobytes()))
-        share = draws.beta(args.mixup_alpha, args.mixup_alpha)
-        images, targets = (each.lerp(each.roll(1, 0), share) for each in (images, targets))
-    return [images.half() if args.precision.startswith("16") else images, targets, unreadable]
+        weight = draws.beta(args.mixup_alpha, args.mixup_alpha)
+        images = images.lerp(images.roll(1, 0), weight)
+        targets = targets.lerp(targets.roll(1, 0), weight)
+    if args.precision.startswith("16"):
+        images = images.half()
+    return [images, targets, unreadable]
 
 
 class IpuDataModule(pl.LightningDataModule):
     """An asynchronous loader works on its own copy of the sampler, so each epoch gets a new one."""
+
+    trainer: pl.Trainer
 
     def __init__(self, run: Run, options: dict[bool, Any], instance: int, instances: int) -> None:
         super().__init__()
@@ -58,7 +66,9 @@ class IpuDataModule(pl.LightningDataModule):
     def _loader(self, samples: Samples, keys: Keys) -> Any:
         if samples.training in self.loaders:
             self.loaders[samples.training].terminate()
-        loader = self.loaders[samples.training] = poptorch.DataLoader(
+        classes = len(self.data.classes) if samples.training else 0  # validation keeps its labels
+        prepare = partial(collate, self.args, classes, normalise=self.data.preprocessing.normalise)
+        self.loaders[samples.training] = poptorch.DataLoader(
             self.options[samples.training],
             samples,
             batch_size=self.args.micro_batch_size,
@@ -66,12 +76,13 @@ class IpuDataModule(pl.LightningDataModule):
             num_workers=self.args.dataloader_worker,
             auto_distributed_partitioning=False,  # the keys are the partition
             mode=poptorch.DataLoaderMode.Async,
-            collate_fn=partial(collate, self.args, len(self.data.classes) * samples.training),
+            collate_fn=prepare,
+            worker_init_fn=outlast_sigterm,
         )
-        return loader
+        return self.loaders[samples.training]
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> list[Tensor]:
-        self.data.check(batch, self.trainer.training)  # type: ignore[union-attr]
+        self.data.check(batch, self.trainer.training, self.run.module.gather)
         return list(batch[:2])
 
     def close(self) -> None:

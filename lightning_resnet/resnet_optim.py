@@ -11,19 +11,24 @@ from torch import nn
 
 def rate_factor(recipe: Any, step: int) -> float:
     """What --lr is multiplied by at optimizer step 0, 1, 2..."""
-    epochs = held = step / recipe.steps_per_epoch
-    updates = epochs  # of the rate; with no frequency given, one an epoch, smoothly
-    if recipe.lr_scheduler_freq:
+    epochs = step / recipe.steps_per_epoch
+    if recipe.lr_scheduler_freq:  # the decay stands still between its updates
         updates = math.floor(epochs * recipe.lr_scheduler_freq + 1e-9)
-        held = updates / recipe.lr_scheduler_freq
+        last_update = updates / recipe.lr_scheduler_freq  # in epochs
+    else:  # one update an epoch, spread smoothly over its steps
+        updates = last_update = epochs
+
     if recipe.lr_schedule == "cosine":
-        decay = (1 + math.cos(math.pi * held / recipe.epoch)) / 2
+        decay = (1 + math.cos(math.pi * last_update / recipe.epoch)) / 2
     elif recipe.lr_schedule == "step":
-        decay = recipe.lr_decay ** sum(held >= drop for drop in recipe.lr_epoch_decay)
+        drops = sum(last_update >= drop for drop in recipe.lr_epoch_decay)
+        decay = recipe.lr_decay**drops
     else:
         decay = recipe.lr_decay**updates
-    # The warm-up moves with every step. Held, it would spend its first stretch at a rate of 0.
-    return decay * (min(1, epochs / recipe.warmup_epoch) if recipe.warmup_epoch else 1)
+
+    # The warm-up moves with every step. If it stood still too, its first stretch would be at 0.
+    warm_up = min(1, epochs / recipe.warmup_epoch) if recipe.warmup_epoch else 1
+    return decay * warm_up
 
 
 def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
@@ -55,13 +60,15 @@ def build_optimizer(model: nn.Module, recipe: Any, fused: bool) -> torch.optim.O
         "rmsprop_tf": TFRMSprop,
     }
     groups = parameter_groups(model, recipe.weight_decay)
-    speed = {} if recipe.optimizer.startswith("rmsprop") else {"fused": fused}
-    return kinds[recipe.optimizer](groups, **optimizer_options(recipe), **speed)
+    options = optimizer_options(recipe)
+    if fused and not recipe.optimizer.startswith("rmsprop"):
+        options["fused"] = True  # never False, which would also turn off the foreach kernels
+    return kinds[recipe.optimizer](groups, **options)
 
 
 class TFRMSprop(torch.optim.Optimizer):
-    """TensorFlow's form: the mean square starts at 1, eps is under the root, and the rate is
-    inside the momentum."""
+    """TensorFlow's form: the mean square starts at 1, eps is under the root, and the learning
+    rate is inside the momentum."""
 
     def __init__(self, params: Any, **defaults: float) -> None:
         super().__init__(params, defaults)
@@ -70,7 +77,8 @@ class TFRMSprop(torch.optim.Optimizer):
         loss = closure() if closure else None  # Lightning runs forward and backward in here
         for group in self.param_groups:
             for weight in group["params"]:
-                self._update(weight, self.state[weight], group)
+                if weight.grad is not None:
+                    self._update(weight, self.state[weight], group)
         return loss
 
     @torch.no_grad()
@@ -78,7 +86,7 @@ class TFRMSprop(torch.optim.Optimizer):
         if not state:
             state.update(square=torch.ones_like(weight), momentum=torch.zeros_like(weight))
         gradient = weight.grad.add(weight, alpha=group["weight_decay"])
-        root = state["square"].lerp_(gradient.square(), 1 - group["alpha"]).add(group["eps"]).sqrt()
-        weight.sub_(
-            state["momentum"].mul_(group["momentum"]).addcdiv_(gradient, root, value=group["lr"])
-        )
+        state["square"].lerp_(gradient.square(), 1 - group["alpha"])
+        root = (state["square"] + group["eps"]).sqrt()
+        state["momentum"].mul_(group["momentum"]).addcdiv_(gradient, root, value=group["lr"])
+        weight.sub_(state["momentum"])

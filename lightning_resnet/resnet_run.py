@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
+import math
 import time
-from argparse import Namespace
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,28 +12,29 @@ from typing import Any
 import torch
 from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
 
-from common.locking import directory_lock, newest_run, run_folder
-from common.meters import Scores, seconds_until, write_result
+from common.locking import directory_lock, newest_run, remove_leftovers, run_folder
+from common.meters import Scores, read_metrics, write_result
 
-from resnet_checkpoint import NAME, read_checkpoint
+from image_folder import Pictures
+from image_folder.splits import val_folder
+from plumbing import Sigterm, UsageError, check_result, load_weights, no_step_note, short_errors
+from resnet_checkpoint import (
+    MISFIT,
+    MODULE_FLAGS,
+    NAME,
+    SETTINGS,  # noqa: F401 (also importable from here)
+    Checkpoint,
+    check_optimizer,
+    read_checkpoint,
+    saved_preprocessing,
+)
+from resnet_cluster import job_marker, requeued_values
 from resnet_data import Data
-from resnet_flags import short_errors
+from resnet_flags import Config, batch_values, check_flags
 from resnet_module import Classifier
+from resnet_resume import INHERITED, check_same_data, evaluated_values, resumed_values
 
 RUNS = Path("runs/lightning_resnet")
-MODULE_FLAGS = list(inspect.signature(Classifier).parameters)[2:]
-# A resume must keep these and the module's flags. It may change --epoch and the process count.
-SETTINGS = (
-    "data",
-    "global_batch_size",
-    "device_iterations",
-    "mixup_alpha",
-    "cutmix_alpha",
-    "trivial_augment",
-    "random_erasing",
-    "ema_decay",
-    "seed",
-)
 UNSCORED = {"val_loss": None, "top1": None, "top5": None, "val_count": 0}
 
 
@@ -44,83 +44,138 @@ class Run(ExitStack):
     Rank 0 holds its folders' locks until the run's `with` block ends.
     """
 
-    def __init__(self, args: Namespace, rank: int, kind: type[Classifier] = Classifier) -> None:
+    args: Config
+    rank: int
+    replicas: int  # on all nodes together
+    folder: Path  # on other ranks than 0, right only when resuming
+    checkpoint_path: Path
+    data: Data
+    module: Classifier  # with the checkpoint's weights, if there is one
+    sigterm: Sigterm
+    inherited: dict[str, Any]  # the flags that a resume takes over; the precision is as typed
+    preset: dict[str, Any]  # what --config said of them
+    first_step: int = 0
+    last_step: int = 0  # where this command stops
+    total_steps: int = 0  # of the whole schedule
+    saved_row: dict[str, Any] | None = None  # of the resumed step, whose validation came after
+    row_is_logged: bool = False
+
+    def __init__(self, args: Config, rank: int, kind: type[Classifier] = Classifier) -> None:
         super().__init__()
         self.args, self.rank = args, rank
+        self.replicas = args.replicas * getattr(args, "num_nodes", 1)
         self.started = time.perf_counter()
-        self.first_step = 0
-        with short_errors(OSError, ValueError), ExitStack() as held:
+        self.sigterm, self.preset = Sigterm(), {}
+        with short_errors(OSError, ValueError), ExitStack() as locks:
             for flag in ("tensorboard", "wandb"):
                 if getattr(args, flag) and not find_spec(flag):
-                    raise ValueError(f"--{flag} needs `pip install {flag}`")
+                    raise UsageError(f"--{flag} needs `pip install {flag}`")
+            marker = job_marker(args)
+            vars(args).update(requeued_values(args, RUNS, marker))
             torch.manual_seed(args.seed)
-            self.module = self._restore(kind) if args.evaluate else self._build(kind)
-            self._claim_folders(held)
             if args.resume:
-                self._check_resumable(read_checkpoint(self.checkpoint_path))
-            self.push(held.pop_all())
+                self._claim_folders(locks)
+                self._resume(kind, read_checkpoint(self.checkpoint_path, resume=True))
+            else:
+                if args.evaluate:
+                    self._restore(kind, read_checkpoint(args.evaluate))
+                else:
+                    self._start(kind)
+                self._claim_folders(locks)  # last, so that a mistake leaves no folder behind
+            if rank == 0 and marker:
+                (self.folder / marker).touch()
+            if rank == 0 and self.data.scanner and not args.evaluate:
+                self.data.scanner.record_in(self.folder)
+            self.push(locks.pop_all())
 
-    def _restore(self, kind: type[Classifier]) -> Classifier:
-        args, checkpoint = self.args, read_checkpoint(self.args.evaluate)
-        saved = checkpoint["hyper_parameters"]
-        vars(args).update({name: saved[name] for name in MODULE_FLAGS})
-        self.data = Data(args, self.say, checkpoint["classes"])
-        module = kind(**saved)
-        try:
-            module.load_state_dict(checkpoint["state_dict"])
-        except RuntimeError as error:
-            raise ValueError(
-                "the checkpoint's weights do not fit the model that it names"
-            ) from error
-        return module
+    def _start(self, kind: type[Classifier]) -> None:
+        vars(self.args).update(batch_values(self.args, self.replicas))
+        self.data = Data(self.args, self.say, run_folder=self.args.output)
+        self._build(kind)
 
-    def _build(self, kind: type[Classifier]) -> Classifier:
+    def _resume(self, kind: type[Classifier], checkpoint: Checkpoint) -> None:
+        args = self.args
+        vars(args).update(resumed_values(checkpoint, args, self.replicas, self.folder))
+        check_flags(args)
+        preprocessing = saved_preprocessing(checkpoint)
+        self.data = Data(args, self.say, preprocessing=preprocessing, run_folder=self.folder)
+        check_same_data(checkpoint, self.data)
+        self.data.recount(checkpoint.get("unreadable", []))
+        self.preset = checkpoint.get("preset", {})
+        self._build(kind)
+
+        self.first_step = checkpoint["step"]
+        if self.first_step > self.total_steps:
+            raise UsageError(
+                f"cannot resume: the run is past --epoch {args.epoch}, "
+                f"of {checkpoint['hyper_parameters']['epoch']}"
+            )
+        if args.ema_decay:
+            load_weights(self.module, checkpoint["current_model_state"], MISFIT)
+        load_weights(self.module, checkpoint["state_dict"], MISFIT)
+        if args.device != "ipu":
+            check_optimizer(self.module.build_optimizer(), checkpoint)
+
+        logged = read_metrics(self.folder) if self.rank == 0 else []
+        rows = [row for row in logged if row.get("step", 0) <= self.first_step]
+        logged_seconds = max((row.get("seconds", 0) for row in rows), default=0)
+        self.started -= max(logged_seconds, checkpoint.get("seconds", 0))
+        self.saved_row = checkpoint.get("row")
+        self.row_is_logged = any(row.get("step") == self.first_step for row in rows)
+
+    def _restore(self, kind: type[Classifier], checkpoint: Checkpoint) -> None:
+        args = self.args
+        values, preprocessing = evaluated_values(checkpoint, args)
+        vars(args).update(values)
+        vars(args).update(batch_values(args, self.replicas))
+        check_flags(args)
+        self.data = Data(args, self.say, checkpoint["classes"], preprocessing)
+        self.module = kind(**checkpoint["hyper_parameters"])
+        load_weights(self.module, checkpoint["state_dict"], MISFIT)
+        held_out = checkpoint.get("settings", {}).get("val_fraction", 0)
+        scanner = self.data.scanner
+        if scanner and not val_folder(scanner.root) and args.val_fraction > held_out:
+            self.say(f"warning: the run held out only {held_out:g}; it may have trained on these")
+
+    def _build(self, kind: type[Classifier]) -> None:
+        """Make the module for training, and work out the schedule's length."""
         args = self.args
         last_side = args.image_size / {"standard": 32, "pooled": 16, "small": 8}[args.stem]
         if args.norm_type == "batch" and args.micro_batch_size == 1 and last_side <= 1:
-            raise ValueError("BatchNorm needs two pictures or more per batch; raise --batch-size")
-        self.data = Data(args, self.say)
+            raise UsageError("BatchNorm needs two images or more per batch; raise --batch-size")
+        steps_per_epoch = self.data.steps_per_epoch()
         flags = {name: getattr(args, name) for name in MODULE_FLAGS}
-        return kind(self.data.classes, self.data.steps_per_epoch(), **flags)
+        self.module = kind(self.data.classes, steps_per_epoch, **flags)
+        self.module.preprocessing = self.data.preprocessing
+        self.total_steps = args.epoch * steps_per_epoch
+        self.last_step = min(self.total_steps, args.max_steps or self.total_steps)
+        self.inherited = {name: getattr(args, name) for name in INHERITED if hasattr(args, name)}
+        for name, value in getattr(args, "preset", {}).items():
+            if name in (*MODULE_FLAGS, *INHERITED):
+                self.preset[name] = value
 
-    def _claim_folders(self, held: ExitStack) -> None:
+    def _claim_folders(self, locks: ExitStack) -> None:
         args = self.args
         apart = None if args.evaluate else args.checkpoint_output_dir
-        marker = "metrics.jsonl" if apart else NAME
-        if self.rank > 0:  # it writes nothing, and needs the folder only to resume
-            self.folder = args.output or newest_run(RUNS, marker) or RUNS
+        saved_file = "metrics.jsonl" if apart else NAME  # in the folder of a run that has saved
+        if self.rank > 0:  # it writes nothing
+            self.folder = args.output or newest_run(RUNS, saved_file) or RUNS
         else:
             if apart:
-                held.enter_context(directory_lock(apart, wait=False))
+                locks.enter_context(directory_lock(apart, wait=False))
+                remove_leftovers(apart)
                 if (apart / NAME).exists() and not args.resume:
-                    raise FileExistsError(f"{apart / NAME} is there; train on with --resume")
-            self.folder = held.enter_context(run_folder(args.output, RUNS, marker, args.resume))
+                    raise FileExistsError(f"{apart / NAME} is there; continue it with --resume")
+            claim = run_folder(args.output, RUNS, saved_file, args.resume, "lightning_resnet")
+            self.folder = locks.enter_context(claim)
         self.checkpoint_path = (apart or self.folder) / NAME
 
-    def _check_resumable(self, checkpoint: dict[str, Any]) -> None:
-        saved = {**checkpoint["hyper_parameters"], **checkpoint["settings"]}
-        now = {**self.module.hparams, **self.settings()}
-        changes = [
-            f"--{name.replace('_', '-')} {saved[name]}, not {now[name]}"
-            for name in (*MODULE_FLAGS, *SETTINGS)
-            if name != "epoch" and saved[name] != now[name]
-        ]
-        if (saved["classes"], saved["train_count"]) != (now["classes"], now["train_count"]):
-            changes.append(f"other classes or pictures ({saved['train_count']:,} for training)")
-        if changes:
-            raise ValueError(f"cannot --resume: the run was started with {'; '.join(changes)}")
-        if checkpoint["step"] > now["epoch"] * now["steps_per_epoch"]:
-            raise ValueError(
-                f"cannot --resume: the run is past --epoch {now['epoch']}, of {saved['epoch']}"
-            )
-        if ("ipu_state" in checkpoint["optimizer_states"][0]) != (self.args.device == "ipu"):
-            raise ValueError("cannot --resume: momentum does not move to or from an IPU")
-        self.first_step = checkpoint["step"]
-        self.started -= seconds_until(self.folder, checkpoint["step"])
-
     def settings(self) -> dict[str, Any]:
-        flags = {name: getattr(self.args, name) for name in SETTINGS}
-        return {**flags, "train_count": len(self.data.train)}
+        return {**self.inherited, "train_count": len(self.data.train)}
+
+    def epoch_of(self, step: int) -> int:
+        """The epoch, from 1, in which the run has taken this many steps."""
+        return math.ceil(step / self.module.hparams["steps_per_epoch"])
 
     def loggers(self) -> list[Logger]:
         place = str(self.folder)
@@ -143,23 +198,49 @@ class Run(ExitStack):
         args, data = self.args, self.data
         self.say(f"device {args.device}, precision {args.precision}, processes {processes}")
         if args.evaluate:
-            self.say(f"evaluating {args.evaluate} on {data.val_count:,} pictures")
+            self.say(f"evaluating {args.evaluate} on {data.val_count:,} images")
+            self.say(f"preprocessing: {data.preprocessing}")
             return
         self.say(
             f"{args.model}: epochs {args.epoch}, global batch {args.global_batch_size}, "
             f"learning rate {args.lr:g}\n"
             f"{len(data.train):,} training and {data.val_count:,} validation "
-            f"pictures in {len(data.classes)} classes"
+            f"images in {len(data.classes)} classes\n"
+            f"preprocessing: {data.preprocessing}"
         )
+        untrained = args.ema_decay ** (self.last_step - 1)  # the EMA starts as step 1's weights
+        if args.ema_decay and untrained > 0.05:
+            self.say(
+                f"warning: after {self.last_step:,} steps the EMA, which is what is scored, is "
+                f"still {untrained:.0%} untrained weights; lower --ema-decay or train for longer"
+            )
         if args.resume:
             self.say(f"resuming {self.folder} at step {self.first_step}")
+        if self.first_step >= self.last_step:
+            self.say(no_step_note(self.first_step, self.total_steps))
 
-    def finish(self, val: Scores | None, speed: float, skipped: int) -> None:
+    def finish(self, val: Scores | None, speed: float, skipped: int) -> dict[str, Any]:
+        """Write result.json and return what it holds. Other ranks than 0 return nothing."""
+        if val:
+            check_result(val.loss, val.samples)
         if self.rank > 0:
-            return
-        result: dict[str, Any] = dict(val.as_validation() if val else UNSCORED)
-        result.update(images_per_second=speed or None, seconds=self.seconds())
+            return {}
+        card = self.module.scorecard if val else None
+        result: dict[str, Any] = {"example": "lightning_resnet"}
+        result.update(val.as_validation() if val else UNSCORED)
+        if card:
+            source = self.data.val.source
+            path_of = source.path if isinstance(source, Pictures) else None
+            card.write_predictions(self.folder, path_of)
+            result.update(card.as_result())
+        else:  # an earlier part of the run may have left those of older weights
+            (self.folder / "predictions.csv").unlink(missing_ok=True)
+        result["images_per_second"] = speed or None
+        result["seconds"] = self.seconds()
         result["checkpoint"] = (self.args.evaluate or self.checkpoint_path).resolve()
-        write_result(self.folder, {**result, "skipped_pictures": skipped}, vars(self.args))
+        result["skipped_pictures"] = skipped
+        record = write_result(self.folder, result, vars(self.args))
         skips = f"  ({skipped} skipped)" if skipped else ""
-        self.say(f"result: {val or 'not validated'}{skips}\nrun folder: {self.folder}")
+        self.say(card.summary(skipped) if card else f"result: {val or 'not validated'}{skips}")
+        self.say(f"run folder: {self.folder}")
+        return record

@@ -1,4 +1,4 @@
-"""train.py's job on Graphcore IPUs. Not run on IPU hardware: it is tested against a stand-in.
+"""train.py's job on Graphcore IPUs. Not run on IPU hardware: it is tested against a mock.
 
   python train_ipu.py --config cifar10 --replicas 4 --precision 16.16 --loss-scaling 128
   poprun --num-instances 2 --num-replicas 4 --ipus-per-replica 2 \\
@@ -12,9 +12,9 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import sys
 import warnings
-from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -25,25 +25,21 @@ sys.path[:0] = [str(Path(__file__).resolve().parent), str(Path(__file__).resolve
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from torch import Tensor, nn
 
 from common.meters import ScoreMeter  # copy common/ with this folder
 
+from plumbing import UsageError, at_least, flag_group, safe_printing, short_errors
 from resnet_checkpoint import SafeCheckpointIO
-from resnet_flags import (
-    at_least,
-    build_parser,
-    flag_group,
-    parse_with_preset,
-    settle_batch,
-    short_errors,
-)
+from resnet_flags import Config, build_parser, parse_with_preset, settle_batch
 from resnet_instances import Instances
 from resnet_ipu_data import IpuDataModule
 from resnet_module import Classifier
 from resnet_optim import optimizer_options, parameter_groups
 from resnet_report import Report
 from resnet_run import Run
+from resnet_saving import SaveEachEpoch, train_and_score
 
 with suppress(ImportError):  # Instances says what is missing
     import poptorch
@@ -51,34 +47,42 @@ with suppress(ImportError):  # Instances says what is missing
 PRECISIONS = {"auto": "16.32", "fp16": "16.32", "fp32": "32.32"}
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Namespace:
+def parse_args(argv: Sequence[str] | None = None) -> Config:
     parser = build_parser(__doc__)
     flag = flag_group(parser, "IPU")
     precisions = ["16.16", "16.32", "32.32", *PRECISIONS]
-    flag("--precision", str, "auto", "input.weights, in bits; auto is 16.32", choices=precisions)
-    flag("--device-iterations", at_least(1), 1, "optimizer steps per call")
+    precision = "bits of the inputs, then of the weights; auto is 16.32"
+    flag("--precision", str, "auto", precision, choices=precisions)
+    flag("--device-iterations", at_least(1), 1, "optimizer steps that one call to the IPUs takes")
     flag("--pipeline-splits", str, [], "layers that begin a new IPU, such as layer3/0", nargs="+")
-    flag("--loss-scaling", at_least(1, float), 1.0, "keeps small gradients within float16")
-    flag("--initial-loss-scaling", at_least(1, float), None, "doubles up to that, over the run")
+    scale = at_least(1, float)
+    flag("--loss-scaling", scale, 1.0, "factor on the loss that keeps small gradients in float16")
+    flag("--initial-loss-scaling", scale, None, "start there, and double up to --loss-scaling")
     parser.set_defaults(device="ipu", dataloader_worker=8)
     args = parse_with_preset(parser, argv)
     if args.cutmix_alpha or args.ema_decay:
         parser.error("--cutmix-alpha and --ema-decay are not for IPUs: use train.py")
-    if (args.initial_loss_scaling or 1) > args.loss_scaling:
+    if (args.initial_loss_scaling or 1) > args.loss_scaling and not args.resume:
         parser.error("--initial-loss-scaling must not be above --loss-scaling")
     args.precision = PRECISIONS.get(args.precision, args.precision)
     return args
 
 
-def loss_scale(args: Namespace, share_done: float) -> float:
+def loss_scale(args: Config, share_done: float) -> float:
     """Double from the initial scale to the final one, in equal stretches of the run."""
     first = args.initial_loss_scaling or args.loss_scaling
     stretches = math.ceil(math.log2(args.loss_scaling / first)) + 1
     return min(args.loss_scaling, first * 2 ** int(share_done * stretches))
 
 
+def check_pipeline(args: Config) -> None:
+    needed = 2 * len(args.pipeline_splits) + 1
+    if args.gradient_accumulation < needed and not args.evaluate:
+        raise UsageError(f"these --pipeline-splits need --gradient-accumulation {needed} or more")
+
+
 class IpuClassifier(Classifier):
-    args: Namespace
+    args: Config
     instances: Instances
 
     @property
@@ -86,17 +90,23 @@ class IpuClassifier(Classifier):
         """Tracing marks the module as being on the IPU, but its hooks count on the host."""
         return torch.device("cpu")
 
-    def prepare(self, args: Namespace, instances: Instances) -> None:
+    def prepare(self, args: Config, instances: Instances) -> None:
+        check_pipeline(args)
         self.args, self.instances, self.updates_per_step = args, instances, args.device_iterations
         if instances.hvd:
             instances.hvd.broadcast_parameters(self.state_dict(), root_rank=0)
         if args.precision == "16.16":
             self.model.half()
+        elif args.precision == "16.32":
+            # Convolutions and norms cast their weights to the input's type. Linear layers do not.
+            for linear in self.model.modules():
+                if isinstance(linear, nn.Linear):
+                    linear.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
         layers = {name.replace(".", "/"): layer for name, layer in self.model.named_modules()}
         for stage, name in enumerate(args.pipeline_splits, 1):
             layer = layers.pop(name.replace(".", "/"), None)
             if layer is None:
-                raise ValueError(
+                raise UsageError(
                     f"--pipeline-splits: {name} is no layer of {args.model}, or comes twice"
                 )
             poptorch.BeginBlock(layer, ipu_id=stage)
@@ -113,7 +123,8 @@ class IpuClassifier(Classifier):
         options: dict[str, Any] = {**optimizer_options(self.args), "loss_scaling": scale}
         if name.startswith("sgd"):
             kind, options["use_combined_accum"] = poptorch.optim.SGD, name == "sgd_combined"
-            options.update({"velocity_scaling": scale} if name == "sgd_combined" else {})
+            if name == "sgd_combined":
+                options["velocity_scaling"] = scale
         elif name == "adamw":
             kind = poptorch.optim.AdamW
         else:
@@ -121,7 +132,7 @@ class IpuClassifier(Classifier):
         return kind(parameter_groups(self.model, self.args.weight_decay), **options)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        """IPUStrategy sends the optimizer, with its new rate and scale, right after this hook."""
+        """IPUStrategy sends the optimizer, with its learning rate and scale, after this hook."""
         optimizer: Any = self.trainer.optimizers[0]
         total_steps = self.args.epoch * self.hparams["steps_per_epoch"]
         optimizer.loss_scaling = loss_scale(self.args, self.step / total_steps)
@@ -133,7 +144,7 @@ class IpuClassifier(Classifier):
         super().on_train_batch_end({**outputs, "batch_loss": outputs["loss"]}, batch, batch_idx)
 
     def on_validation_start(self) -> None:
-        """Each instance's BatchNorm statistics come from its own pictures. Keep instance 0's."""
+        """Each instance's BatchNorm statistics come from its own images. Keep instance 0's."""
         if self.instances.hvd:
             self.instances.hvd.broadcast_parameters(self.state_dict(), root_rank=0)
             for executor in self.trainer.strategy.poptorch_models.values():  # type: ignore[attr-defined]
@@ -146,50 +157,43 @@ class IpuClassifier(Classifier):
         weights = checkpoint["state_dict"].items()
         checkpoint["state_dict"] = {key: value.as_subclass(Tensor) for key, value in weights}
 
-    def is_first(self) -> bool:
-        return self.instances.index == 0  # IPUStrategy takes every instance for the first
+    def place(self) -> tuple[int, int]:
+        return self.instances.index, self.instances.count
+
+    def gather(self, value: Any) -> list[Any]:
+        return self.instances.gather(value)
 
     def total(self, meter: ScoreMeter) -> ScoreMeter:
         return self.instances.total(meter)
 
-
-class SaveEachEpoch(pl.Callback):
-    """Lightning 1.9's ModelCheckpoint would write from every instance, under changing names."""
-
-    def __init__(self, run: Run) -> None:
-        self.run = run
-
-    def on_train_epoch_end(self, trainer: pl.Trainer, _: Any) -> None:
-        trainer.optimizers[0].state_dict()  # all instances read the device together
-        if self.run.rank == 0:
-            trainer.save_checkpoint(self.run.checkpoint_path)
+    def save(self, path: Path) -> None:
+        self.trainer.optimizers[0].state_dict()  # all instances read the device together
+        if self.is_first():
+            self.trainer.save_checkpoint(path)
 
 
-def fit_to_machine(args: Namespace) -> Instances:
+def fit_to_machine(args: Config) -> Instances:
+    """Join the instances, and write the replicas and the batch's values into `args`."""
     instances = Instances(args)
-    if not pl.__version__.startswith("1.9"):
-        raise ImportError(f"Lightning is {pl.__version__}; install requirements-ipu.txt")
-    settle_batch(args, args.replicas)
-    needed = 2 * len(args.pipeline_splits) + 1
-    if args.gradient_accumulation < needed and not args.evaluate:
-        raise ValueError(f"these --pipeline-splits need --gradient-accumulation {needed} or more")
+    if not args.resume:  # or `Run` takes the batch from the checkpoint
+        settle_batch(args, args.replicas)
+        check_pipeline(args)
     return instances
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+@safe_printing()
+@short_errors(OSError, FloatingPointError)
+def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     args = parse_args(argv)
     with short_errors(ImportError, ValueError):
         instances = fit_to_machine(args)
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")  # the IPU steps
 
-    with Run(args, instances.index, IpuClassifier) as run, short_errors(
-        OSError, FloatingPointError
-    ):
+    with Run(args, instances.index, IpuClassifier) as run:
         run.announce(instances.count)
         module: Any = run.module
-        with short_errors(ValueError):
-            module.prepare(args, instances)
+        module.prepare(args, instances)
         options = {training: instances.options(training) for training in (True, False)}
         datamodule = IpuDataModule(run, options, instances.index, instances.count)
         run.callback(datamodule.close)
@@ -198,27 +202,20 @@ def main(argv: Sequence[str] | None = None) -> None:
             accelerator="ipu",
             devices=1,  # the options decide
             strategy=strategy(training_opts=options[True], inference_opts=options[False]),
-            plugins=[SafeCheckpointIO()],
-            callbacks=[report, SaveEachEpoch(run)],
+            plugins=[SafeCheckpointIO(), LightningEnvironment()],  # poprun launches, not SLURM
+            callbacks=[SaveEachEpoch(run), report],
             logger=run.loggers() if run.rank == 0 else False,
             max_epochs=args.epoch,
             limit_val_batches=None if args.validation_mode == "during" else 0,
             num_sanity_val_steps=0,
             reload_dataloaders_every_n_epochs=1,
             log_every_n_steps=1,
+            default_root_dir=os.devnull,  # under SLURM, Lightning would load any hpc_ckpt_* in it
             enable_checkpointing=False,
             enable_progress_bar=run.rank == 0 and sys.stdout.isatty(),
             enable_model_summary=False,
         )
-        if not args.evaluate:
-            trainer.fit(module, datamodule, ckpt_path=run.checkpoint_path if args.resume else None)
-        if run.data.val_count and not (module.val_scores or trainer.interrupted):
-            trainer.limit_val_batches = 1.0
-            trainer.validate(module, datamodule=datamodule, verbose=False)
-        if trainer.interrupted:  # Lightning 1.9 swallows Ctrl-C
-            raise KeyboardInterrupt
-        skipped = set().union(*instances.gather(run.data.skipped))
-        run.finish(module.val_scores, report.speed, len(skipped))
+        return train_and_score(run, trainer, datamodule, report)
 
 
 if __name__ == "__main__":

@@ -10,13 +10,18 @@ import torch.nn.functional as F
 import torchvision
 
 from resnet_data import Data, validation_keys
+from resnet_datamodule import DataModule
 from resnet_flags import settle_batch
+from resnet_machine import has_batch_norm
 from resnet_models import MODELS, ScaledResNet
 from resnet_module import Classifier
 from resnet_optim import TFRMSprop
-from support import load_script, refusal, words
+from resnet_report import Report
+from resnet_run import Run
+from support import refusal, words
+from support.resnet import script
 
-script = load_script("lightning_resnet/train.py")
+NEWER = ("given", "val_fraction")  # than the first release
 
 
 def flags(*parts):
@@ -80,8 +85,49 @@ def test_only_parameters_of_two_dimensions_or_more_decay(name):
         assert torch.equal(old, new) == (old.ndim == 1)
 
 
+@pytest.mark.parametrize(
+    ("generation", "norm", "expected"),
+    [
+        (9, "batch", "fp16"),
+        (9, "group", "bf16"),
+        (8, "none", "bf16"),
+        (7, "group", "fp16"),
+        (6, "batch", "fp32"),
+    ],
+)
+def test_on_cuda_batch_norm_takes_fp16(generation, norm, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
+    model = ScaledResNet("resnet18", 2, norm, 4, "small", 16)
+    assert script.precision_for(flags(), has_batch_norm(model)) == expected
+    assert script.precision_for(flags("--precision bf16"), True) == "bf16"
+
+
+def test_an_optimizer_that_leaves_a_parameter_out_is_refused(monkeypatch):
+    module = Classifier(list("ab"), 1, width=16)
+    head_only = torch.optim.SGD(module.model.fc.parameters())
+    monkeypatch.setattr(module, "build_optimizer", lambda: head_only)
+    with pytest.raises(ValueError, match=r"build_optimizer leaves out model\.conv1\.weight"):
+        module.configure_optimizers()
+
+
+def test_a_plain_namespace_still_makes_a_run(folder):
+    parsed = flags("--width 16 --image-size 16 --batch-size 6 --device cpu --precision fp32")
+    released = {name: value for name, value in vars(parsed).items() if name not in NEWER}
+    released.update(data="imagenet", imagenet_data_path=folder, max_steps=1, output=Path("run"))
+    for more in ({}, {"resume": True, "max_steps": 2}):
+        args = Namespace(**{**released, **more})
+        with Run(args, script.fit_to_machine(args)) as run:
+            trainer = script.build_trainer(run, Report(run))
+            saved = run.checkpoint_path if args.resume else None
+            trainer.fit(run.module, DataModule(run.data), ckpt_path=saved)
+            assert run.finish(run.module.val_scores, 0.0, 0)["val_count"] == 13
+    assert torch.load("run/last.ckpt", weights_only=True)["step"] == 2
+
+
 @pytest.mark.parametrize("seed", range(20))
-def test_the_samplers_give_each_picture_once(seed):
+def test_the_samplers_give_each_image_once(seed):
     draw = random.Random(seed)
     world, micro, count = draw.randint(1, 4), draw.randint(1, 5), draw.randint(1, 30)
     shares = [list(validation_keys(count, micro, rank, world)) for rank in range(world)]

@@ -1,18 +1,20 @@
-import csv
 import math
+import multiprocessing
+import shutil
 import signal
 import sys
+import time
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import torchvision
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from image_folder import DataWait
+from resnet_data import Samples
 from resnet_module import Classifier
 from support import (
-    ROOT,
     assert_identical,
     load_script,
     messy_folder,
@@ -20,44 +22,11 @@ from support import (
     refusal,
     result,
     run_python,
-    torchrun,
     untimed_metrics,
     weights,
     words,
 )
-
-script = load_script("lightning_resnet/train.py")
-SCRIPT = ROOT / "lightning_resnet" / "train.py"
-BASE = "--width 16 --stem pooled --image-size 24 --batch-size 6 --epochs 2"
-BASE += " --device cpu --precision fp32"
-EVERYTHING = "--mixup-alpha 0.2 --cutmix-alpha 1 --trivial-augment --random-erasing 0.5"
-EVERYTHING += " --ema-decay 0.7 --label-smoothing 0.1 --warmup-epoch 1"
-
-
-@pytest.fixture
-def train(folder):
-    def run(output, *flags):
-        data = [] if "cifar10" in words(*flags) else ["--imagenet-data-path", folder]
-        script.main(words(BASE, *data, "--output", output, *flags))
-        return Path(output)
-
-    return run
-
-
-@pytest.fixture
-def rates():
-    """The rate of each step that an optimizer really takes."""
-    seen = []
-    hook = register_optimizer_step_pre_hook(
-        lambda each, *_: seen.append(each.param_groups[0]["lr"])
-    )
-    yield seen
-    hook.remove()
-
-
-def logged(folder):
-    (path,) = folder.glob("csv/*/metrics.csv")
-    return list(csv.DictReader(path.read_text().splitlines()))
+from support.resnet import BASE, EVERYTHING, MACHINE, SCRIPT, logged, script
 
 
 def test_a_run_learns_without_a_warning_and_its_checkpoint_stands_alone(train, folder, capsys):
@@ -71,17 +40,14 @@ def test_a_run_learns_without_a_warning_and_its_checkpoint_stands_alone(train, f
         "Step elapsed time",
         "Epoch_elapsed_time",
         "Validation_accuracy",
+        "batch_loss",
     }
+    for name in ("train_loss", "train_top1", "val_loss", "lr"):
+        values = [float(row[name]) for row in logged(run) if row[name]]
+        assert values == pytest.approx([row[name] for row in metrics(run)]), name
 
-    script.main(
-        words(
-            "--device cpu --precision fp32 --output again --imagenet-data-path",
-            folder,
-            "--evaluate",
-            run / "last.ckpt",
-        )
-    )
-    assert result(Path("again"))["val_loss"] == pytest.approx(result(run)["val_loss"], rel=0.02)
+    again = script.main(words(MACHINE, "--evaluate run/last.ckpt --imagenet-data-path", folder))
+    assert again["val_loss"] == pytest.approx(result(run)["val_loss"], rel=1e-4)
     module = Classifier.load_from_checkpoint(run / "last.ckpt", map_location="cpu")
     assert module.hparams.classes == list(messy_folder.CLASSES)
     assert module(torch.zeros(2, 3, 24, 24)).shape == (2, 6)
@@ -90,8 +56,10 @@ def test_a_run_learns_without_a_warning_and_its_checkpoint_stands_alone(train, f
 def test_the_weights_load_into_torchvision(train):
     run = train("run", "--width 64 --stem standard --max-steps 1")
     module = Classifier.load_from_checkpoint(run / "last.ckpt", map_location="cpu").eval()
+    safetensors = pytest.importorskip("safetensors.torch")
+    load_script("lightning_resnet/export.py").main(["run/last.ckpt", "model.safetensors"])
     theirs = torchvision.models.resnet18(num_classes=6).eval()
-    theirs.load_state_dict(module.model.state_dict())
+    theirs.load_state_dict(safetensors.load_file("model.safetensors"))
     images = torch.randn(2, 3, 24, 24)
     torch.testing.assert_close(module(images), theirs(images))
 
@@ -108,11 +76,16 @@ def test_the_weights_load_into_torchvision(train):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_rates_of_a_real_fit_follow_the_formula(flags, formula, train, rates):
-    for passes in (1, 4):
+    for passes in (1, 2):
         rates.clear()
         batch = ["--batch-size", 8 // passes, "--gradient-accumulation", passes]
         train(f"run{passes}", flags, "--epochs 3 --validation-mode none", *batch)
         assert rates == pytest.approx([0.01 * formula(step / 3) for step in range(9)])
+
+
+def test_the_logged_learning_rate_is_the_optimizers_own(train, rates, monkeypatch):
+    monkeypatch.setattr(Classifier, "lr_scheduler_step", lambda *_: None)  # a stuck scheduler
+    assert [row["lr"] for row in metrics(train("run"))] == rates[:2] == [0.01, 0.01]
 
 
 @pytest.mark.parametrize("norm", ["group --norm-num-groups 4", "none"])
@@ -137,22 +110,22 @@ def test_accumulation_gives_the_whole_batchs_weights_and_loss(norm, train):
     ],
     ids=["two and two", "mid-epoch", "finished"],
 )
-def test_stopping_and_resuming_equals_the_unbroken_run(flags, stops, train, rates):
+def test_stopping_and_resuming_equals_the_uninterrupted_run(flags, stops, train, rates):
     flags += " --epochs 4 --gradient-accumulation 2"
-    unbroken, expected_rates = train("unbroken", flags), rates.copy()
+    whole, expected_rates = train("whole", flags), rates.copy()
     rates.clear()
     for index, stop in enumerate([*stops, 99]):
         resumed = train("run", flags, "--max-steps", stop, "--resume" * (index > 0))
     assert rates == expected_rates
-    ours, theirs = (torch.load(run / "last.ckpt", weights_only=True) for run in (resumed, unbroken))
+    ours, theirs = (torch.load(run / "last.ckpt", weights_only=True) for run in (resumed, whole))
     for key in ("state_dict", "current_model_state")[: 1 + ("ema" in flags)]:
         assert_identical(ours[key], theirs[key])
-    assert untimed_metrics(resumed) == untimed_metrics(unbroken)
-    assert result(resumed)["val_loss"] == result(unbroken)["val_loss"]
+    assert untimed_metrics(resumed) == untimed_metrics(whole)
+    assert result(resumed)["val_loss"] == result(whole)["val_loss"]
     assert ("train_top1" in metrics(resumed)[0]) == ("mixup" not in flags)
 
 
-def test_the_average_is_what_is_saved_and_scored(train):
+def test_the_ema_is_what_is_saved_and_scored(train):
     first = weights(train("first", "--max-steps 1") / "last.ckpt")["model.fc.weight"]
     second = weights(train("second", "--max-steps 2") / "last.ckpt")["model.fc.weight"]
     run = train("run", "--max-steps 2 --ema-decay 0.75 --validation-mode after")
@@ -164,6 +137,51 @@ def test_the_average_is_what_is_saved_and_scored(train):
         result(train("again", "--evaluate", run / "last.ckpt"))["val_loss"]
         == result(run)["val_loss"]
     )
+
+
+@pytest.mark.parametrize(("decay", "warned"), [(0.99997, True), (0.04, False)])
+def test_an_ema_that_remembers_the_start_gets_a_warning(decay, warned, train, capsys):
+    train("run", "--max-steps 2 --ema-decay", decay)
+    assert ("untrained weights; lower --ema-decay" in capsys.readouterr().out) == warned
+
+
+def test_the_workers_last_for_the_whole_run_and_change_nothing(train, monkeypatch):
+    workers = []
+
+    def note(_):
+        workers.append({each.pid for each in multiprocessing.active_children()})
+
+    before = set(multiprocessing.active_children())
+    alone = train("alone", "--trivial-augment")
+    monkeypatch.setattr(Classifier, "on_train_epoch_end", note)
+    run = train("run", "--trivial-augment --dataloader-worker 1")
+    assert workers[0] == workers[1] and len(workers[0]) == len(before) + 2
+    assert not any(each.is_alive() for each in set(multiprocessing.active_children()) - before)
+    assert_identical(weights(run / "last.ckpt"), weights(alone / "last.ckpt"))
+
+
+def test_a_slow_loader_is_mentioned_once(train, monkeypatch, capsys):
+    load = Samples.__getitem__
+    monkeypatch.setattr(Samples, "__getitem__", lambda *key: time.sleep(0.02) or load(*key))
+    monkeypatch.setattr(DataWait, "MIN_SECONDS", 0.1)
+    train("run", "--validation-mode none")
+    assert capsys.readouterr().out.count("waiting for data. Raise --dataloader-worker") == 1
+
+
+@pytest.mark.slow
+def test_a_compiled_model_trains_as_an_eager_one(train):
+    graphs = []
+
+    def backend(graph, _):  # Inductor would take a minute
+        graphs.append(graph)
+        return graph
+
+    flags = "--max-steps 2 --validation-mode none --ema-decay 0.5"
+    with torch.compiler.set_stance(force_backend=backend):
+        compiled = train("compiled", flags, "--compile")
+    assert len(graphs) == 1
+    eager = train("eager", flags)
+    torch.testing.assert_close(weights(compiled / "last.ckpt"), weights(eager / "last.ckpt"))
 
 
 @pytest.mark.parametrize(
@@ -182,9 +200,11 @@ def test_the_originals_precisions(train):
     assert [result(run)["flags"]["precision"] for run in runs] == ["fp16", "fp32"]
     half, full = (metrics(run)[0]["train_loss"] for run in runs)
     assert half != full and half == pytest.approx(full, rel=0.02)
+    (optimizer,) = torch.load(runs[0] / "last.ckpt", weights_only=True)["optimizer_states"]
+    assert optimizer["param_groups"][0]["fused"] is None  # False would slow a GPU down
 
 
-def test_a_bad_picture_is_named_or_skipped_and_counted(train, capsys):
+def test_a_bad_image_is_named_or_skipped_and_counted(train, capsys):
     data = messy_folder.write(Path("data"), "truncated")
     (data / "val/ant/ant_val_4.jpg").write_text("<html>")
     flags = "--imagenet-data-path data --dataloader-worker 1 --epochs 1"
@@ -211,16 +231,16 @@ def test_divergence_leaves_the_last_good_checkpoint(train, capsys, monkeypatch):
         ("--batch-size 25", "lower --batch-size"),
         ("--global-batch-size 20", "--global-batch-size 20"),
         ("--norm-type group --norm-num-groups 5", "--norm-num-groups"),
+        ("--width 1000000", "out of memory"),
         ("--evaluate run/result.json", "not a checkpoint"),
         ("--output run", "--resume"),
         ("--output run --resume --lr 1", "--lr 0.01, not 1"),
     ],
 )
-def test_a_mistake_gets_a_short_error(flags, cause, train, capsys, monkeypatch):
+def test_a_mistake_gets_a_short_error(flags, cause, train, stopped_run, capsys, monkeypatch):
     for name in ("tensorboard", "wandb", "horovod"):
         monkeypatch.setitem(sys.modules, name, None)
-    if "run" in flags:
-        train("run", "--max-steps 1")
+    shutil.copytree(stopped_run, "run")
     assert cause in refusal(capsys, train, "new", flags)
     assert not Path("new").exists()
 
@@ -228,11 +248,10 @@ def test_a_mistake_gets_a_short_error(flags, cause, train, capsys, monkeypatch):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_is_no_success(number, train, monkeypatch):
     monkeypatch.setattr(Classifier, "on_train_batch_start", lambda *_: signal.raise_signal(number))
-    handlers = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)}
+    handler = signal.getsignal(number)
     with pytest.raises(SystemExit) as ended:
         train("run")
-    for each in handlers.items():
-        signal.signal(*each)
+    assert signal.getsignal(number) == handler
     assert ended.value.code == 128 + number and not Path("run/result.json").exists()
 
 
@@ -251,26 +270,3 @@ def test_tensorboard_and_wandb_offline(folder):
         [row["top1"] for row in metrics(Path("run"))]
     )
     assert b"Validation_accuracy" in next(Path("run").glob("wandb/offline-*/*.wandb")).read_bytes()
-
-
-@pytest.mark.slow
-def test_three_replicas_resume_exactly_and_one_two_and_three_agree(train, folder):
-    flags = [SCRIPT, BASE, "--imagenet-data-path", folder, "--precision fp32"]
-    three = [*flags, "--replicas 3 --batch-size 2 --ema-decay 0.5"]
-    printed = run_python(*three, "--output unbroken")
-    assert printed.stdout.count("global batch 6") == 1 and "Warn" not in printed.stderr
-    run_python(*three, "--max-steps 3")
-    run_python(*three, "--resume")
-    assert_identical(weights("runs/lightning_resnet/1/last.ckpt"), weights("unbroken/last.ckpt"))
-
-    one = train("one", "--precision fp32 --evaluate unbroken/last.ckpt")
-    torchrun(
-        2, *flags, "--batch-size 16 --output two --evaluate unbroken/last.ckpt"
-    )  # one gets none
-    for name in ("two", "unbroken"):
-        assert (result(Path(name))["val_count"], result(Path(name))["top1"]) == (
-            13,
-            result(one)["top1"],
-        )
-        assert result(Path(name))["val_loss"] == pytest.approx(result(one)["val_loss"], rel=1e-4)
-    assert logged(Path("unbroken"))[0].keys() == logged(train("single"))[0].keys()

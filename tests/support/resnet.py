@@ -1,0 +1,22 @@
+"""A tiny job for lightning_resnet. On the `folder` fixture it has four steps an epoch."""
+
+import csv
+
+from . import ROOT, load_script
+
+script = load_script("lightning_resnet/train.py")
+SCRIPT = ROOT / "lightning_resnet" / "train.py"
+MACHINE = "--device cpu --precision fp32"
+BASE = f"--width 16 --stem pooled --image-size 24 --batch-size 6 --epochs 2 {MACHINE}"
+EVERYTHING = "--mixup-alpha 0.2 --cutmix-alpha 1 --trivial-augment --random-erasing 0.5"
+EVERYTHING += " --ema-decay 0.7 --label-smoothing 0.1 --warmup-epoch 1"
+
+
+def logged(folder):
+    """The rows of Lightning's CSV logger."""
+    (path,) = folder.glob("csv/*/metrics.csv")
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def predictions(folder):
+    return list(csv.DictReader((folder / "predictions.csv").read_text().splitlines()))
