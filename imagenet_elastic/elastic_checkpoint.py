@@ -4,79 +4,127 @@ from __future__ import annotations
 
 import os
 import shutil
-import zipfile
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
-import safetensors.torch
 import torch
+from torch import Tensor
 
-from common.locking import atomic_write  # copy common/ with this folder
+from common.locking import atomic_write, read_result  # copy common/ with this folder
 
-FORMAT_VERSION = 1
+from elastic_optim import set_momentum
+from elastic_weight_files import read_tensors
+from image_folder import Preprocessing
+from plumbing import DamagedFileError, UsageError, check_checkpoint
+
+__all__ = ["DamagedFileError", "read_tensors", "set_momentum"]  # also importable from here
+
+EXAMPLE = "imagenet_elastic"
+FORMAT_VERSION = 2
 BEST_NAME = "model_best.pth.tar"
+TO_EVALUATE = ("model", "classes", "settings", "state_dict")
+POSITION = ("step", "epochs_done", "train_sums")
+LOG = ("history", "best_acc1", "skipped", "seconds", "images_per_second")
+TO_RESUME = (*TO_EVALUATE, *POSITION, *LOG, "optimizer", "scaler")
+MODEL_KEYS = ("arch", "outputs", "image_size", "transform_input")
+# Version 1 had no flags for these.
+VERSION_1_RECIPE = {
+    "optimizer": "sgd",
+    "head_lr_factor": 1.0,
+    "label_smoothing": 0.0,
+    "balance_classes": False,
+}
 
 
-class DamagedFileError(ValueError):
-    """The file cannot be read. Unlike a foreign one, it may be passed over for an older copy."""
+class Checkpoint(TypedDict, total=False):
+    example: str
+    format_version: int
+    model: dict[str, Any]  # the arguments of build_model
+    classes: list[str] | None  # None in a checkpoint of the original example
+    settings: dict[str, Any]  # the flags that a resume inherits, and "train_count"
+    state_dict: dict[str, Tensor]
+    optimizer: dict[str, Any] | None
+    scaler: dict[str, Any]  # fp16's loss scale
+    # The fields of elastic_run.Position.
+    step: int
+    epochs_done: int
+    train_sums: list[float]
+    # The fields of elastic_run.Log.
+    history: list[dict[str, Any]]
+    best_acc1: float
+    skipped: list[str]
+    seconds: float
+    images_per_second: float | None
+    # Version 1 lacks these.
+    preprocessing: dict[str, Any]  # the fields of Preprocessing
+    own_input_shape: list[int] | None  # if create_datasets applies transforms of its own
+    train_digest: str | None
+    layers: dict[str, int]
+    optimizer_class: str
 
 
-def new_state(spec: dict[str, Any], classes: list[str] | None) -> dict[str, Any]:
-    """All that a run must remember, as it stands before the first step. A checkpoint is this."""
-    return {
-        "example": "imagenet_elastic",
-        "format_version": FORMAT_VERSION,
-        "model": spec,  # the arguments of build_model
-        "classes": classes,
-        "settings": {},  # what a resume must not change
-        "step": 0,  # optimizer steps taken
-        "epochs_done": 0,  # trained and validated
-        "train_sums": [0, 0, 0, 0],  # of the epoch under way
-        "best_acc1": -1.0,
-        "history": [],  # the rows of metrics.jsonl, for a node that has never seen the file
-        "skipped": [],
-        "seconds": 0.0,
-        "images_per_second": None,
-    }
+def new_state(spec: dict[str, Any], classes: list[str] | None) -> Checkpoint:
+    """A checkpoint as it stands before the first step, without its tensors."""
+    return Checkpoint(
+        example=EXAMPLE,
+        format_version=FORMAT_VERSION,
+        model=spec,
+        classes=classes,
+        settings={},
+        step=0,
+        epochs_done=0,
+        train_sums=[0, 0, 0, 0],
+        history=[],
+        best_acc1=-1.0,
+        skipped=[],
+        seconds=0.0,
+        images_per_second=None,
+    )
 
 
-def read_tensors(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise FileNotFoundError(f"there is no checkpoint file at {path}")
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                if archive.testzip():  # torch.load does not look at the checksums
-                    raise zipfile.BadZipFile
-        return dict(torch.load(path, map_location="cpu", weights_only=True))
-    except Exception as error:  # a damaged file can raise nearly anything
-        raise DamagedFileError(f"{path} is cut short, damaged or not a checkpoint") from error
+def read_checkpoint(path: Path, resume: bool = False) -> Checkpoint:
+    return as_checkpoint(read_tensors(path), path, resume)
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    state = read_tensors(path)
-    if "example" not in state and {"arch", "epoch", "best_acc1", "state_dict"} <= state.keys():
-        return _from_torchelastic(state)
-    if state.get("example") != "imagenet_elastic":
-        raise ValueError(f"{path} is not a checkpoint of imagenet_elastic")
-    if state["format_version"] > FORMAT_VERSION:
-        raise ValueError(f"{path} has format {state['format_version']}, from a newer release")
+def as_checkpoint(content: dict[str, Any], path: Path, resume: bool = False) -> Checkpoint:
+    """Check what was read from `path`, and give older kinds of checkpoint today's fields."""
+    if "example" not in content and {"arch", "epoch", "best_acc1", "state_dict"} <= content.keys():
+        return _from_torchelastic(content)
+    check_checkpoint(content, path, EXAMPLE, FORMAT_VERSION, TO_RESUME if resume else TO_EVALUATE)
+    if missing := [key for key in MODEL_KEYS if key not in content["model"]]:
+        raise UsageError(f"{path} is not a whole checkpoint: its model lacks {', '.join(missing)}")
+    if content["format_version"] == 1:
+        content["settings"] = {**_version_1_settings(path.parent), **content["settings"]}
+    return cast(Checkpoint, content)
+
+
+def _version_1_settings(folder: Path) -> dict[str, Any]:
+    """Some flags of version 1 stand only in the result.json of a run that was stopped."""
+    flags = read_result(folder).get("flags", {})
+    names = ("batch_size", "skip_bad_pictures")
+    return {**VERSION_1_RECIPE, **{name: flags[name] for name in names if name in flags}}
+
+
+def _from_torchelastic(old: dict[str, Any]) -> Checkpoint:
+    """The original example's checkpoint: always 1,000 outputs, and no class names or step."""
+    spec = {"arch": old["arch"], "outputs": 1000, "image_size": 224, "transform_input": False}
+    state = new_state(spec, None)
+    state["epochs_done"] = old["epoch"] + 1
+    state["best_acc1"] = float(old["best_acc1"])
+    state["state_dict"] = {k.removeprefix("module."): v for k, v in old["state_dict"].items()}
+    optimizer = old.get("optimizer")
+    if optimizer and optimizer["state"]:  # only its momentum counts: the flags set the rest
+        groups = [{"params": group["params"]} for group in optimizer["param_groups"]]
+        state["optimizer"] = {"state": optimizer["state"], "param_groups": groups}
     return state
 
 
-def _from_torchelastic(old: dict[str, Any]) -> dict[str, Any]:
-    """The original example's checkpoint: always 1,000 outputs, and no class names or step."""
-    spec = {"arch": old["arch"], "outputs": 1000, "image_size": 224, "transform_input": False}
-    return {
-        **new_state(spec, None),
-        "epochs_done": old["epoch"] + 1,
-        "best_acc1": float(old["best_acc1"]),
-        "state_dict": {k.removeprefix("module."): v for k, v in old["state_dict"].items()},
-        "optimizer": old.get("optimizer"),
-    }
+def saved_preprocessing(checkpoint: Mapping[str, Any]) -> Preprocessing:
+    if "preprocessing" in checkpoint:
+        return Preprocessing(**checkpoint["preprocessing"])
+    return Preprocessing.default(checkpoint["model"]["image_size"])
 
 
 class CheckpointFile:
@@ -86,22 +134,24 @@ class CheckpointFile:
         self.path, self.previous = path, path.with_name(f"{path.name}.previous")
         self.damage: list[str] = []
 
-    def read(self) -> dict[str, Any] | None:
+    def read(self) -> Checkpoint | None:
         for path in (self.path, self.previous):
             try:
-                return read_checkpoint(path)
+                return read_checkpoint(path, resume=True)
             except FileNotFoundError:
                 continue
             except DamagedFileError as error:
                 self.damage.append(str(error))
         return None
 
-    def write(self, state: dict[str, Any], best: bool) -> None:
-        if best:  # first: after a kill between the two, the resumed run writes it again
-            with atomic_write(self.path.with_name(BEST_NAME)) as file:
-                torch.save(state, file)
+    def write(self, state: Mapping[str, Any], best: bool) -> None:
         with atomic_write(self.path) as file:
             torch.save(state, file)
+            file.flush()
+            os.fsync(file.fileno())  # a full disk must show before either file is replaced
+            if best:  # replaced first: after a kill between the two, the resume writes it again
+                with atomic_write(self.path.with_name(BEST_NAME)) as best_file:
+                    torch.save(state, best_file)
             if self.path.exists() and not self.damage:
                 self._keep_as_previous()
         self.damage = []
@@ -115,16 +165,3 @@ class CheckpointFile:
         except OSError:  # some file systems have no links
             with self.path.open("rb") as source, atomic_write(self.previous) as file:
                 shutil.copyfileobj(source, file)
-
-
-def set_momentum(optimizer: torch.optim.Optimizer, saved: dict[str, Any] | None) -> None:
-    """Take a saved optimizer's momentum alone, since the flags set the rest. Without one, zeros.
-
-    Fused SGD needs both done by hand. It walks a weight and its momentum in memory order, so
-    their layouts must agree, and a first step that fp16 skips would leave its own buffers unset.
-    """
-    for index, weight in enumerate(optimizer.param_groups[0]["params"]):
-        momentum = optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-        state = saved["state"].get(saved["param_groups"][0]["params"][index], {}) if saved else {}
-        if state.get("momentum_buffer") is not None:
-            momentum.copy_(state["momentum_buffer"])

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import io
 import os
-import re
-import signal
-import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-PEER_ERRORS = re.compile("gloo|pair closure", re.I)  # gloo raises plain RuntimeErrors
+from plumbing import PEER_ERRORS, Sigterm, UsageError, naming_lost_peers
+
+__all__ = ["PEER_ERRORS"]  # also importable from here
 
 
 class Cluster:
@@ -28,7 +29,7 @@ class Cluster:
         self.local_rank = int(variables.get("LOCAL_RANK", 0))
         self.world_size = int(variables.get("WORLD_SIZE", 1))
         self.local_size = int(variables.get("LOCAL_WORLD_SIZE", 1))
-        self.signalled = False
+        self._sigterm = Sigterm()
         self._control: Any = None  # a gloo group: its messages never wait for a GPU
 
     def job_name(self) -> str:
@@ -42,33 +43,34 @@ class Cluster:
     def connected(
         self, device: torch.device, backend: str | None, seconds: float
     ) -> Iterator[None]:
+        if backend == "nccl" and device.type != "cuda":
+            raise UsageError("--dist-backend nccl needs GPUs; leave it out, or use gloo")
         if self.launched:
             threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
         backend = backend or ("nccl" if device.type == "cuda" else "gloo")
-        try:
+        with naming_lost_peers(self.rank):
             if self.world_size > 1:
                 timeout = timedelta(seconds=seconds)
                 dist.init_process_group(backend, timeout=timeout)
                 self._control = dist.new_group(backend="gloo", timeout=timeout)
             yield
-        except RuntimeError as error:
-            if not isinstance(error, dist.DistError) and not PEER_ERRORS.search(str(error)):
-                raise
-            sys.exit(f"rank {self.rank} lost a peer: {str(error).splitlines()[0]}")
         if self.world_size > 1:  # not after an error: NCCL would wait for peers that wait for us
             dist.destroy_process_group()
 
-    @contextmanager
-    def deferring_sigterm(self) -> Iterator[None]:
-        """Only note the signal. The ranks act on it together, between two steps."""
-        before = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "signalled", True))
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, before)
+    def deferring_sigterm(self) -> Sigterm:
+        """A `with` block that only notes the signal. The ranks act on it between two steps."""
+        return self._sigterm
+
+    @property
+    def signalled(self) -> bool:
+        return self._sigterm.received
+
+    @signalled.setter
+    def signalled(self, value: bool) -> None:
+        self._sigterm.received = value
 
     def anyone(self, *votes: bool) -> list[bool]:
-        """For each question, whether any rank says yes."""
+        """A vote, for all ranks to call together: for each question, whether any says yes."""
         tally = torch.tensor(votes, dtype=torch.int32)
         if self.world_size > 1:
             dist.all_reduce(tally, group=self._control)
@@ -87,7 +89,7 @@ class Cluster:
         return box[0]
 
     def sync_buffers(self, model: nn.Module) -> None:
-        """Each rank's BatchNorm statistics come from its own pictures. Score and save rank 0's."""
+        """Each rank's BatchNorm statistics come from its own images. Score and save rank 0's."""
         if self.world_size > 1:
             for buffer in model.buffers():
                 dist.broadcast(buffer, src=0)
@@ -95,6 +97,22 @@ class Cluster:
     def say(self, text: str) -> None:
         if self.rank == 0:
             print(text, flush=True)
+
+    def printing_once(self) -> AbstractContextManager[Any]:
+        """A `with` block in which only rank 0's `print` is heard."""
+        return nullcontext() if self.rank == 0 else redirect_stdout(io.StringIO())
+
+
+def replicate(model: nn.Module, sample: Tensor) -> DistributedDataParallel:
+    """Wrap the model so that backward averages the ranks' gradients."""
+    model.eval()(sample).sum().backward()
+    unused = any(weight.requires_grad and weight.grad is None for weight in model.parameters())
+    model.zero_grad()
+    replicated = DistributedDataParallel(model, find_unused_parameters=unused)
+    # DDP regroups the gradients after its first pass, which changes the order of their sums.
+    # Throwing that pass away makes a resumed run round exactly as an uninterrupted one.
+    replicated.eval()(sample).sum().backward()
+    return replicated
 
 
 def _end_with_parent(parent: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -48,3 +49,21 @@ class JobLock(ExitStack):
         if self.held:  # no node saves before all have started
             remove_leftovers(self.folder)
         return self
+
+
+class FolderLocks(ExitStack):
+    """The JobLocks of a run's folders. A process that writes nothing holds none."""
+
+    def __init__(self, job: str, writes: bool) -> None:
+        super().__init__()
+        self.job, self.writes = job, writes
+        self.locks: dict[Path, JobLock] = {}
+
+    def add(self, folders: Iterable[Path]) -> None:
+        for folder in folders:
+            if self.writes and folder not in self.locks:
+                self.locks[folder] = self.enter_context(JobLock(folder, self.job))
+
+    def claim(self) -> None:
+        for lock in self.locks.values():
+            lock.claim()

@@ -1,75 +1,84 @@
-"""Find the newest checkpoint in the cluster, and check that it belongs to this command."""
+"""Find the newest checkpoint in the cluster, and check that it belongs to this data."""
 
 from __future__ import annotations
 
-from argparse import Namespace
-from typing import Any
+from pathlib import Path
 
-from elastic_checkpoint import CheckpointFile
+from elastic_checkpoint import Checkpoint, CheckpointFile
 from elastic_cluster import Cluster
-
-RECIPE = (
-    "arch",
-    "weights",
-    "image_size",
-    "global_batch_size",
-    "lr",
-    "lr_schedule",
-    "warmup_epochs",
-    "momentum",
-    "weight_decay",
-    "seed",
-    "epochs",
-)
+from elastic_flags import Config, add_missing_defaults
+from elastic_settings import RECIPE, resumed_values, settings_to_save
+from image_folder import VAL_FRACTION
+from image_folder.unreadable import UnreadableRecord
+from plumbing import UsageError
 
 
-def newest_state(file: CheckpointFile, cluster: Cluster) -> dict[str, Any] | None:
+def newest_state(file: CheckpointFile, cluster: Cluster) -> Checkpoint | None:
     """Each node reads its own disk, and the one that got furthest sends its state to all."""
     state = file.read() if cluster.local_rank == 0 else None
     position = (state["epochs_done"], state["step"]) if state else (-1, -1)
-    run = None  # also for the original's checkpoints, which have no settings
-    if state and state["settings"]:
-        run = str([state["classes"], {**state["settings"], "epochs": None}])
-    positions, damages, runs = zip(*cluster.gather((position, file.damage, run)))
+    positions, damages, runs = zip(*cluster.gather((position, file.damage, _identity(state))))
     if len(set(runs) - {None}) > 1:
-        raise ValueError(f"the nodes hold different runs in {file.path}; choose another --output")
+        raise UsageError(f"the nodes hold different runs in {file.path}; choose another --output")
     damage = list(dict.fromkeys(line for lines in damages for line in lines))
     if max(positions) == (-1, -1):
         if damage:
-            raise ValueError(f"{damage[0]}, and no node has another; remove it to start afresh")
+            raise UsageError(f"{damage[0]}, and no node has another; choose another --output")
         return None
     for line in damage:
-        cluster.say(f"warning: {line}; going on from the newest whole checkpoint")
+        cluster.say(f"warning: {line}; resuming from the newest whole checkpoint")
     return cluster.broadcast(state, source=positions.index(max(positions)))
 
 
-def settle_settings(
-    state: dict[str, Any], args: Namespace, classes: list[str], count: int, world_size: int
+def _identity(state: Checkpoint | None) -> str | None:
+    """What all checkpoints of one run share. The original example's have nothing to compare."""
+    if not state or not state["settings"]:
+        return None
+    settings = {"val_fraction": VAL_FRACTION, **state["settings"], "epochs": None}
+    return str([state["classes"], *(settings.get(name) for name in (*RECIPE, "train_count"))])
+
+
+def share_unreadable_images(folder: Path, cluster: Cluster) -> None:
+    """Tell each node of the bad images that others met, so that all list the same training set."""
+    record = UnreadableRecord(folder)
+    known = record.read()
+    for problems in cluster.gather(known):
+        for name in problems.keys() - known.keys():
+            folder.mkdir(parents=True, exist_ok=True)
+            record.add(name, problems[name])
+
+
+def check_same_data(
+    state: Checkpoint, path: Path, classes: list[str], count: int, digest: str | None = None
 ) -> None:
-    """Fill unset flags from the state, refuse changed ones by name, and record them all."""
-    saved = {**state["model"], **state["settings"]}
-    args.image_size = args.image_size or saved["image_size"]
-    args.global_batch_size = (
-        args.global_batch_size or saved.get("global_batch_size") or args.batch_size * world_size
+    """Refuse to resume the checkpoint from `path` on another training set."""
+    saved_classes = state["classes"] or classes
+    saved_count = state["settings"].get("train_count", count)
+    if saved_classes != classes:
+        differing = sorted(set(classes) ^ set(saved_classes)) or ["in another order"]
+        problem = f"it has other classes ({', '.join(differing[:5])})"
+    elif saved_count != count:
+        problem = f"it has {saved_count:,} training images, not {count:,}"
+    elif (state.get("train_digest") or digest) != digest:
+        problem = "the names or labels of the training data have changed"
+    elif len(classes) > state["model"]["outputs"]:
+        problem = f"it has {state['model']['outputs']:,} outputs for {len(classes):,} classes"
+    else:
+        return
+    raise UsageError(
+        f"cannot resume {path}: {problem}.\n"
+        "Restore the data, or choose another --output for a new run."
     )
-    if not state["settings"]:  # a new run, or the original's checkpoint, which records neither
-        saved["image_size"] = state["model"]["image_size"] = args.image_size
-    now = {name: getattr(args, name) for name in RECIPE}
-    changes = [
-        f"--{name.replace('_', '-')} {saved[name]}, not {value}"
-        for name, value in now.items()
-        if saved.get(name, value) != value and not (name == "epochs" and value > saved[name])
-    ]
-    if (state["classes"] or classes) != classes:
-        differing = sorted(set(classes) ^ set(state["classes"]))
-        changes.append(f"other classes ({', '.join(differing[:5])})")
-    elif saved.get("train_count", count) != count:
-        changes.append(f"{saved['train_count']:,} training pictures, not {count:,}")
-    if len(classes) > saved["outputs"]:
-        changes.append(f"{saved['outputs']:,} outputs, too few for {len(classes):,} classes")
-    if changes:
-        raise ValueError(
-            f"cannot resume {args.checkpoint_file}: it has {'; '.join(changes)}.\n"
-            "For a new run, choose another --output."
-        )
-    state.update(classes=classes, settings={**now, "train_count": count})
+
+
+def settle_settings(
+    state: Checkpoint, args: Config, classes: list[str], count: int, world_size: int
+) -> None:
+    """The checks of a resume in one call, which records their outcome in `args` and `state`."""
+    add_missing_defaults(args)
+    vars(args).update(resumed_values(args, state))
+    args.global_batch_size = args.global_batch_size or args.batch_size * world_size
+    check_same_data(state, args.checkpoint_file, classes, count, state.get("train_digest"))
+    state["model"]["image_size"] = args.image_size
+    state["classes"] = classes
+    state["settings"] = settings_to_save(args, count)

@@ -29,7 +29,7 @@ from support import (
 pytestmark = pytest.mark.slow
 
 WORKER = ROOT / "tests" / "support" / "elastic_worker.py"
-# 24 pictures in batches of 5 make five steps an epoch, the last one short.
+# 24 images in batches of 5 make five steps an epoch, the last one short.
 FLAGS = "--image-size 16 --epochs 3 -b 2 --global-batch-size 5 --checkpoint-steps 3 --device cpu"
 
 
@@ -101,7 +101,7 @@ class Job:
         standing = {(r["step"], r["rank"]): r for r in records if r["rank"] < world[r["step"]]}
         everything = sorted(path.name for path in self.data.glob("train/*/*"))
         for epoch in range(3):
-            used = [r["pictures"] for (step, _), r in standing.items() if step // 5 == epoch]
+            used = [r["images"] for (step, _), r in standing.items() if step // 5 == epoch]
             assert sorted(name for names in used for name in names) == everything
         again = [r["time"] for r in records if r["pid"] not in self.first_workers]
         recovered = min(each for each in again if each > self.fault_time)
@@ -124,25 +124,16 @@ def job(folder):
 
 
 @pytest.fixture(scope="module")
-def unbroken(folder, tmp_path_factory):
-    place = tmp_path_factory.mktemp("unbroken")
+def uninterrupted(folder, tmp_path_factory):
+    place = tmp_path_factory.mktemp("uninterrupted")
     torchrun(2, WORKER, folder, FLAGS, "--output .", cwd=place)
     return weights(place / "checkpoint.pth.tar")
 
 
-def assert_ends_as(unbroken, *outputs):
+def assert_ends_as(uninterrupted, *outputs):
     for output in outputs:
-        assert_identical(weights(f"{output}/checkpoint.pth.tar"), unbroken)
+        assert_identical(weights(f"{output}/checkpoint.pth.tar"), uninterrupted)
         assert [row["step"] for row in metrics(Path(output))] == [5, 10, 15]
-
-
-def test_a_killed_worker_with_shared_storage(unbroken, job):
-    job.serve()
-    job.start("a", "b", output="shared")
-    job.reach_step_7()
-    job.worker("b").kill()
-    job.finish("a", "b")
-    assert_ends_as(unbroken, "shared")
 
 
 def test_a_killed_agent(job):
@@ -156,7 +147,7 @@ def test_a_killed_agent(job):
     assert job.finish("b")[-1]["world"] == 1
 
 
-def test_sigterm_loses_no_step(unbroken, job):
+def test_sigterm_loses_no_step(uninterrupted, job):
     job.backend, job.variables["PER_NODE"] = "--standalone", "2"
     job.start("a")
     job.reach_step_7()
@@ -166,7 +157,7 @@ def test_sigterm_loses_no_step(unbroken, job):
     Path("go").touch()
     job.start("a")
     assert len(job.finish("a")) == 2 * 15
-    assert_ends_as(unbroken, "a")
+    assert_ends_as(uninterrupted, "a")
 
 
 def test_a_node_that_joins_gets_the_checkpoint_from_its_peer(job):
@@ -189,18 +180,18 @@ def test_a_node_that_leaves(job):
     assert job.finish("b")[-1]["world"] == 1
 
 
-def test_a_kill_during_a_save(unbroken, job):
+def test_a_kill_during_a_save(uninterrupted, job):
     job.serve()
-    job.start("a", "b")
+    job.start("a", "b", output="shared")
     job.reach_step_7()
     for pid in job.first_workers:
         Path(f"die-while-saving-{pid}").touch()
     assert [record["step"] for record in job.finish("a", "b")].count(6) == 4
-    assert_ends_as(unbroken, "a", "b")
+    assert_ends_as(uninterrupted, "shared")
     assert not list(Path().glob("*/.*.tmp"))
 
 
-def test_a_truncated_checkpoint_on_one_node(unbroken, job):
+def test_a_truncated_checkpoint_on_one_node(uninterrupted, job):
     job.serve()
     job.start("a", "b")
     job.reach_step_7()
@@ -209,21 +200,21 @@ def test_a_truncated_checkpoint_on_one_node(unbroken, job):
     job.finish("a", "b")
     printed = Path("a.log").read_text() + Path("b.log").read_text()
     assert "warning: a/checkpoint.pth.tar is cut short" in printed and "at step 6" in printed
-    assert_ends_as(unbroken, "a", "b")
+    assert_ends_as(uninterrupted, "a", "b")
 
 
 @pytest.mark.skipif(not shutil.which("etcd"), reason="needs etcd (Debian: etcd-server)")
-def test_a_killed_worker_over_etcd(unbroken, job):
+def test_a_killed_worker_with_shared_storage_over_etcd(uninterrupted, job):
     job.backend = "--rdzv-backend etcd-v2"
     peers = f"http://127.0.0.1:{free_port()}"
     job.variables.update(ETCD_LISTEN_PEER_URLS=peers, ETCD_INITIAL_ADVERTISE_PEER_URLS=peers)
     job.variables["ETCD_INITIAL_CLUSTER"] = f"default={peers}"
     job.serve("--enable-v2")
-    job.start("a", "b")
+    job.start("a", "b", output="shared")
     job.reach_step_7()
     job.worker("b").kill()
     job.finish("a", "b")
-    assert_ends_as(unbroken, "a", "b")
+    assert_ends_as(uninterrupted, "shared")
 
 
 def test_a_frozen_peer_ends_the_wait_at_the_timeout(job):

@@ -8,30 +8,34 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torchvision
 
 from elastic_data import EpochPlan, validation_keys
 from support import (
     ROOT,
     assert_identical,
     environment,
+    load_script,
     result,
-    run_python,
     torchrun,
     weights,
     words,
 )
+from support.elastic import predictions
+from support.tiny_model import tiny_model
 
 SCRIPT = ROOT / "imagenet_elastic" / "train.py"
 WORKER = ROOT / "tests" / "support" / "elastic_worker.py"
 
 
 @pytest.mark.parametrize("seed", range(50))
-def test_each_picture_comes_once_an_epoch_whatever_the_ranks_and_the_stops(seed):
+def test_each_image_comes_once_an_epoch_whatever_the_ranks_and_the_stops(seed):
     draw = random.Random(seed)
     count, size, epoch = draw.randint(1, 90), draw.randint(1, 20), draw.randint(1, 3)
     per_epoch = math.ceil(count / size)
@@ -46,10 +50,29 @@ def test_each_picture_comes_once_an_epoch_whatever_the_ranks_and_the_stops(seed)
                 seen += keys
         step = stop
     assert sorted(seen) == [(epoch, index) for index in range(count)]
-    shares = [validation_keys(count, cap, rank, world) for rank in range(world)]
-    assert sorted(index for share in shares for keys in share for index in keys) == list(
-        range(count)
-    )
+    shards = [validation_keys(count, cap, rank, world) for rank in range(world)]
+    validated = sorted(index for shard in shards for keys in shard for index in keys)
+    assert validated == list(range(count))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_balanced_epoch_is_even_and_the_same_at_any_rank_count(seed):
+    draw = random.Random(seed)
+    sizes = [draw.randint(1, 40) for _ in range(draw.randint(2, 6))]
+    labels = np.repeat(range(len(sizes)), sizes)
+    steps = range(math.ceil(len(labels) / 7))
+
+    def keys(world):
+        plans = [
+            EpochPlan(len(labels), seed, 1, 7, 3, rank, world, labels) for rank in range(world)
+        ]
+        return sorted(key for plan in plans for batch in plan.keys(steps) for key in batch)
+
+    assert keys(1) == keys(draw.randint(2, 9))
+    assert len(set(keys(1))) == len(labels)  # so a repeated image is augmented anew
+    uses = np.bincount([index for _, index in keys(1)], minlength=len(labels))
+    assert np.ptp(np.bincount(labels, uses)) <= 1
+    assert all(np.ptp(uses[labels == label]) <= 1 for label in range(len(sizes)))
 
 
 def test_the_order_changes_with_epoch_and_seed():
@@ -60,11 +83,12 @@ def test_the_order_changes_with_epoch_and_seed():
 
 
 @pytest.mark.slow
-def test_two_ranks_then_three_match_one_process(folder):
-    """Batches of 11, 11 and 2 give uneven shares, accumulation, and shares of one and of none."""
+def test_two_ranks_then_three_match_one_process(folder, monkeypatch):
+    """Batches of 11, 11 and 2 give uneven shards, accumulation, and shards of one and of none."""
     flags = [WORKER, folder, "--image-size 16 --epochs 2 --device cpu --precision fp32 -b 3"]
     env = {"NO_NORM": "1"}
-    run_python(*flags, "--output one -b 11", env=env)
+    monkeypatch.setattr(torchvision.models, "get_model", partial(tiny_model, norm=False))
+    load_script("imagenet_elastic/train.py").main(words(*flags[1:], "--output one -b 11"))
     torchrun(2, *flags, "--output many --global-batch-size 11 --max-steps 2", env=env)
     Path("validated").unlink()
     assert "global batch 11" in torchrun(3, *flags, "--output many -b 7", env=env).stdout
@@ -74,16 +98,20 @@ def test_two_ranks_then_three_match_one_process(folder):
     assert len(Path("validated").read_text().split()) == 2 * 13  # though rank 2 had no batch
     one, many = result(Path("one")), result(Path("many"))
     assert (many["val_count"], many["top1"]) == (13, one["top1"])
+    rows, expected = predictions("many"), predictions("one")
+    assert [row["path"] for row in rows] == [row["path"] for row in expected]
+    losses = [float(row["loss"]) for row in expected]
+    assert [float(row["loss"]) for row in rows] == pytest.approx(losses, abs=1e-4)
 
 
 @pytest.mark.slow
 def test_resume_is_exact_at_three_ranks_with_workers_and_dropout(folder):
     flags = [SCRIPT, folder, "-a mobilenet_v3_small --image-size 32 -b 2 -j 1 --epochs 1"]
     flags.append("--global-batch-size 7 --lr 0.01 --device cpu --output")
-    torchrun(3, *flags, "unbroken")
+    torchrun(3, *flags, "whole")
     torchrun(3, *flags, "resumed --max-steps 2")
     torchrun(3, *flags, "resumed")
-    assert_identical(weights("resumed/checkpoint.pth.tar"), weights("unbroken/checkpoint.pth.tar"))
+    assert_identical(weights("resumed/checkpoint.pth.tar"), weights("whole/checkpoint.pth.tar"))
 
 
 @pytest.mark.slow
@@ -91,13 +119,14 @@ def test_ranks_stay_in_step_while_skipping(folder):
     shutil.copytree(folder, "data")
     for path in [*Path("data/train/cat").iterdir(), Path("data/val/ant/extra.jpg")]:
         path.write_bytes(b"<html>")
-    torchrun(2, WORKER, "data --image-size 16 --epochs 1 -b 1 --skip-bad-pictures --output run")
+    flags = "--image-size 16 --epochs 1 -b 1 --device cpu --skip-bad-images --output run"
+    torchrun(2, WORKER, "data", flags)
     assert (result(Path("run"))["skipped_pictures"], result(Path("run"))["val_count"]) == (5, 12)
 
 
 @pytest.mark.slow
 def test_sigterm_to_the_whole_process_group_saves_first(folder):
-    flags = "--image-size 16 -b 1 -j 2 -p 1 --epochs 999 --output run"
+    flags = "--image-size 16 -b 1 -j 2 -p 1 --epochs 999 --device cpu --output run"
     command = [sys.executable, *words(WORKER, folder, flags)]
     options = {"env": environment(), "stdout": subprocess.PIPE, "start_new_session": True}
     with subprocess.Popen(command, text=True, **options) as job:

@@ -1,50 +1,42 @@
-import json
+"""Training, saving and resuming in one process."""
+
+import os
+import shutil
+import time
+from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 import torchvision
 
 import elastic_lock
-import elastic_model
-from elastic_data import EpochPlan
+import image_folder.loading
+from elastic_checkpoint import read_checkpoint, set_momentum
+from elastic_cluster import Cluster
+from elastic_data import EpochPlan, load
 from elastic_lock import JobLock
 from elastic_machine import choose_precision
+from elastic_model import restore_model
+from elastic_resume import settle_settings
+from elastic_run import Run
 from image_folder import PictureDataset, Scanner, normalise, train_transform
 from support import (
+    STORED,
     assert_identical,
-    load_script,
     messy_folder,
     metrics,
-    needs_hub,
     refusal,
     result,
     untimed_metrics,
     weights,
     words,
 )
+from support.elastic import CPU, LAST, predict, saved, script
 from support.tiny_model import tiny_model
-
-script = load_script("imagenet_elastic/train.py")
-predict = load_script("imagenet_elastic/predict.py")
-LAST = "checkpoint.pth.tar"
-
-
-@pytest.fixture
-def tiny(monkeypatch):
-    monkeypatch.setattr(torchvision.models, "get_model", tiny_model)
-
-
-@pytest.fixture
-def train(folder):
-    def run(output, *flags, data=folder):
-        base = "--image-size 32 -b 5 --epochs 2 --device cpu --precision fp32 -j 0"
-        script.main(words(data, base, "--output", output, *flags))
-        return Path(output)
-
-    return run
 
 
 def test_a_run_learns_and_its_checkpoint_evaluates_and_predicts(tiny, train, folder, capsys):
@@ -54,31 +46,42 @@ def test_a_run_learns_and_its_checkpoint_evaluates_and_predicts(tiny, train, fol
     best = torch.load(run / "model_best.pth.tar", weights_only=True)
     assert best["best_acc1"] == max(row["top1"] for row in metrics(run))
 
-    script.main(
-        words(folder, "--device cpu --precision fp32 --output again --evaluate", run / LAST)
-    )
-    assert result(Path("again"))["val_loss"] == pytest.approx(result(run)["val_loss"], rel=0.02)
-    capsys.readouterr()
-    predict.main(words(run / LAST, folder / "val", "--top 6"))
-    lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    again = script.main(words(folder, CPU, "--output again --evaluate", run / LAST))
+    assert again == {**result(Path("again")), "run_folder": "again"}
+    assert again["val_loss"] == pytest.approx(result(run)["val_loss"], rel=1e-5)
+    lines = predict(capsys, run / LAST, folder / "val", "--top 6")
     hits = sum(line["classes"][0] == Path(line["path"]).parent.name for line in lines)
     assert (len(lines), 100 * hits / 13) == (13, pytest.approx(result(run)["top1"]))
-    assert sum(lines[0]["probabilities"]) == pytest.approx(1)
 
 
-def test_accumulated_steps_equal_a_textbook_loop(train, folder, monkeypatch):
-    monkeypatch.setattr(
-        torchvision.models, "get_model", lambda *a, **k: tiny_model(*a, **k, norm=False)
-    )
-    run = train("run", "--global-batch-size 12 --epochs 1 --precision fp32")
+def textbook_sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=1e-4)
+
+
+def textbook_adamw(model):
+    matrices = [weight for weight in model.parameters() if weight.ndim > 1]
+    biases = [weight for weight in model.parameters() if weight.ndim == 1]
+    groups = [{"params": matrices, "weight_decay": 0.05}, {"params": biases, "weight_decay": 0}]
+    return torch.optim.AdamW(groups, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "textbook", "smoothing"),
+    [("", textbook_sgd, 0), ("--optimizer adamw --label-smoothing 0.2", textbook_adamw, 0.2)],
+)
+def test_accumulated_steps_equal_a_textbook_loop(
+    flags, textbook, smoothing, train, folder, monkeypatch
+):
+    monkeypatch.setattr(torchvision.models, "get_model", partial(tiny_model, norm=False))
+    run = train("run", "--global-batch-size 12 --epochs 1", flags)
     torch.manual_seed(0)
     model = tiny_model("", 6, norm=False)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=1e-4)
+    optimizer = textbook(model)
     dataset = PictureDataset(Scanner(folder, False).train()[0], train_transform(32))
     for indices in EpochPlan(24, 0, 1, 12, 12, 0, 1).order.reshape(2, 12).tolist():
         images, labels, _ = torch.utils.data.default_collate([dataset[1, i] for i in indices])
         optimizer.zero_grad()
-        F.cross_entropy(model(normalise(images)), labels).backward()
+        F.cross_entropy(model(normalise(images)), labels, label_smoothing=smoothing).backward()
         optimizer.step()
     torch.testing.assert_close(weights(run / LAST), model.state_dict())
 
@@ -99,24 +102,69 @@ def test_the_schedules_are_torchs():
             scheduler.step()
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_resuming_anywhere_equals_the_unbroken_run(precision, tiny, train):
-    unbroken = train("unbroken", "--precision", precision)
+@pytest.mark.parametrize("recipe", ["", "--precision fp16", "--optimizer adamw --balance-classes"])
+def test_resuming_anywhere_equals_the_uninterrupted_run(recipe, tiny, train):
+    whole = train("whole", recipe)
     for flags in ("--max-steps 2", "--max-steps 5", "--max-steps 5", "--max-steps 6 -j 2", "", ""):
-        resumed = train("resumed", flags, "--precision", precision)
-        assert all(row["train_loss"] > 0 for row in metrics(resumed))
-    assert_identical(weights(resumed / LAST), weights(unbroken / LAST))
-    assert untimed_metrics(resumed) == untimed_metrics(unbroken)
-    assert result(resumed)["top1"] == result(unbroken)["top1"]
+        resumed = train("resumed", flags, recipe)
+    assert_identical(weights(resumed / LAST), weights(whole / LAST))
+    assert untimed_metrics(resumed) == untimed_metrics(whole)
+    assert result(resumed)["top1"] == result(whole)["top1"]
     assert result(resumed)["images_per_second"] > 0
-    assert len(metrics(train("resumed", "--epochs 3"))) == 3
+    assert len(metrics(train("resumed", recipe, "--epochs 3"))) == 3
 
 
-def test_a_share_of_one_learns_with_the_running_statistics(tiny, train):
-    before = weights(train("run", "--global-batch-size 23 --max-steps 1") / LAST)
-    after = weights(train("run", "--max-steps 2") / LAST)
+def test_a_resume_inherits_every_flag_of_the_recipe(tiny, train):
+    data = messy_folder.write(Path("data"), "truncated")
+    shutil.rmtree(data / "val")
+    recipe = """--optimizer adamw --lr 0.01 --wd 0.2 --label-smoothing 0.1 --head-lr-factor 3
+        --lr-schedule cosine --warmup-epochs 1 --seed 4 --balance-classes --val-fraction 0.5 -b 2
+        --global-batch-size 5 --resize 0 --mean 0.1 0.2 0.3 --precision bf16 --skip-bad-images"""
+    whole = train("whole", recipe, data=data)
+    train("run", recipe, "--max-steps 2", data=data)
+    resumed = script.main(words(data, "--device cpu --output run --resume"))
+    assert_identical(weights(resumed["checkpoint"]), weights(whole / LAST))
+    assert resumed["skipped_pictures"] == result(whole)["skipped_pictures"] == 1
+
+
+def test_a_shard_of_one_learns_with_the_running_statistics(tiny, train):
+    before = weights(train("run", "-b 23 --max-steps 1") / LAST)
+    after = weights(train("run", "-b 23 --max-steps 2") / LAST)
     assert_identical(after["5.running_var"], before["5.running_var"])
     assert not torch.equal(after["0.weight"], before["0.weight"])
+
+
+def test_compiling_changes_neither_the_weights_nor_their_names(tiny, train, monkeypatch):
+    traced = []
+
+    def backend(graph, _inputs):
+        traced.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    compiled, eager = train("compiled", "-b 12 --compile"), train("eager", "-b 12")
+    assert len(traced) == 1
+    assert_identical(weights(compiled / LAST), weights(eager / LAST))
+
+
+def test_loader_workers_start_once_and_end_with_the_run(tiny, train, monkeypatch):
+    def note_start(_):
+        Path(f"worker-{os.getpid()}").touch()
+
+    monkeypatch.setattr(image_folder.loading, "outlast_sigterm", note_start)
+    with_workers = train("run", "-j 1 --epochs 3")
+    workers = [int(path.name.partition("-")[2]) for path in Path().glob("worker-*")]
+    assert len(workers) == 2  # for training and for validation
+    assert not any(map(psutil.pid_exists, workers))
+    assert untimed_metrics(with_workers) == untimed_metrics(train("alone", "--epochs 3"))
+
+
+def test_a_slow_loader_is_pointed_out_once(tiny, train, monkeypatch, capsys):
+    read = PictureDataset.__getitem__
+    monkeypatch.setattr(PictureDataset, "__getitem__", lambda *a: time.sleep(0.01) or read(*a))
+    monkeypatch.setattr(image_folder.DataWait, "MIN_SECONDS", 0.15)
+    train("run", "--epochs 3")
+    assert capsys.readouterr().out.count("waiting for data. Raise --workers") == 1
 
 
 @pytest.mark.parametrize("damage", ["cut", "one byte"])
@@ -138,23 +186,23 @@ def test_damage_falls_back_to_the_previous_checkpoint_but_never_to_step_0(
     assert "no node has another" in refusal(capsys, train, "run")
 
 
-@pytest.mark.parametrize("failing", [1, 2])
-def test_a_failed_save_leaves_latest_and_best_whole(failing, tiny, train, capsys, monkeypatch):
-    train("run", "--max-steps 5")
+@pytest.mark.parametrize("failing", [1, 2, 3])
+def test_a_full_disk_costs_no_earlier_save_and_the_rerun_works(
+    failing, tiny, train, capsys, monkeypatch
+):
+    """The first epoch saves the latest and the best model, and the third call is epoch 2's."""
     calls, real_save = [], torch.save
 
     def save(state, file):
-        calls.append(real_save(state, file) if len(calls) + 1 < failing else file.write(b"half"))
+        calls.append(file.write(b"half") if len(calls) + 1 == failing else real_save(state, file))
         if len(calls) == failing:
             raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(torch, "save", save)
-    assert "No space left" in refusal(capsys, train, "run", "--checkpoint-steps 1")
-    steps = [
-        torch.load(f"run/{name}", weights_only=True)["step"]
-        for name in (LAST, "model_best.pth.tar")
-    ]
-    assert steps == [4 + failing, 5]
+    assert "No space left" in refusal(capsys, train, "run")
+    steps = [torch.load(path, weights_only=True)["step"] for path in Path("run").glob("*.tar")]
+    assert steps == ([5, 5] if failing == 3 else [])
+    assert_identical(weights(train("run") / LAST), weights(train("whole") / LAST))
 
 
 def test_it_saves_by_elapsed_time(tiny, train):
@@ -165,54 +213,84 @@ def test_it_saves_by_elapsed_time(tiny, train):
 def test_divergence_leaves_the_last_good_checkpoint(tiny, train, capsys, monkeypatch):
     monkeypatch.setattr(script, "learning_rate", lambda _, step, __: 0.1 if step < 6 else 1e38)
     assert "not finite" in refusal(capsys, train, "run")
-    assert torch.load(Path("run", LAST), weights_only=True)["step"] == 5
+    assert saved("run")["step"] == 5
+
+
+def test_a_last_step_that_diverges_gives_no_best_model_and_no_result(tiny, train, capsys):
+    assert "not finite" in refusal(capsys, train, "run", "-b 24 --epochs 1 --lr 1e18")
+    assert list(Path("run").glob("[!.]*")) == []
+
+
+def test_nan_stops_a_long_epoch_early(tiny, train, capsys, monkeypatch):
+    monkeypatch.setattr(script, "CHECK_EVERY", 4)
+    monkeypatch.setattr(script, "learning_rate", lambda *_: float("nan"))
+    assert "not finite by step 5," in refusal(capsys, train, "run", "-b 2")
+
+
+def test_a_bad_validation_image_does_not_cost_the_epoch(tiny, train, capsys):
+    data = messy_folder.write(Path("data"))
+    whole = train("whole", data=data)
+    bad = data / "val/cat/bad.jpg"
+    bad.write_bytes((data / messy_folder.VICTIM).read_bytes()[:-60])
+    assert "bad.jpg" in refusal(capsys, train, "run", data=data)
+    assert saved("run")["step"] == 5
+    bad.unlink()
+    assert untimed_metrics(train("run", data=data)) == untimed_metrics(whole)
+
+
+def test_a_bad_image_in_a_worker_is_named_and_removing_it_mends_the_run(tiny, train, capsys):
+    data = messy_folder.write(Path("data"), "truncated")
+    skipping = train("skipping", "--skip-bad-pictures", data=data)
+    flags = "-j 1 --checkpoint-steps 1"
+    assert "cat_train_0.jpg" in refusal(capsys, train, "run", flags, data=data)
+    assert saved("run")["step"] > 0
+    (data / messy_folder.VICTIM).unlink()
+    assert_identical(weights(train("run", data=data) / LAST), weights(skipping / LAST))
+    assert result(Path("run"))["skipped_pictures"] == result(skipping)["skipped_pictures"] == 1
 
 
 def test_a_bare_checkpoint_file_name_works_and_keeps_its_best_model(tiny, folder, capsys):
-    script.main(words(folder, "--image-size 16 --epochs 1 --checkpoint-file mine.tar"))
-    assert "another run's" in refusal(
-        capsys, script.main, words(folder, "--checkpoint-file other.tar")
-    )
+    script.main(words(folder, CPU, "--image-size 16 --epochs 1 --checkpoint-file mine.tar"))
+    other = words(folder, CPU, "--checkpoint-file other.tar")
+    assert "another run's" in refusal(capsys, script.main, other)
     assert_identical(weights("mine.tar"), weights("model_best.pth.tar"))
 
 
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        ("-a resnet34", "--arch resnet18, not resnet34"),
-        ("--lr 0.5 --wd 0", "--lr 0.1, not 0.5; --weight-decay 0.0001, not 0"),
-        ("--global-batch-size 6", "--global-batch-size 5, not 6"),
-        ("--image-size 48", "--image-size 32, not 48"),
-        ("--epochs 1", "--epochs 2, not 1"),
-        ("--output new -a get_model", "not a torchvision classifier"),
-        ("--output new --weights absent.pth", "no file at absent.pth"),
-        ("--output new --weights IMAGENET9", "IMAGENET1K_V1"),
-        ("--output new --evaluate run/result.json", "not a checkpoint"),
-        ("--dist-backend nccl", "needs GPUs"),
-        ("--output run/result.json/below", "--output"),
-    ],
-)
-def test_a_mistake_gets_a_short_error(flags, cause, tiny, train, capsys):
+MISTAKES = {
+    "-a resnet34": "--arch resnet18, not resnet34",
+    "--lr 0.5 --wd 0": "--lr 0.1, not 0.5; --weight-decay 0.0001, not 0",
+    "--global-batch-size 6": "a global batch of 5, not 6",
+    "--image-size 48": "--image-size 32, not 48",
+    "--interpolation bicubic": "--interpolation bilinear, not bicubic",
+    "--optimizer adamw": "--optimizer sgd, not adamw",
+    "--epochs 1": "--epochs 2, not 1",
+    "--output new -a get_model": "not a torchvision classifier",
+    "--output new --weights absent.pth": "no file at absent.pth",
+    "--output new --weights IMAGENET9": "IMAGENET1K_V1",
+    "--output new --resize 20": "--resize 20 is below the image size",
+    "--output new --image-size 100000000": "out of memory",
+    "--output new --evaluate run/result.json": "not a checkpoint",
+    "--dist-backend nccl": "needs GPUs",
+    "--output run/result.json/below": "--output",
+}
+
+
+def test_a_mistake_gets_a_short_error_and_changes_nothing(tiny, train, capsys):
     before = (train("run", "--max-steps 1") / LAST).read_bytes()
-    assert cause in refusal(capsys, train, "run", flags)
-    assert Path("run", LAST).read_bytes() == before
+    for flags, cause in MISTAKES.items():
+        assert cause in refusal(capsys, train, "run", flags), flags
+    assert Path("run", LAST).read_bytes() == before and not Path("new").exists()
 
 
 @pytest.mark.parametrize(
     ("state", "cause"),
-    [("three_classes", "other classes (dog, eel, fox)"), ("more", "24 training pictures, not 25")],
+    [("three_classes", "other classes (dog, eel, fox)"), ("clean", "24 training images, not 25")],
 )
 def test_changed_data_is_refused_by_name(state, cause, tiny, train, capsys):
     train("run", "--max-steps 1")
-    data = messy_folder.write(Path("data"), state if state != "more" else "clean")
+    data = messy_folder.write(Path("data"), state)
     messy_folder.put(data / "train/cat/new.jpg", messy_folder.CAT)
     assert cause in refusal(capsys, train, "run", data=data)
-
-
-def test_a_bad_picture_in_a_worker_is_named_without_a_traceback(tiny, train, capsys):
-    data = messy_folder.write(Path("data"), "truncated")
-    assert "cat_train_0.jpg" in refusal(capsys, train, "run", "-j 1", data=data)
-    assert result(train("run", "--skip-bad-pictures", data=data))["skipped_pictures"] == 1
 
 
 def test_a_folder_is_shared_within_a_job_and_closed_to_others(tiny, train, capsys, monkeypatch):
@@ -224,15 +302,11 @@ def test_a_folder_is_shared_within_a_job_and_closed_to_others(tiny, train, capsy
         assert "in use by another job" in refusal(capsys, train, "run")
 
 
-@pytest.mark.parametrize(("arch", "size"), [("googlenet", 32), ("squeezenet1_1", 32)])
-def test_three_classes_on_networks_with_odd_heads(arch, size, train):
+def test_three_classes_on_a_network_whose_head_is_a_convolution(train, capsys):
     data = messy_folder.write(Path("data"), "three_classes")
-    run = train("run", "--max-steps 1 --lr 0.001 -a", arch, "--image-size", size, data=data)
-    options = {"aux_logits": False, "init_weights": False} if arch == "googlenet" else {}
-    torchvision.models.get_model(arch, num_classes=3, **options).load_state_dict(
-        weights(run / LAST)
-    )
-    assert result(run)["top5"] == 100
+    run = train("run", "--max-steps 1 --lr 0.001 -a squeezenet1_1", data=data)
+    torchvision.models.squeezenet1_1(num_classes=3).load_state_dict(weights(run / LAST))
+    assert "top-5" not in capsys.readouterr().out
 
 
 def test_a_size_that_the_network_cannot_take_is_refused(train, capsys):
@@ -253,52 +327,53 @@ def test_the_originals_checkpoint_evaluates_and_resumes(tiny, train, capsys, mon
 
     with monkeypatch.context() as patch:  # a step that changes nothing shows what was loaded
         patch.setattr(script.Trainer, "step", lambda *_: None)
-        state = torch.load(train("run", "--max-steps 6") / LAST, weights_only=True)
+        state = saved(train("run", "--max-steps 6"))
     assert (state["step"], state["epochs_done"], len(state["classes"])) == (6, 1, 6)
     assert_identical(state["state_dict"], model.state_dict())
     assert_identical(state["optimizer"]["state"], optimizer.state_dict()["state"])
     assert metrics(train("run"))[-1]["step"] == 10
 
 
-@pytest.mark.parametrize("outputs", [6, 1000])
-@pytest.mark.parametrize("name", ["start.pth", "start.safetensors"])
-def test_weights_come_from_a_file_and_keep_a_head_that_fits(name, outputs, tiny, train, capsys):
-    source = tiny_model("", outputs).state_dict()
-    (torch.save if name.endswith("pth") else safetensors.torch.save_file)(source, name)
-    run = train("run", "--lr 0 --max-steps 1 --weights", name)
-    assert result(run)["flags"]["lr_schedule"] == "cosine"
-    assert_identical(weights(run / LAST)["4.weight"], source["4.weight"])
-    assert torch.equal(weights(run / LAST)["9.weight"], source["9.weight"]) == (outputs == 6)
-    assert ("a new one replaces it" in capsys.readouterr().out) == (outputs != 6)
-    Path(name).unlink()  # a resume does not need the file again
-    assert metrics(train("run", "--lr 0 --weights", name))[-1]["step"] == 10
+def test_a_version_1_run_resumes_with_its_own_recipe_and_transform(tiny, folder, capsys):
+    shutil.copytree(STORED / "v1" / "imagenet_elastic", "run")
+    flags = script.main(words(folder, CPU, "--output run"))["flags"]
+    assert (flags["optimizer"], flags["lr"], flags["epochs"]) == ("sgd", 0.001, 2)
+    assert "resize to 37, centre crop 32, bilinear, mean 0.485" in capsys.readouterr().out
+    assert (saved("run")["format_version"], saved("run")["step"]) == (2, 8)
 
 
-def test_weights_for_another_network_are_refused(tiny, train, capsys):
-    torch.save({"conv1.weight": torch.zeros(1)}, "other.pth")
-    assert "does not fit --arch" in refusal(capsys, train, "run", "--weights other.pth")
+def test_the_first_releases_functions_take_a_plain_namespace(tiny, folder):
+    shutil.copytree(STORED / "v1" / "imagenet_elastic", "run")
+    flags = {**result(Path("run"))["flags"], "data": folder, "output": Path("run")}
+    flags["checkpoint_file"] = Path("run", LAST)
+    state = read_checkpoint(Path("run", LAST))
+    model = restore_model(state)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
+    set_momentum(optimizer, state["optimizer"])
+    assert_identical(optimizer.state_dict()["state"], state["optimizer"]["state"])
 
-
-def test_weights_come_by_torchvisions_name(monkeypatch, tmp_path):
-    source = torchvision.models.squeezenet1_1().state_dict()
-    url = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.url
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path))  # already in the cache, so nothing is fetched
-    Path("hub/checkpoints").mkdir(parents=True)
-    torch.save(source, f"hub/checkpoints/{url.rpartition('/')[2]}")
-    spec = {"arch": "squeezenet1_1", "outputs": 2, "image_size": 64}
-    model = elastic_model.start_from("DEFAULT", spec, ["a", "b"], print)
-    assert_identical(model.features[0].weight.data, source["features.0.weight"])
-    assert model.classifier[1].out_channels == 2
-
-
-def test_weights_come_from_hugging_face(train):
-    source = safetensors.torch.load_file(needs_hub("timm/resnet18.a1_in1k"))
-    run = train("run", "--weights timm/resnet18.a1_in1k --lr 0 --max-steps 1")
-    assert_identical(weights(run / LAST)["layer4.1.conv2.weight"], source["layer4.1.conv2.weight"])
+    args = Namespace(**{**flags, "image_size": None})
+    settle_settings(state, args, state["classes"], 24, 1)
+    assert args.image_size == 32
+    with Run(Namespace(**flags), Cluster()) as run:
+        assert_identical(run.model.state_dict(), model.state_dict())
+        run.state["step"] += 1
+        assert run.position.step == 5
+        ((_, labels, _),) = load(run.val, [[0, 12]], 0, torch.device("cpu"))
+    assert labels.tolist() == [0, 5]
 
 
 def test_auto_precision_looks_at_the_model(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True}, raising=False)
     with torch.device("meta"):
-        models = [torchvision.models.resnet18(), torchvision.models.shufflenet_v2_x0_5()]
-    assert [choose_precision("auto", torch.device("cpu"), m) for m in models] == ["bf16", "fp32"]
+        names = ("resnet18", "shufflenet_v2_x0_5", "vit_b_32")
+        models = [torchvision.models.get_model(name) for name in names]
+
+    def choices(device):
+        return [choose_precision("auto", torch.device(device), model) for model in models]
+
+    assert choices("cpu") == ["bf16", "fp32", "bf16"]
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    assert choices("cuda") == ["fp16", "fp16", "bf16"]
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    assert choices("cuda") == ["fp16"] * 3
