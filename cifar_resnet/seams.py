@@ -52,7 +52,8 @@ def lay_out_weights(model: nn.Module, memory_format: torch.memory_format) -> Non
 
 
 def _make_contiguous(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-    return inputs[0].contiguous()
+    # With one channel, `contiguous` would keep the strides of channels-last.
+    return inputs[0].clone(memory_format=torch.contiguous_format)
 
 
 def count_layers(model: nn.Module) -> dict[str, int]:
