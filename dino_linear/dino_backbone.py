@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import math
 from argparse import Namespace
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,21 +15,30 @@ from torch import Tensor, nn
 
 from dino_flags import WIDTHS
 
+DINO_EPS = 1e-6  # of LayerNorm
+TIMM_HINT = "other networks load from timm's model folders and names, such as timm/resnet50.a1_in1k"
+
+
+def tensor_digest(weights: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(weights[name].float().contiguous().numpy().data)
+    return digest.hexdigest()
+
 
 def describe(weights: dict[str, Tensor]) -> dict[str, Any]:
     """What the tensors tell of their network, with a digest that identifies it in any file."""
     for name in ("cls_token", "pos_embed", "patch_embed.proj.weight", "blocks.0.mlp.fc2.weight"):
         if name not in weights:
-            raise ValueError(f"--pretrained_weights seems to hold part of a ViT: it lacks {name}")
-    digest = hashlib.sha256()
-    for name in sorted(weights):
-        digest.update(weights[name].contiguous().numpy().data)
+            raise ValueError(
+                f"--pretrained_weights seems to hold part of a ViT: it lacks {name};\n{TIMM_HINT}"
+            )
     return {
-        "digest": digest.hexdigest(),
+        "digest": tensor_digest(weights),
         "width": weights["cls_token"].shape[-1],
         "depth": 1 + max(int(name.split(".")[1]) for name in weights if name.startswith("blocks.")),
         "patch_size": weights["patch_embed.proj.weight"].shape[-1],
-        "version": 2 if "blocks.0.ls1.gamma" in weights else 1,
+        "version": 2 if "blocks.0.ls1.gamma" in weights else 1,  # of DINO; other backbones have 0
     }
 
 
@@ -37,11 +48,15 @@ def check_flags(args: Namespace, about: dict[str, Any]) -> None:
         raise ValueError(f"--arch {args.arch} is {WIDTHS[args.arch]} wide, and the weights {width}")
     if args.patch_size and args.patch_size != patch:
         raise ValueError(f"--patch_size is {args.patch_size}, and that of the weights {patch}")
+    if not patch:
+        if args.n_last_blocks > 1 or args.patch_mean:
+            raise ValueError("this backbone has no class token for --n_last_blocks or --patch-mean")
+        return
     if args.image_size % patch:
         raise ValueError(f"--image-size {args.image_size} is not a multiple of the patch, {patch}")
     if args.n_last_blocks > about["depth"]:
         raise ValueError(f"--n_last_blocks is more than the backbone's {about['depth']}")
-    if width % (args.num_heads or 64):
+    if about["version"] and width % (args.num_heads or 64):
         raise ValueError(f"give a --num-heads that divides the backbone's width, {width}")
 
 
@@ -61,7 +76,7 @@ def last_class_token(args: Namespace, about: dict[str, Any]) -> slice:
 
 
 class Backbone(nn.Module):
-    """Normalised pictures (N, 3, size, size) to the head's input (N, features). Always frozen."""
+    """Normalised images (N, 3, size, size) to the head's input (N, features). Always frozen."""
 
     def __init__(self, weights: dict[str, Tensor], args: Namespace) -> None:
         super().__init__()
@@ -117,6 +132,7 @@ def _build_vit(weights: dict[str, Tensor], about: dict[str, Any], args: Namespac
         mlp_layer=SwiGLUPacked if gated else Mlp,  # type: ignore[arg-type]
         act_layer=nn.SiLU if gated else nn.GELU,
         init_values=1.0 if about["version"] == 2 else None,
+        norm_layer=partial(nn.LayerNorm, eps=getattr(args, "norm_eps", None) or DINO_EPS),
         reg_tokens=registers,
         no_embed_class=True,
         weight_init="skip",
@@ -124,9 +140,9 @@ def _build_vit(weights: dict[str, Tensor], about: dict[str, Any], args: Namespac
     shapes = {name: tensor.shape for name, tensor in vit.state_dict().items()}
     faults = [f"lacks {name}" for name in shapes if name not in weights]
     faults += [
-        f"has an unexpected {n} {list(w.shape)}"
-        for n, w in weights.items()
-        if w.shape != shapes.get(n)
+        f"has an unexpected {name} {list(weight.shape)}"
+        for name, weight in weights.items()
+        if weight.shape != shapes.get(name)
     ]
     if faults:
         raise ValueError(

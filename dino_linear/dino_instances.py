@@ -8,6 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from dino_flags import fill_in
+from plumbing import UsageError
+
 try:
     import popdist
     import popdist.poptorch
@@ -27,15 +30,19 @@ class Instances:
     def __init__(self, args: Namespace) -> None:
         if poptorch is None:
             raise ImportError(NO_SDK)
-        simulated = args.compile_only or os.environ.get("POPTORCH_IPU_MODEL") == "1"
-        if not (simulated or poptorch.ipuHardwareIsAvailable()):
-            raise ValueError("no IPU is here; POPTORCH_IPU_MODEL=1 selects the SDK's simulator")
+        self.simulated = os.environ.get("POPTORCH_IPU_MODEL") == "1"
+        if not (self.simulated or args.compile_only or poptorch.ipuHardwareIsAvailable()):
+            raise UsageError(
+                "no IPU is here; POPTORCH_IPU_MODEL=1 selects the SDK's simulator, for --replica 1"
+            )
+        fill_in(args)
         self.args, self.launched = args, popdist.isPopdistEnvSet()
         self.index, self.count, self.hvd = 0, 1, None
         if self.launched:  # the launcher decides
             popdist.init()
             self.index, self.count = popdist.getInstanceIndex(), popdist.getNumInstances()
             args.replica = popdist.getNumTotalReplicas()
+            args.given = sorted({*args.given, "replica"})
         if self.count > 1:
             import horovod.torch as hvd
 
@@ -44,6 +51,8 @@ class Instances:
 
     def options(self, training: bool) -> Any:
         args = self.args
+        if self.simulated and args.replica > 1:
+            raise UsageError("the SDK's simulator has no replication; use --replica 1")
         if self.launched:
             options = popdist.poptorch.Options()  # comes with its replicas set
         else:
@@ -58,6 +67,9 @@ class Instances:
 
     def gather(self, value: Any) -> list[Any]:
         return self.hvd.allgather_object(value) if self.hvd else [value]
+
+    def broadcast(self, value: Any) -> Any:
+        return self.gather(value)[0]
 
     def total(self, sums: Tensor) -> Tensor:
         return self.hvd.allreduce(sums, op=self.hvd.Sum) if self.hvd else sums

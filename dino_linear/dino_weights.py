@@ -1,4 +1,4 @@
-"""Find a backbone's weights, open them safely, and give them DINO's official names.
+"""Open a file of weights safely, and give a ViT's tensors DINO's official names.
 
 Old training checkpoints open safely only on current PyTorch. export_backbone.py rewrites them
 as plain tensors for train_ipu.py, which cannot import this file.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import re
 from argparse import Namespace
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,74 +16,80 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
-SUFFIXES = (".pth", ".pt", ".tar", ".bin", ".ckpt", ".safetensors")
+from dino_backbone import TIMM_HINT
+from dino_checkpoint import find_head
+from dino_hub import FILE_NAMES, INDEX_SUFFIX, SUFFIXES, locate, shard_files
+from plumbing import DamagedFileError, read_tensors
+
+__all__ = ["FILE_NAMES", "SUFFIXES", "locate"]  # also importable from here
+
+CLASS_TOKEN = re.compile(r"(|.*?\.)(embeddings\.)?cls_token")  # behind its network's prefix
 NOT_BACKBONE = re.compile(r"(head|dino_head|ibot_head|classifier|pooler)\..*|mask_token")
 # From transformers', timm's and DINOv2's chunked names to the official ones. Order matters.
 RENAMES = [
     (r"^embeddings\.position_embeddings", "pos_embed"),
     (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
     (r"^embeddings\.", ""),
-    (r"^encoder\.layer\.|^blocks\.\d+\.(?=\d)", "blocks."),
+    (r"^encoder\.layer\.|^layers\.|^blocks\.\d+\.(?=\d)", "blocks."),
     (r"attention\.attention\.", "attn."),
-    (r"attention\.output\.dense", "attn.proj"),
+    (r"attention\.q_proj", "attn.query"),
+    (r"attention\.k_proj", "attn.key"),
+    (r"attention\.v_proj", "attn.value"),
+    (r"attention\.(output\.dense|o_proj)", "attn.proj"),
     (r"intermediate\.dense|mlp\.(w12|weights_in)", "mlp.fc1"),
-    (r"output\.dense|mlp\.(w3|weights_out)", "mlp.fc2"),
+    (r"output\.dense|mlp\.(w3|weights_out|down_proj)", "mlp.fc2"),
     (r"layernorm_before", "norm1"),
     (r"layernorm_after", "norm2"),
     (r"^layernorm", "norm"),
     (r"layer_scale(\d)\.lambda1", r"ls\1.gamma"),
     (r"^reg_token$", "register_tokens"),
 ]
-
-
-def locate(name: str) -> Path:
-    """The weights' file, for a file, a downloaded model folder or a Hugging Face name."""
-    path = Path(name).expanduser()
-    for candidate in (path, *map(path.joinpath, FILE_NAMES)):
-        if candidate.is_file():
-            return candidate
-    if path.is_dir():
-        raise FileNotFoundError(f"--pretrained_weights: {path} holds no {' or '.join(FILE_NAMES)}")
-    if path.suffix in SUFFIXES or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-        raise FileNotFoundError(f"--pretrained_weights: there is no file at {path}")
-
-    from huggingface_hub import hf_hub_download  # a slow import that local files do without
-
-    for local_only in (True, False):
-        for file_name in FILE_NAMES:
-            with suppress(Exception):  # the client raises its own errors and its HTTP library's
-                return Path(hf_hub_download(name, file_name, local_files_only=local_only))
-    raise OSError(
-        f"--pretrained_weights {name} is no file, and Hugging Face gave no weights for it"
-    )
+# The layers that transformers keeps in parts, which are joined in this order.
+JOINED = {
+    "attn.qkv": ("attn.query", "attn.key", "attn.value"),
+    "mlp.fc1": ("mlp.gate_proj", "mlp.up_proj"),
+}
 
 
 def open_safely(path: Path) -> dict[str, Any]:
-    """Tensors and plain values, with the flags and the NumPy rate that DINO's trainer saves."""
+    """A file's tensors and plain values, or those of all the shards that an index lists."""
     if not path.is_file():
         raise FileNotFoundError(f"there is no checkpoint file at {path}")
-    scalar: Any = np.float64(0).__reduce__()[0]
-    allowed: list[Any] = [
-        Namespace,
-        np.dtype,
-        *(type(np.dtype(kind)) for kind in ("f4", "f8", "i8")),
-    ]
-    names = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
-    try:
-        if path.suffix == ".safetensors":
+    if path.name.endswith(INDEX_SUFFIX):
+        shards = [_open_file(shard) for shard in shard_files(path)]
+        return {name: tensor for shard in shards for name, tensor in shard.items()}
+    return _open_file(path)
+
+
+def _open_file(path: Path) -> dict[str, Any]:
+    if path.suffix == ".safetensors":
+        try:
             return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals([*allowed, *names]):
-            return dict(torch.load(path, map_location="cpu", weights_only=True))
-    except Exception as error:  # a damaged file can raise nearly anything
-        if wanted := re.search(r"GLOBAL (\S+)", str(error)):
+        except safetensors.SafetensorError as error:
+            raise DamagedFileError(f"{path} is cut short, damaged or not a checkpoint") from error
+    try:
+        with torch.serialization.safe_globals(_harmless_globals()):
+            return read_tensors(path)
+    except DamagedFileError as error:
+        if wanted := re.search(r"GLOBAL (\S+)", str(error.__cause__)):
             raise ValueError(f"{path} holds a {wanted[1]}, which is not safe to load") from error
-        raise ValueError(f"{path} is cut short, damaged or not a checkpoint") from error
+        raise
+
+
+def _harmless_globals() -> list[Any]:
+    """DINO's trainer also saves its flags, and a learning rate that is a NumPy scalar."""
+    scalar = np.float64(0).__reduce__()[0]
+    scalars = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    dtypes = [type(np.dtype(kind)) for kind in ("f4", "f8", "i8")]
+    return [Namespace, np.dtype, *dtypes, *scalars]
 
 
 def read_backbone(path: Path, checkpoint_key: str) -> dict[str, Tensor]:
     """The backbone's tensors alone, in float32 and under the official names."""
-    tensors = _flatten(open_safely(path))
+    content = open_safely(path)
+    tensors = _flatten(content)
+    if not any(map(CLASS_TOKEN.fullmatch, tensors)):
+        raise ValueError(f"{path} holds no ViT backbone; it seems to hold {_guess(content)}")
     prefix = _choose_prefix(path, list(tensors), checkpoint_key)
     weights = {}
     for key, tensor in tensors.items():
@@ -95,14 +100,20 @@ def read_backbone(path: Path, checkpoint_key: str) -> dict[str, Tensor]:
             if not NOT_BACKBONE.fullmatch(name):
                 weights[name] = tensor.float()
 
-    for query in [name for name in weights if ".attn.query." in name]:
-        parts = [query.replace("query", part) for part in ("query", "key", "value")]
-        if all(part in weights for part in parts):  # otherwise the strict load names the gap
-            weights[query.replace("query", "qkv")] = torch.cat([weights.pop(p) for p in parts])
+    _join_parts(weights)
     if f"{prefix}reg_token" in tensors and "pos_embed" in weights:
         # timm has already added the class token's position to the token itself.
         weights["pos_embed"] = torch.nn.functional.pad(weights["pos_embed"], (0, 0, 1, 0))
     return weights
+
+
+def _join_parts(weights: dict[str, Tensor]) -> None:
+    for whole, parts in JOINED.items():
+        for first in [name for name in weights if f".{parts[0]}." in name]:
+            names = [first.replace(parts[0], part) for part in parts]
+            if all(name in weights for name in names):  # otherwise the strict load names the gap
+                tensors = [weights.pop(name) for name in names]
+                weights[first.replace(parts[0], whole)] = torch.cat(tensors)
 
 
 def _flatten(content: dict[Any, Any], prefix: str = "") -> dict[str, Tensor]:
@@ -117,10 +128,8 @@ def _flatten(content: dict[Any, Any], prefix: str = "") -> dict[str, Tensor]:
 
 def _choose_prefix(path: Path, keys: list[str], checkpoint_key: str) -> str:
     """Each ViT in a file has one class token, and its other tensors share that one's prefix."""
-    matches = [re.fullmatch(r"(|.*?\.)(embeddings\.)?cls_token", key) for key in keys]
+    matches = [CLASS_TOKEN.fullmatch(key) for key in keys]
     networks = [match[1] for match in matches if match]
-    if not networks:
-        raise ValueError(f"{path} holds no ViT backbone; it seems to hold {_guess(keys)}")
     named = [prefix for prefix in networks if checkpoint_key in prefix.split(".")]
     averaged = [prefix for prefix in networks if prefix.startswith("state_dict_ema.")]
     has_roles = any({"teacher", "student"} & set(prefix.split(".")) for prefix in networks)
@@ -132,9 +141,12 @@ def _choose_prefix(path: Path, keys: list[str], checkpoint_key: str) -> str:
     return chosen[0]
 
 
-def _guess(keys: list[str]) -> str:
-    if any(re.search(r"(^|\.)linear\.weight$|^(state_dict\.)?weight$", key) for key in keys):
+def _guess(content: dict[str, Any]) -> str:
+    keys = list(_flatten(content))
+    if content.get("example") == "dino_linear" or find_head(content):
         return "a linear head, which --evaluate takes"
+    if any(key.endswith("linear.weight") for key in keys) and len(keys) == 1:
+        return "a linear head without its bias"
     if any("running_mean" in key for key in keys):
-        return "a convolutional network"
-    return f"{len(keys)} other tensors, such as {keys[0]}" if keys else "no tensors"
+        return f"a convolutional network;\n{TIMM_HINT}"
+    return f"{len(keys)} other tensors, such as {keys[0]};\n{TIMM_HINT}" if keys else "no tensors"

@@ -1,15 +1,26 @@
+import csv
 import json
 import os
 import shutil
+import signal
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
+from sklearn.metrics import balanced_accuracy_score
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._python_dispatch import TorchDispatchMode
 
-import dino_backbone
-import dino_extract
+import dino_features
+from dino_checkpoint import adopt_features, check_backbone, recognise
+from dino_extract import Extractor
+from dino_run import Run
+from dino_weights import open_safely
 from support import (
     ROOT,
+    STORED,
     assert_identical,
     load_script,
     messy_folder,
@@ -21,33 +32,26 @@ from support import (
     weights,
     words,
 )
-from support.dino import tiny_vit
+from support.dino import BASE, LAST, MACHINE, tiny_vit
 
 script = load_script("dino_linear/train.py")
-LAST = "checkpoint.pth"
-BASE = "--pretrained_weights vit.pth --cache_dir cache --image-size 32 --epochs 4 --batch_size 5"
-BASE += " --device cpu --precision fp32 --num_workers 0"
 
 
-@pytest.fixture
-def train(folder):
-    torch.save(tiny_vit(), "vit.pth")
-
-    def run(output, *flags, data=folder):
-        script.main(words(BASE, "--data_path", data, "--output", output, *flags))
-        return Path(output)
-
-    return run
+def predictions(run):
+    with (run / "predictions.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
 
 
-@pytest.fixture
-def passes(monkeypatch):
-    """The size of each batch that goes through the backbone."""
-    sizes, forward = [], dino_backbone.Backbone.forward
-    monkeypatch.setattr(
-        dino_backbone.Backbone, "forward", lambda self, x: sizes.append(len(x)) or forward(self, x)
-    )
-    return sizes
+def resume(data, *flags):
+    """With no flag for the backbone or the recipe."""
+    script.main(words(MACHINE, "--output run --resume --data_path", data, *flags))
+    return Path("run")
+
+
+def assert_same_run(actual, expected):
+    assert_identical(weights(actual / LAST), weights(expected / LAST))
+    assert untimed_metrics(actual) == untimed_metrics(expected)
+    assert result(actual)["val_loss"] == result(expected)["val_loss"]
 
 
 def test_one_command_scores_and_its_checkpoint_evaluates_and_predicts(train, folder, capsys):
@@ -65,13 +69,13 @@ def test_one_command_scores_and_its_checkpoint_evaluates_and_predicts(train, fol
     ]
     assert weights(run / LAST).keys() == {"weight", "bias"}
 
-    flags = "--cache_dir other --precision fp32 --output again --data_path"
+    flags = f"{MACHINE} --cache_dir other --output again --data_path"
     script.main(words(flags, folder, "--evaluate", run / "linear_20.pth"))
     assert result(Path("again"))["val_loss"] == pytest.approx(
         metrics(run)[-1]["val_loss"], abs=1e-5
     )
     capsys.readouterr()
-    load_script("dino_linear/predict.py").main(words(run / LAST, folder / "val"))
+    load_script("dino_linear/predict.py").main(words(run / LAST, folder / "val", "--device cpu"))
     lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert [line["classes"][0] for line in lines] == [
         Path(line["path"]).parent.name for line in lines
@@ -97,129 +101,235 @@ def test_the_scaled_rate_is_logged_and_follows_a_cosine(train, capsys):
     )
 
 
-@pytest.mark.parametrize("protocol", ["", "--augment"])
-def test_stopping_and_resuming_equals_the_unbroken_run(protocol, train):
-    unbroken = train("unbroken", protocol)
-    train("run", protocol, "--max-steps 3")
+def test_the_curves_are_the_chosen_heads_from_the_first_epoch(train):
+    swept = train("swept", "--epochs 12 --batch_size 24 --save_freq 1")
+    chosen = result(swept)["chosen_lr"]
+    alone = train("alone", "--epochs 12 --batch_size 24 --lr", chosen)
+    assert untimed_metrics(swept) == [
+        pytest.approx(row, abs=1e-4) for row in untimed_metrics(alone)
+    ]
+    assert len(list(swept.glob("rates/*/metrics.jsonl"))) == 8
+
+
+def test_the_curves_follow_a_choice_that_changes(train, monkeypatch):
+    choices = iter([7, 0, 5, 2])
+    monkeypatch.setattr("dino_sweep.best_rate", lambda _: next(choices))
+    swept, alone = train("swept"), train("alone", "--lr 0.0003")
+    assert untimed_metrics(swept) == [
+        pytest.approx(row, abs=1e-4) for row in untimed_metrics(alone)
+    ]
+
+
+@pytest.mark.parametrize("protocol", ["--balance-classes", "--augment --whole-image --ga 2"])
+def test_resume_alone_equals_the_uninterrupted_run(protocol, train, folder):
+    whole = train("whole", protocol, "--seed 3")
+    train("run", protocol, "--seed 3 --max-steps 2")
     for flags in ("--max-steps 10", "", ""):
-        resumed = train("run", protocol, "--resume", flags)
-    assert_identical(weights(resumed / LAST), weights(unbroken / LAST))
-    assert untimed_metrics(resumed) == untimed_metrics(unbroken)
-    assert result(resumed)["val_loss"] == result(unbroken)["val_loss"]
+        resume(folder, flags)
+    assert_same_run(Path("run"), whole)
 
 
-def test_each_picture_passes_once_and_a_warm_cache_loads_no_backbone(train, passes, monkeypatch):
-    cold = train("cold")
-    assert sum(passes) == 24 + 13
-    train("augmented", "--augment")
-    assert sum(passes) == 24 + 13 + 4 * 24
-    monkeypatch.setattr(dino_extract, "read_backbone", None)
-    assert_identical(weights(train("warm") / LAST), weights(cold / LAST))
+@pytest.mark.parametrize("protocol", ["", "--augment --num_workers 1"])
+def test_sigterm_in_mid_epoch_saves_and_the_resume_is_exact(protocol, train, folder, capsys):
+    if "workers" in protocol and torch.cuda.is_initialized():
+        protocol = "--augment"  # a worker is a fork
+    whole, steps = train("whole", protocol, "--epochs 2"), []
+
+    def terminate(optimizer, *_):
+        steps.append(optimizer)
+        if len(steps) == 7:
+            signal.raise_signal(signal.SIGTERM)
+
+    with register_optimizer_step_post_hook(terminate), pytest.raises(SystemExit) as ended:
+        train("run", protocol, "--epochs 2")
+    assert ended.value.code == 143 and "saved at step 7" in capsys.readouterr().out
+    assert [row["step"] for row in metrics(Path("run"))] == [5]
+    assert_same_run(resume(folder), whole)
 
 
-def test_an_interrupted_extraction_goes_on(train, passes, monkeypatch):
-    expected = weights(train("whole", "--cache_dir other") / LAST)
-    passes.clear()
-    call = dino_extract.Extractor.__call__
-
-    def interrupted(self, images):
-        if len(passes) == 3:
-            raise KeyboardInterrupt
-        return call(self, images)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(dino_extract.Extractor, "__call__", interrupted)
-        train("run")
-    with next(Path("cache").glob("*/features.bin")).open("ab") as file:
-        file.write(b"half a row")
-    assert_identical(weights(train("run") / LAST), expected)
-    assert sum(passes) == 24 + 13
+def test_a_version_1_run_resumes_with_no_other_flag(train, folder):
+    shutil.copytree(STORED / "v1" / "dino_linear", "run")
+    resumed = resume(folder, "--pretrained_weights vit.pth")
+    whole = train("whole", "--image-size 24 --n_last_blocks 1 --lr 0.1 --batch_size 6 --epochs 2")
+    torch.testing.assert_close(weights(resumed / LAST), weights(whole / LAST), atol=1e-4, rtol=0)
 
 
-def repaint_keeping_size_and_date():
-    path = Path("data/train/cat/flat.bmp")
-    status = path.stat()
-    messy_folder.draw(0, 0).save(path)
-    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+def test_removing_the_image_that_stopped_a_run_does_not_block_its_resume(train, folder, capsys):
+    data = shutil.copytree(folder, Path("data"))
+    train("run", "--max-steps 3", data=data)
+    victim = data / messy_folder.VICTIM
+    victim.write_bytes(victim.read_bytes()[:-60])
+    assert victim.name in refusal(capsys, resume, data)
+    victim.unlink()
+    assert result(resume(data))["skipped_pictures"] == 1
 
 
-def largest_cache_file():
-    return max(Path("cache").glob("*/features.bin"), key=lambda path: path.stat().st_size)
+def test_features_too_large_for_the_device_give_the_same_run(train, monkeypatch):
+    held = train("held")
+    monkeypatch.setattr(dino_features, "HOST_BYTES", 0)
+    assert_same_run(train("mapped"), held)
 
 
-CHANGES = {
-    "weights": lambda: torch.save(tiny_vit(seed=1), "vit.pth"),
-    "picture": repaint_keeping_size_and_date,
-    "added": lambda: messy_folder.draw(1, 7).save("data/train/bee/new.png"),
-    "relabelled": lambda: Path("data/train/cat/flat.bmp").rename("data/train/dog/flat.bmp"),
-    "cut": lambda: os.truncate(largest_cache_file(), 999),
-    "zeroed": lambda: largest_cache_file().write_bytes(bytes(25 * 512 * 4)),
-    "record": lambda: largest_cache_file().with_name("progress.json").write_text("{"),
-    "--image-size 24": lambda: None,
-    "--precision bf16": lambda: None,
-    "--n_last_blocks 3 --patch-mean": lambda: None,
+def test_a_step_of_all_heads_takes_few_operators_and_never_reads_back(train):
+    class Count(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            names.append(operator.__name__)
+            return operator(*args, **(kwargs or {}))
+
+    train("warm", "--max-steps 1")
+    counts = []
+    for steps in (2, 12):
+        names = []
+        with Count():
+            train(f"run{steps}", "--batch_size 2 --max-steps", steps)
+        counts.append((len(names), sum("local_scalar" in name for name in names)))
+    (few, few_reads), (many, many_reads) = counts
+    assert (many - few) / 10 < 60 and many_reads == few_reads
+
+
+def test_class_folders_alone_are_split_and_evaluate_keeps_that_split(train, folder):
+    data = shutil.copytree(folder / "train", Path("data"))
+    run = train("run", "--val-fraction 0.5", data=data)
+    script.main(words(MACHINE, "--output again --data_path data --evaluate", run / LAST))
+    rows = predictions(run)
+    assert len({row["path"] for row in rows}) == len(rows) == 12
+    assert predictions(Path("again")) == rows
+
+
+def test_predictions_name_each_readable_image_and_give_the_result(train, folder):
+    data = shutil.copytree(folder, Path("data"))
+    Path("data/val/bee/bee_val_4.jpg").write_bytes(messy_folder.SIDECAR)
+    run = train("run", "--skip-bad-images --lr 0.003 --epochs 1", data=data)
+    rows, final = predictions(run), result(run)
+    labels, answers = ([row[key] for row in rows] for key in ("label", "prediction"))
+    assert [Path(row["path"]).parent.name for row in rows] == labels and len(rows) == 12
+    assert 0 < final["balanced_top1"] < 100
+    assert final["balanced_top1"] == pytest.approx(100 * balanced_accuracy_score(labels, answers))
+    assert final["val_loss"] == pytest.approx(sum(float(r["loss"]) for r in rows) / 12, abs=1e-5)
+
+
+def test_balancing_finds_the_rare_class(train, capsys):
+    for split, counts in (("train", (30, 2)), ("val", (15, 1))):
+        for name, count in zip(("common", "rare"), counts):
+            for seed in range(count):
+                image = messy_folder.draw(0, seed + 100 * (split == "val"))
+                image = image.point(lambda level: level + 25) if name == "rare" else image
+                messy_folder.put(Path("data", split, name, f"{seed}.png"), image)
+    flags = "--lr 0.01 --batch_size 32 --epochs 30"
+    assert result(train("plain", flags, data=Path("data")))["balanced_top1"] == 50
+    printed = capsys.readouterr().out
+    assert "largest class" in printed and "top-5" not in printed
+    balanced = train("balanced", flags, "--balance-classes", data=Path("data"))
+    assert result(balanced)["balanced_top1"] == 100
+
+
+def test_evaluate_honours_the_image_size(train, folder, capsys):
+    run = train("run", "--lr 0.1")
+    flags = words(MACHINE, "--image-size 24 --data_path", folder, "--evaluate", run / LAST)
+    smaller = script.main(flags)
+    assert "resize to 27, centre crop 24" in capsys.readouterr().out
+    assert smaller["val_loss"] != pytest.approx(result(run)["val_loss"], rel=0.01)
+
+
+HEADS = {
+    "dino": lambda head: {"state_dict": {f"module.linear.{k}": v for k, v in head.items()}},
+    "bare": dict,
+    "bare with a prefix": lambda head: {f"linear.{k}": v for k, v in head.items()},
+    "bare in a state_dict": lambda head: {"state_dict": head},
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_change_never_meets_a_stale_cache(change, train, folder):
-    data = shutil.copytree(folder, Path("data"))
-    messy_folder.CAT.save("data/train/cat/flat.bmp")
-    train("before", "--epochs 1", data=data)
-    CHANGES[change]()
-    flags = f"--epochs 1 {change * change.startswith('--')}"
-    again, fresh = (
-        train("again", flags, data=data),
-        train("fresh", flags, "--cache_dir new", data=data),
-    )
-    assert_identical(weights(again / LAST), weights(fresh / LAST))
-    assert result(again)["extraction_images_per_second"]
-
-
-def test_a_bad_picture_is_named_even_from_the_cache(train, capsys):
-    data = messy_folder.write(Path("data"), "truncated")
-    assert "cat_train_0.jpg" in refusal(capsys, train, "run", data=data)
-    assert result(train("run", "--skip-bad-pictures --augment", data=data))["skipped_pictures"] == 1
-    assert "cat_train_0.jpg" in refusal(capsys, train, "other", data=data)
-
-
-@pytest.mark.parametrize("state", ["three_classes", "named_validation"])
-def test_other_folders(state, train):
-    assert result(train("run", data=messy_folder.write(Path("data"), state)))["top5"] == 100
-
-
-@pytest.mark.parametrize("features", ["--n_last_blocks 4", "--n_last_blocks 1 --patch-mean"])
-def test_graphcores_and_dinos_heads_evaluate(features, train, folder, capsys):
-    run = train("run", features)
-    head, backbone = weights(run / LAST), {f"backbone.{k}": v for k, v in tiny_vit().items()}
-    ipu = {f"linear_classifier.linear.{name}": value for name, value in head.items()}
-    torch.save({"model": backbone | ipu, "epoch": 99}, "graphcore.pth")
-    torch.save({"state_dict": {f"module.linear.{k}": v for k, v in head.items()}}, "dino.pth")
-    flags = words(
-        "--cache_dir cache --image-size 32 --precision fp32 --data_path", folder, "--evaluate"
-    )
-    assert "--pretrained_weights" in refusal(capsys, script.main, [*flags, "dino.pth"])
-    script.main([*flags, *words("graphcore.pth --output one")])
-    script.main([*flags, *words("dino.pth --pretrained_weights vit.pth --output two")])
-    assert {result(Path(name))["val_loss"] for name in ("one", "two")} == {result(run)["val_loss"]}
-
-
 @pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        ("", "--resume"),
-        ("--resume --lr 1", "--lr None, not 1"),
-        ("--resume --pretrained_weights other.pth", "other weights"),
-        (f"--output new --evaluate run/{LAST} --pretrained_weights other.pth", "other weights"),
-        ("--output new --evaluate other.pth", "no linear head"),
-        ("--output new --num_labels 5", "--num_labels"),
-    ],
+    ("version", "features"),
+    [(1, "--n_last_blocks 4"), (1, "--n_last_blocks 1 --patch-mean"), (2, "--patch-mean")],
 )
-def test_a_mistake_gets_a_short_error(flags, cause, train, capsys):
+def test_other_scripts_heads_evaluate(version, features, train, folder, capsys):
+    backbone = tiny_vit(version)
+    torch.save(backbone, "vit.pth")
+    run = train("run", features, "--lr 0.1")
+    head, expected = weights(run / LAST), result(run)["val_loss"]
+    flags = words(MACHINE, "--image-size 32 --data_path", folder, "--evaluate head.pth")
+
+    model = {f"backbone.{name}": value for name, value in backbone.items()}
+    model |= {f"linear_classifier.linear.{name}": value for name, value in head.items()}
+    torch.save({"model": model, "epoch": 99}, "head.pth")  # Graphcore's
+    assert script.main(flags)["val_loss"] == expected
+    for wrap in HEADS.values():
+        torch.save(wrap(head), "head.pth")
+        assert "--evaluate takes" in refusal(capsys, train, "no", "--pretrained_weights head.pth")
+        assert "--pretrained_weights" in refusal(capsys, script.main, flags)
+        assert script.main([*flags, "--pretrained_weights", "vit.pth"])["val_loss"] == expected
+
+
+def test_a_mistake_gets_a_short_error(train, capsys):
     torch.save(tiny_vit(seed=1), "other.pth")
     before = (train("run", "--max-steps 1") / LAST).read_bytes()
-    assert cause in refusal(capsys, train, "run", flags)
-    assert Path("run", LAST).read_bytes() == before
+    for flags, cause in [
+        ("", "--resume"),
+        ("--resume --lr 1", "--lr None, not 1"),
+        ("--resume --batch_size 6", "a global batch of 5, not 6"),
+        ("--resume --whole-image", "--resize 37, not 0"),
+        ("--resume --balance-classes", "--balance-classes False"),
+        ("--resume --pretrained_weights other.pth", "other weights"),
+        (f"--output new --evaluate run/{LAST} --pretrained_weights other.pth", "other weights"),
+        (f"--output new --evaluate run/{LAST} --n_last_blocks 2", "takes 512 features"),
+        ("--output new --evaluate other.pth", "no linear head"),
+        ("--output new --num_labels 5", "--num_labels"),
+        ("--output new --resize 20", "--resize 20"),
+    ]:
+        assert cause in refusal(capsys, train, "run", flags)
+    assert Path("run", LAST).read_bytes() == before and not Path("new").exists()
+
+
+def test_a_checkpoint_that_lacks_part_of_its_progress_is_refused(train, folder, capsys):
+    path = train("run", "--max-steps 1") / LAST
+    whole = path.read_bytes()
+    for remove, cause in [
+        (lambda progress: progress.pop("optimizer"), "optimizer"),
+        (lambda progress: progress["optimizer"]["state"].pop(1), "optimizer"),
+        (lambda progress: progress["heads"].pop("bias"), "bias"),
+    ]:
+        path.write_bytes(whole)
+        content = torch.load(path, weights_only=True)
+        remove(content["progress"])
+        torch.save(content, path)
+        assert cause in refusal(capsys, resume, folder)
+
+
+def test_the_parts_take_a_namespace_made_by_hand(train, folder):
+    flags = json.loads((STORED / "v1/dino_linear/result.json").read_text())["flags"]
+    flags.update(data_path=folder, cache_dir=Path("cache"), output=Path("run"))
+    args = Namespace(**flags)
+    with Run(args, open_safely, 0, 1) as run:
+        extract = script.prepare(run, torch.device("cpu"))
+        val = extract.features(run, run.val)
+        head, _, _ = script.train(run, extract, extract.features(run, run.train), val)
+    loss = F.cross_entropy(F.linear(val.rows, **head), val.labels).item()
+    assert loss == pytest.approx(metrics(STORED / "v1/dino_linear")[0]["val_loss"], rel=0.01)
+
+    blank = Namespace(pretrained_weights=None, checkpoint_key="teacher", batch_size=None)
+    checkpoint = recognise(open_safely(Path("run", LAST)), Path("run", LAST))
+    adopt_features(blank, checkpoint)
+    blank.n_last_blocks, blank.cache_dir = None, Path("cache")
+    check_backbone(blank, checkpoint, Extractor(blank, torch.device("cpu")).describe())
+    assert (blank.image_size, blank.n_last_blocks) == (24, 1)
+
+
+def test_compile_receives_the_backbone(train, monkeypatch):
+    graphs, compile = [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda model: compile(model, backend=backend))
+    flags = "--epochs 1 --lr 0.1 --n_last_blocks 1"
+    compiled, eager = (
+        train("compiled", flags, "--compile"),
+        train("eager", flags, "--cache_dir new"),
+    )
+    assert graphs
+    torch.testing.assert_close(weights(compiled / LAST), weights(eager / LAST))
 
 
 def test_divergence_leaves_the_last_good_head(train, capsys, monkeypatch):
@@ -238,9 +348,18 @@ def test_a_failed_save_leaves_the_old_head(train, capsys, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["--batch_size 22", "--augment --batch_size 11"])
 def test_two_ranks_share_the_work_and_match_one(protocol, train, folder):
-    one = train("one", protocol, "--batch_size 22 --cache_dir own")
-    torchrun(
-        2, ROOT / "dino_linear/train.py", BASE, "--data_path", folder, "--output two", protocol
-    )
+    one = train("one", protocol, "--global_batch_size 22 --cache_dir own")
+    launch = [2, ROOT / "dino_linear/train.py", "--output two --data_path", folder]
+    if "--augment" in protocol:  # one process starts it, and two resume it
+        train("two", protocol, "--global_batch_size 22 --max-steps 3 --cache_dir own")
+        torchrun(*launch, MACHINE, "--resume --log-name other.log")
+    else:
+        torchrun(*launch, BASE, protocol, "--log-name other.log")
     torch.testing.assert_close(weights(Path("two", LAST)), weights(one / LAST))
-    assert result(Path("two"))["val_count"] == 13
+    assert untimed_metrics(Path("two")) == [
+        pytest.approx(r, abs=1e-4) for r in untimed_metrics(one)
+    ]
+    assert [row["path"] for row in predictions(Path("two"))] == [
+        r["path"] for r in predictions(one)
+    ]
+    assert "result:" in Path("two/other.log").read_text()

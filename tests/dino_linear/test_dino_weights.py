@@ -1,4 +1,4 @@
-"""One tiny network, written in each layout. Only DINOv2-small is a published file."""
+"""One tiny network, written in each layout, and the published DINOv2-small."""
 
 import argparse
 import datetime
@@ -13,11 +13,12 @@ import torch
 
 from dino_backbone import Backbone
 from dino_extract import Extractor
-from dino_machine import choose_device, tune
+from dino_machine import tune
 from dino_weights import locate, read_backbone
 from image_folder import normalise
+from plumbing import choose_device
 from support import assert_identical, load_script, needs_hub, refusal, words
-from support.dino import reference_features, tiny_vit
+from support.dino import MACHINE, as_transformers, reference_features, tiny_vit
 
 script = load_script("dino_linear/train.py")
 OTHER = tiny_vit(seed=1)
@@ -74,29 +75,22 @@ def as_timm(weights):
     return weights
 
 
-def as_transformers(weights):
-    parts = {"blocks": "encoder.layer", "attn.proj": "attention.output.dense"}
-    parts |= {"pos_embed": "position_embeddings", "patch_embed.proj": "patch_embeddings.projection"}
-    parts |= {"w12": "weights_in", "w3": "weights_out", "gamma": "lambda1", ".ls": ".layer_scale"}
+def as_transformers_in_memory(weights):
+    """What `state_dict()` gives in transformers 5, which saves the older names."""
+    parts = {f"attention.{name}": f"{name[0]}_proj" for name in ("query", "key", "value")}
+    parts |= {"attention.output.dense": "attention.o_proj", "weights_out": "down_proj"}
+    parts |= {"intermediate.dense": "mlp.fc1", "output.dense": "mlp.fc2"}
     if "mask_token" not in weights:
-        parts |= {"norm1": "layernorm_before", "norm2": "layernorm_after"}
-        parts |= {"mlp.fc1": "intermediate.dense", "mlp.fc2": "output.dense"}
-    renamed = {"pooler.dense.weight": torch.zeros(1)}
-    for name, value in weights.items():
-        front = (
-            ""
-            if name.startswith("blocks")
-            else "layer"
-            if name.startswith("norm")
-            else "embeddings."
-        )
+        parts["encoder.layer"] = "layers"
+    renamed = {}
+    for name, value in as_transformers(weights).items():
         for old, new in parts.items():
             name = name.replace(old, new)
-        if "qkv" in name:
-            for part, third in zip(("query", "key", "value"), value.chunk(3)):
-                renamed[name.replace("attn.qkv", f"attention.attention.{part}")] = third.clone()
+        if "weights_in" in name:
+            for part, half in zip(("gate_proj", "up_proj"), value.chunk(2)):
+                renamed[name.replace("weights_in", part)] = half
         else:
-            renamed[front + name] = value
+            renamed[name] = value
     return renamed
 
 
@@ -112,6 +106,7 @@ LAYOUTS = {
     "timm": as_timm,
     "timm training": lambda w: {"state_dict": as_timm(OTHER), "state_dict_ema": as_timm(w)},
     "transformers": as_transformers,
+    "transformers in memory": as_transformers_in_memory,
     "transformers task": lambda w: (
         under("dinov2.", as_transformers(w)) | under("classifier.", HEAD)
     ),
@@ -193,7 +188,7 @@ def test_a_file_from_numpy_1_opens_and_exports_as_plain_tensors():
 )
 def test_any_other_file_or_a_contradiction_stops_the_run(content, flags, cause, folder, capsys):
     torch.save(content, "weights.pth")
-    base = "--pretrained_weights weights.pth --cache_dir cache --image-size 32 --data_path"
+    base = f"{MACHINE} --pretrained_weights weights.pth --image-size 32 --data_path"
     assert cause in refusal(capsys, script.main, words(base, folder, flags))
 
 

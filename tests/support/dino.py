@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 
 WIDTH, DEPTH, PATCH, SIDE = 128, 4, 8, 3
+LAST = "checkpoint.pth"
+MACHINE = "--cache_dir cache --device cpu --precision fp32 --num_workers 0"
+BASE = f"--pretrained_weights vit.pth --image-size 32 --epochs 4 --batch_size 5 {MACHINE}"
 
 
 def tiny_vit(version=1, registers=False, gated=False, seed=0):
@@ -31,14 +34,44 @@ def tiny_vit(version=1, registers=False, gated=False, seed=0):
     return {name: (value + (name in scales)).half().float() for name, value in weights.items()}
 
 
-def reference_features(weights, images):
+def as_transformers(weights):
+    parts = {"blocks": "encoder.layer", "attn.proj": "attention.output.dense"}
+    parts.update(
+        {"pos_embed": "position_embeddings", "patch_embed.proj": "patch_embeddings.projection"}
+    )
+    parts.update(
+        {"w12": "weights_in", "w3": "weights_out", "gamma": "lambda1", ".ls": ".layer_scale"}
+    )
+    if "mask_token" not in weights:
+        parts.update({"norm1": "layernorm_before", "norm2": "layernorm_after"})
+        parts.update({"mlp.fc1": "intermediate.dense", "mlp.fc2": "output.dense"})
+    renamed = {"pooler.dense.weight": torch.zeros(1)}
+    for name, value in weights.items():
+        front = (
+            ""
+            if name.startswith("blocks")
+            else "layer"
+            if name.startswith("norm")
+            else "embeddings."
+        )
+        for old, new in parts.items():
+            name = name.replace(old, new)
+        if "qkv" in name:
+            for part, third in zip(("query", "key", "value"), value.chunk(3)):
+                renamed[name.replace("attn.qkv", f"attention.attention.{part}")] = third.clone()
+        else:
+            renamed[front + name] = value
+    return renamed
+
+
+def reference_features(weights, images, heads=WIDTH // 64, eps=1e-6):
     """The normed class token of each block, and the last block's patch mean."""
 
     def layer(name):
         return weights[f"{name}.weight"], weights[f"{name}.bias"]
 
     def norm(tokens, name):
-        return F.layer_norm(tokens, [WIDTH], *layer(name), eps=1e-6)
+        return F.layer_norm(tokens, [WIDTH], *layer(name), eps=eps)
 
     count, grid = len(images), images.shape[-1] // PATCH
     registers = weights.get("register_tokens", torch.zeros(1, 0, WIDTH))
@@ -55,8 +88,9 @@ def reference_features(weights, images):
     tokens, class_tokens = torch.cat([front.expand(count, -1, -1), patches], 1), []
     for block in (f"blocks.{index}" for index in range(DEPTH)):
         qkv = F.linear(norm(tokens, f"{block}.norm1"), *layer(f"{block}.attn.qkv"))
-        query, key, value = qkv.view(count, -1, 3, WIDTH // 64, 64).permute(2, 0, 3, 1, 4)
-        mixed = ((query @ key.mT / 8).softmax(-1) @ value).transpose(1, 2).flatten(2)
+        query, key, value = qkv.view(count, -1, 3, heads, WIDTH // heads).permute(2, 0, 3, 1, 4)
+        attention = (query @ key.mT / (WIDTH / heads) ** 0.5).softmax(-1)
+        mixed = (attention @ value).transpose(1, 2).flatten(2)
         tokens = tokens + F.linear(mixed, *layer(f"{block}.attn.proj")) * weights.get(
             f"{block}.ls1.gamma", 1
         )

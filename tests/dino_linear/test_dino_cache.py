@@ -1,0 +1,202 @@
+import hashlib
+import json
+import os
+import shutil
+import signal
+import threading
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from common.locking import directory_lock
+
+import dino_extract
+import dino_run
+import dino_source
+from support import assert_identical, messy_folder, refusal, result, weights
+from support.dino import LAST, tiny_vit
+
+QUICK = "--epochs 1 --lr 0.1"
+
+
+def assert_as_without_a_cache(run, train, *flags, **options):
+    fresh = train("fresh", *flags, "--cache_dir new", **options)
+    torch.testing.assert_close(weights(run / LAST), weights(fresh / LAST))
+    assert result(run)["val_loss"] == pytest.approx(result(fresh)["val_loss"], abs=1e-5)
+
+
+def cache_file(name):
+    (path,) = Path("cache").glob(f"*/{name}")
+    return path
+
+
+def test_each_image_passes_once_and_a_warm_cache_loads_no_backbone(train, passes, monkeypatch):
+    cold = train("cold")
+    assert sum(passes) == 24 + 13
+    train("augmented", "--augment")
+    assert sum(passes) == 24 + 13 + 4 * 24
+    monkeypatch.setattr(dino_source, "read_backbone", None)
+    monkeypatch.setattr("dino_cache.file_digest", None)  # nor does it read an image
+    assert_identical(weights(train("warm") / LAST), weights(cold / LAST))
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(
+    ("stop", "status"), [(interrupt, 130), (lambda: signal.raise_signal(signal.SIGTERM), 143)]
+)
+def test_a_stopped_extraction_continues(stop, status, train, passes, monkeypatch):
+    call = dino_extract.Extractor.__call__
+
+    def stopping(self, images):
+        if len(passes) == 3:
+            stop()
+        return call(self, images)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as ended:
+        patch.setattr(dino_extract.Extractor, "__call__", stopping)
+        train("run", QUICK)
+    assert ended.value.code == status
+    with cache_file("features.bin").open("ab") as file:
+        file.write(b"half a row")
+    run = train("run", QUICK)
+    assert sum(passes) == 24 + 13
+    assert_as_without_a_cache(run, train, QUICK)
+
+
+def repaint_keeping_size_and_date():
+    path = Path("data/train/cat/flat.bmp")
+    status = path.stat()
+    messy_folder.draw(0, 0).save(path)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def swap_two_classes():
+    for old, new in (("cat", "spare"), ("dog", "cat"), ("spare", "dog")):
+        Path("data/train", old).rename(Path("data/train", new))
+
+
+EVERYTHING = 26 + 13
+CHANGES = {  # and how many images must then pass the backbone
+    "repainted": (repaint_keeping_size_and_date, 1),
+    "added": (lambda: messy_folder.draw(1, 7).save("data/train/bee/new.png"), 1),
+    "relabelled": (lambda: Path("data/train/cat/flat.bmp").rename("data/train/eel/flat.bmp"), 0),
+    "moved to val": (lambda: Path("data/train/cat/flat.bmp").rename("data/val/cat/flat.bmp"), 0),
+    "removed": (lambda: Path("data/train/ant/ant_train_0.jpg").unlink(), 0),
+    "touched": (lambda: Path("data/train/cat/flat.bmp").touch(), 0),
+    "classes swapped": (swap_two_classes, 0),
+    "weights": (lambda: torch.save(tiny_vit(seed=1), "vit.pth"), EVERYTHING),
+    "cut": (lambda: os.truncate(cache_file("features.bin"), 999), EVERYTHING),
+    "zeroed": (lambda: cache_file("features.bin").write_bytes(bytes(39 * 512 * 4)), EVERYTHING),
+    "record": (lambda: cache_file("progress.json").write_text("{"), EVERYTHING),
+    "index": (lambda: os.truncate(cache_file("index.pt"), 999), EVERYTHING),
+}
+FLAGS = ["--image-size 24", "--precision bf16", "--n_last_blocks 3 --patch-mean", "--whole-image"]
+FLAGS += ["--mean 0.5 0.5 0.5", "--interpolation bilinear", "--num-heads 4", "--norm-eps 0.01"]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_never_meets_a_stale_cache(change, train, folder, passes):
+    data = shutil.copytree(folder, Path("data"))
+    messy_folder.draw(2, 8).save("data/train/cat/flat.bmp")
+    messy_folder.draw(3, 8).save("data/train/dog/flat.bmp")  # of the same name, size and time
+    train("before", QUICK, data=data)
+    action, extracted = CHANGES[change]
+    action()
+    passes.clear()
+    run = train("run", QUICK, data=data)
+    assert sum(passes) == extracted
+    assert_as_without_a_cache(run, train, QUICK, data=data)
+
+
+def test_each_flag_that_changes_the_features_has_its_own_cache(train, passes):
+    runs = [train(f"run{number}", QUICK, flag) for number, flag in enumerate(["", *FLAGS])]
+    assert sum(passes) == len(runs) * 37
+    assert len({result(run)["val_loss"] for run in runs}) == len(runs)
+
+
+def write_version_1(split, rows, digest, problems):
+    """A split's cache, as the first release named and wrote it."""
+    settings = {"image_size": 32, "n_last_blocks": 4, "patch_mean": False, "num_heads": None}
+    settings |= {"precision": "fp32", "backbone": digest}
+    paths = sorted(split.glob("*/*"))
+    labels = np.array([messy_folder.CLASSES.index(path.parent.name) for path in paths])
+    key = hashlib.sha256(json.dumps([1, settings], sort_keys=True).encode() + labels.tobytes())
+    for path in paths:
+        status = path.stat()
+        key.update(
+            f"{path.name}/{status.st_size}/{status.st_mtime_ns}/{status.st_ctime_ns}/".encode()
+        )
+    folder = Path("old", key.hexdigest()[:32])
+    folder.mkdir(parents=True)
+    rows.tofile(folder / "features.bin")
+    record = {"format_version": 1, "rows": len(rows), "crc32": zlib.crc32(rows)}
+    (folder / "progress.json").write_text(json.dumps({**record, "problems": problems}))
+
+
+def test_version_1_caches_serve_but_their_problems_are_retried(train, folder, passes):
+    first = train("first", QUICK)
+    digest = torch.load(first / LAST, weights_only=True)["backbone"]["digest"]
+    rows = np.fromfile(cache_file("features.bin"), "<f4").reshape(37, -1)
+    rows[5] = 0
+    write_version_1(folder / "train", rows[:24], digest, [[5, "cannot read it: "]])
+    write_version_1(folder / "val", rows[24:33], digest, [])  # its extraction was interrupted
+    passes.clear()
+    run = train("run", QUICK, "--cache_dir old --num-heads 2")
+    assert sum(passes) == 1 + 4 and result(run)["skipped_pictures"] == 0
+    torch.testing.assert_close(weights(run / LAST), weights(first / LAST))
+    train("other", QUICK, "--cache_dir old --whole-image")
+    assert sum(passes) == 1 + 4 + 37
+
+
+def test_a_bad_image_is_named_even_from_the_cache(train, capsys, passes):
+    data = messy_folder.write(Path("data"), "truncated")
+    assert "cat_train_0.jpg" in refusal(capsys, train, "run", data=data)
+    assert result(train("run", "--skip-bad-images --augment", data=data))["skipped_pictures"] == 1
+    assert "cat_train_0.jpg" in refusal(capsys, train, "other", data=data)
+    passes.clear()
+    assert result(train("other", "--skip-bad-pictures", data=data))["skipped_pictures"] == 1
+    assert passes == []
+
+
+def test_an_image_that_failed_once_is_tried_again(train, monkeypatch):
+    from image_folder import dataset
+
+    def failing(path, load=dataset.load_picture):
+        if path.name == "cat_train_0.jpg":
+            raise ValueError(f"cannot read {path}: Input/output error")
+        return load(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(dataset, "load_picture", failing)
+        assert result(train("first", QUICK, "--skip-bad-images"))["skipped_pictures"] == 1
+    run = train("run", QUICK, "--skip-bad-images")
+    assert result(run)["skipped_pictures"] == 0
+    assert_as_without_a_cache(run, train, QUICK)
+
+
+def test_waiting_for_another_jobs_lock_is_said_aloud(train, monkeypatch):
+    train("first", QUICK)
+    locked, told = threading.Event(), threading.Event()
+
+    def other_job():
+        with directory_lock(cache_file("features.bin").parent):
+            locked.set()
+            told.wait(30)
+
+    def say(_, text, show=True):
+        if text.startswith("waiting for another job"):
+            told.set()
+
+    monkeypatch.setattr(dino_run.Run, "say", say)
+    thread = threading.Thread(target=other_job)
+    thread.start()
+    locked.wait(30)
+    train("run", QUICK)
+    thread.join()
+    assert told.is_set()
