@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from .examples import EXAMPLES, copy, run
+from .prepare import flags as prepare_flags
 
 
 def parse_args(argv: Sequence[str]) -> argparse.Namespace:
@@ -31,6 +32,7 @@ def parse_args(argv: Sequence[str]) -> argparse.Namespace:
     flag("example", choices=EXAMPLES, metavar="EXAMPLE", help="one of %(choices)s")
     flag("destination", type=Path, metavar="DEST", help="a new or empty folder")
     flag("--lean", action="store_true", help="leave out the IPU and Horovod files")
+    prepare_flags.add_flags(commands.add_parser("prepare", help="sort a data set into folders"))
     flag = commands.add_parser("sample-data", help="write digits to train on").add_argument
     flag("folder", type=Path, metavar="DIR", help="the folder to write them to")
     flag = commands.add_parser("plot", help="draw the learning curves of runs").add_argument
@@ -61,6 +63,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         # A command imports its libraries only when called, so that --help answers at once.
         if args.command == "copy":
             copy(args.example, args.destination, args.lean)
+        elif args.command == "prepare":
+            from .prepare.command import prepare
+
+            prepare(prepare_flags.Options.from_args(args))
         elif args.command == "sample-data":
             from .sample_data import write_sample_data
 

@@ -1,0 +1,210 @@
+"""`prepare` on images with a CSV of labels."""
+
+import csv
+import random
+from pathlib import Path
+
+import pytest
+
+from tools.prepare.image_index import ImageIndex
+
+from image_folder import Scanner
+from support import refusal
+from support.sources import files, image, labels, listing, places, prepare, write
+
+LABELS = ["cat", "dog"] * 5
+RIGHT = {image(n): label for n, label in enumerate(LABELS)}
+
+
+def images_in(folder, start=0):
+    return {f"{folder}/{n}.png": image(start + n) for n in range(10)}
+
+
+def table(header, row, numbers=range(10)):
+    rows = (row.format(n=n, label=LABELS[n], other=9 - n, odd=n % 2) for n in numbers)
+    return "".join(f"{line}\n" for line in (header, *rows))
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("id,breed", "{n},{label}"),
+        ("breed,file", "{label},{n}.png"),
+        ("width,CLASS,path,source", "{odd},{label},images/{n}.png,web"),
+        ("rank,file,Category", "{other},{n}.png,{label}"),
+        ("\ufeffid;label\r", "{n};{label}\r"),
+        ("file\tkind", "{n}.PNG\t{label}"),
+        ("id, label", '{n}, "{label}"'),
+        (",id,breed", "{other},{n},{label}"),
+        ("My pets,,\n\nid,breed,", "{n},{label},\n,,"),
+        ("", "{n}.jpg,{label}"),
+        ("path,label", "C:\\data\\images\\{n}.png,{label}"),
+        ("path,label", "../input/images/{n}.png,{label}"),
+        ("id,label,note", '{n},{label},"two\nlines"'),
+        ("id,label", "{n},{label}\nid,label\n{n},{label}"),
+        ("sep=;\nid;weight;label", "{n};1,5;{label}"),
+    ],
+)
+def test_each_way_of_saving_gives_the_split_of_the_class_folders(header, row):
+    write("src", {**images_in("images"), "labels.csv": table(header, row)})
+    write("folders", {f"{label}/{n}.png": image(n) for n, label in enumerate(LABELS)})
+    prepare()
+    prepare(source="folders", destination="expected")
+    assert labels() == RIGHT
+    assert files("out") == files("expected")
+
+
+@pytest.mark.parametrize("name", ["train.csv", "labels.csv", "trainLabels.csv"])
+def test_kaggles_test_images_have_the_same_names_and_no_labels(name, capsys):
+    tables = {
+        name: table("id,width,label", "{n},640,{odd}"),
+        "test.csv": table("id,width", "{n},640"),
+        "sample_submission.csv": table("id,label", "{n},0"),
+    }
+    write("src", {**images_in("train"), **images_in("test", 100), **tables})
+    prepare()
+    assert labels() == {image(n): str(n % 2) for n in range(10)}
+    assert len(files("out/val")) == 2
+    assert "images without a label, left out: 10" in capsys.readouterr().out
+
+
+def test_a_csv_for_each_split_and_no_image_from_the_wrong_one(capsys):
+    tables = dict.fromkeys(["train.csv", "valid.csv"], table("id,label", "{n},{label}"))
+    write("src", {**images_in("train_images"), **images_in("valid_images", 100), **tables})
+    Path("src/valid_images/3.png").unlink()
+    prepare()
+    train = {image(n): ("train", LABELS[n]) for n in range(10)}
+    assert places() == train | {image(100 + n): ("val", LABELS[n]) for n in range(10) if n != 3}
+    assert "labels without an image: 1\n  3 (line 5 of valid.csv)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("heading", "train", "val"),
+    [("split", "train", "test"), ("data set", "Training", "valid"), ("is_valid", "False", "True")],
+)
+def test_a_split_column_is_kept(heading, train, val, capsys):
+    text = table(f"id,breed,{heading}", "{n},{label}," + train, range(4))
+    text += table("", "{n},{label}," + val, range(4, 9))
+    text += "9,dog,holdout\n"
+    write("src", {**images_in("train"), "train.csv": text})
+    prepare()
+    assert places() == {image(n): ("train" if n < 4 else "val", LABELS[n]) for n in range(9)}
+    assert "left out 1 rows of src/train.csv: 'holdout'" in capsys.readouterr().out
+
+
+def test_a_validation_label_that_training_lacks(capsys):
+    tables = {"train.csv": table("id,label", "{n},{label}", range(8))}
+    write("src", {**images_in("all"), **tables, "val.csv": "id,label\n8,cat\n9,eel\n"})
+    prepare()
+    assert files("out/val") == {"cat/8.png": image(8)}
+    assert "left out 1 validation images of 'eel'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("tables", "cause", "flags"),
+    [
+        ({"a.csv": table("id,breed,age", "{n},{label},3")}, "breed, age", "--label-column BREED"),
+        (
+            {"a.csv": table("id,label,class", "{n},{label},3")},
+            "label, class",
+            "--label-column label",
+        ),
+        ({"a.csv": table("id,rank,label", "{n},{other},{label}")}, "id, rank", "--file-column id"),
+        (
+            {"a.csv": table("id,label", "{n},{label}"), "b.csv": table("id,label", "{n},{odd}")},
+            "a.csv, b.csv",
+            "--labels a.csv",
+        ),
+    ],
+)
+def test_an_ambiguity_names_the_flag_that_settles_it(tables, cause, flags, capsys):
+    write("src", {**images_in("images"), **tables})
+    message = refusal(capsys, prepare)
+    assert cause in message and flags.split()[0] in message
+    prepare(flags)
+    assert labels() == RIGHT
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        (b"3,cat\n", "two labels, 'dog' and 'cat' (lines 5 and 12"),
+        (b"3,dog, large\n", "line 12 of src/labels.csv has more than 2 cells"),
+        (b'3,"dog\n4,cat\n', "line 12 of src/labels.csv: unexpected end of data"),
+        (b"3,caf\xe9\n", "not UTF-8"),
+        (b"3," + b"x" * 200_000, "field limit"),
+        (b"twin,cat\n", "could mean any of a/twin.png, images/twin.png"),
+    ],
+    ids=range(6),
+)
+def test_a_faulty_table_is_refused_by_line(more, cause, capsys):
+    text = table("id,label", "{n},{label}").encode() + more
+    twins = {"a/twin.png": image(20), "images/twin.png": image(21)}
+    write("src", {**images_in("images"), **twins, "labels.csv": text})
+    assert cause in refusal(capsys, prepare)
+    assert listing() == ["src"]
+
+
+def test_a_csv_beside_class_folders(capsys):
+    write("src", {f"{label}/{n}.png": image(n) for n, label in enumerate(LABELS)})
+    write("src", {"about.csv": table("file,clean,noisy", "{n}.png,{label},{odd}")})
+    prepare()
+    assert labels() == RIGHT
+    write("src", {"about.csv": "file,fault\n1.png,blurred\n2.png,dark\n"})
+    assert "--layout folders" in refusal(capsys, prepare, destination="again")
+    prepare("--layout folders", destination="again")
+    assert labels("again") == RIGHT
+
+
+def test_the_csv_may_be_src_or_lie_elsewhere():
+    write("src", {**images_in("train"), "train.csv": table("id,label", "{n},{label}")})
+    prepare(source="src/train.csv")
+    prepare("--labels src/train.csv", source="src/train", destination="again")
+    assert labels() == labels("again") == RIGHT
+
+
+def test_labels_are_only_text_and_never_merge(capsys):
+    odd = ["../x", str(Path("x").resolve()), "a/b", "a_b", "a\\b", "CON", ".hidden", "..", "old~"]
+    odd += ["Dog", "dog", "x" * 300, "x" * 301, "__MACOSX", "train", "val", "-1", "1", "01", "NA"]
+    rows = [(f"{n}.png", odd[n // 2]) for n in range(2 * len(odd))]
+    write(".", {f"src/{name}": image(n) for n, (name, _) in enumerate(rows)})
+    write(".", {"src/blank.png": image(100), "secret.png": image(101)})
+    with Path("src/labels.csv").open("w", newline="") as file:
+        more = [("blank.png", ""), ("../secret.png", "dog")]
+        csv.writer(file).writerows([("file", "label"), *rows, *more])
+    prepare()
+
+    assert listing() == ["out", "secret.png", "src"]
+    written = labels()
+    assert written.keys() == {image(n) for n in range(len(rows))}
+    folders = [written[image(n)] for n in range(len(rows))]
+    assert folders[::2] == folders[1::2]
+    scanner = Scanner(Path("out"), skip_bad=False)
+    train, classes = scanner.train()
+    assert classes == sorted(folders[::2])
+    assert train.labels.tolist() == scanner.val(classes).labels.tolist() == list(range(len(odd)))
+    assert "the label 'dog' is the class 'dog (2)'" in capsys.readouterr().out
+
+
+def test_an_accent_has_one_form_and_other_slips_get_a_warning(capsys):
+    spelt = ["café", "cafe\u0301", "café", "dog", "dog", "DOG", "dog.", "eel", "eel", "eel"]
+    rows = "".join(f"{n},{label}\n" for n, label in enumerate(spelt))
+    write("src", {**images_in("images"), "labels.csv": f"id,label\n{rows}"})
+    prepare()
+    assert [labels()[image(n)] for n in range(3)] == ["café"] * 3
+    printed = capsys.readouterr().out
+    assert printed.count("warning") == 1 and "'DOG', 'dog', 'dog.' are separate classes" in printed
+
+
+def test_the_index_finds_what_a_search_of_all_paths_finds():
+    draw = random.Random(0)
+    parts = ["a", "ab", "a b", "a-", "a0", "a.v2", "1"]
+
+    def stem():
+        return "/".join(draw.choices(parts, k=draw.randint(1, 3)))
+
+    paths = {f"top/{stem()}.png" for _ in range(60)}
+    index = ImageIndex(list(paths))
+    for cell in (stem() for _ in range(300)):
+        expected = sorted(path for path in paths if path.endswith(f"/{cell}.png"))
+        assert sorted(index.find(cell)) == sorted(index.find(f"{cell}.PNG")) == expected
