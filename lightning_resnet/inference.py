@@ -107,8 +107,7 @@ def label_images(args: argparse.Namespace, load: Load) -> None:
                 labelled += len(batch)
         if labelled == 0:
             raise UsageError("no image could be read, so there is no prediction")
-        if labelled < len(files):
-            print(f"note: {len(files) - labelled:,} of {len(files):,} images could not be decoded")
+        print(f"labelled {labelled:,} of {len(files):,} images")
 
 
 def read_batches(

@@ -56,6 +56,8 @@ class Scanner(Walker):
         A `folder` that is given is taken whole.
         """
         fraction = 0 if folder or val_folder(self.root) else self.val_fraction
+        if not fraction and self.val_fraction not in (0, VAL_FRACTION):
+            self.say("note: the data has its own validation split, so --val-fraction is not used")
         folder = folder or train_folder(self.root)
         self._keep_apart(folder, VAL_NAMES)
         if fraction:  # a link to a neighbour could put one image on both sides

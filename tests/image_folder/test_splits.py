@@ -74,6 +74,12 @@ def test_nothing_is_held_out_at_fraction_0_or_from_a_named_folder(unsplit):
         scanner.val(CLASSES)
 
 
+def test_a_fraction_that_is_not_used_gets_a_note():
+    found = scan(write(Path("data")), val_fraction=0.5)
+    assert (len(found.train), len(found.val)) == (24, 12)
+    assert "--val-fraction is not used" in found.notes
+
+
 def test_a_link_does_not_put_one_image_on_both_sides(unsplit):
     clean = scan(unsplit)
     (unsplit / "cat/again.jpg").symlink_to("cat_train_0.jpg")

@@ -133,7 +133,7 @@ def test_files_that_are_left_out_are_counted_aloud(flag, photos, capsys):
     for line, number in zip(json_lines(printed.out), (2, 3, 5, 6), strict=True):
         assert line["path"] == whole[number]["path"]
         assert line["probabilities"] == pytest.approx(whole[number]["probabilities"], abs=1e-5)
-    assert all(told in printed.err for told in ("4.png", "3 of 7 images", "1 .mov"))
+    assert all(told in printed.err for told in ("4.png", "labelled 4 of 7 images", "1 .mov"))
     assert "no image could be read" in refusal(capsys, label, photos[0], flag)
 
 
