@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import shutil
 import tempfile
-from collections.abc import Iterable
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +19,37 @@ import numpy as np
 
 from c2_formats import minidb_spans, read_span
 
+FORMAT_VERSION = 1  # of the class names' file; the records are Caffe's format
+SAMPLE_SIZE = 2000  # records that start-up checks read at most: all of ImageNet would take an hour
+# LMDB allows a process one handle for each file. It closes when no Database holds it any more.
+_lmdb_handles: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
+
 
 class Database:
+    classes: list[str] | None = None  # only make_db.py's databases have these two
+    digest: str | None = None  # of the names and labels of the files that it was made from
+
     def __init__(self, path: Path, kind: str) -> None:
         self.path, self.kind = path, kind
+        self._lmdb: Any = None
         if not path.exists():
             raise FileNotFoundError(f"there is no database at {path}")
-        marker = {"lmdb": path / "data.mdb", "leveldb": path / "CURRENT", "minidb": path}[kind]
+        marker = {"lmdb": _lmdb_file(path), "leveldb": path / "CURRENT", "minidb": path}[kind]
         if not marker.is_file():
-            raise ValueError(f"{path} is not of --db_type {kind}")
+            raise ValueError(
+                f"{path} is not of --db_type {kind}; make_db.py turns images into a database"
+            )
         if kind == "minidb":
             self._places = np.fromiter(minidb_spans(path), np.dtype((np.int64, 2)))
         elif kind == "lmdb":
-            with _open_lmdb(path).begin() as reader:
+            with self._lmdb_reader() as reader:
                 self._places = _pack(reader.cursor().iternext(values=False))
         else:
             self._places = _pack(_open_leveldb(path)[0].iterator(include_value=False))
         if len(self) == 0:
             raise ValueError(f"{path} holds no records")
-        names = classes_file(path)
-        self.classes = json.loads(names.read_bytes())["classes"] if names.is_file() else None
+        if classes_file(path).is_file():
+            self.classes, self.digest = _read_classes(classes_file(path))
 
     def __len__(self) -> int:
         return len(self._places)
@@ -45,8 +60,47 @@ class Database:
         key = bytes(self._places[index])[:-1]
         if self.kind == "leveldb":
             return _open_leveldb(self.path)[0].get(key)
-        with _open_lmdb(self.path).begin() as reader:
-            return reader.get(key)
+        with self._lmdb_reader() as reader:
+            return reader.get(key, b"")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lmdb": None}
+
+    def close(self) -> None:
+        """Let go of an LMDB, so that other code in this process can open it. A read reopens it."""
+        self._lmdb = None
+
+    @contextmanager
+    def _lmdb_reader(self) -> Iterator[Any]:
+        try:
+            self._lmdb = self._lmdb or _open_lmdb(_lmdb_file(self.path))
+            with self._lmdb.begin() as reader:
+                yield reader
+        except lmdb.Error as error:
+            raise ValueError(
+                f"cannot read {self.path}; is it whole, and of --db_type lmdb?\n{error}"
+            ) from error
+
+    def checksums(self) -> list[int]:
+        """The CRC-32 of each sampled record, by which a resume knows its data."""
+        return [zlib.crc32(self[index]) for index in sample(len(self))]
+
+    def has_checksums(self, checksums: Sequence[int], count: int, unreadable: list[int]) -> bool:
+        """Whether this is the database that had `count` records and these `checksums`.
+
+        Its `unreadable` records may differ. If records are missing, they are the first of those.
+        """
+        removed = unreadable[: count - len(self)]
+        for index, checksum in zip(sample(count), checksums):
+            moved = index - sum(each < index for each in removed)
+            if index not in unreadable and zlib.crc32(self[moved]) != checksum:
+                return False
+        return True
+
+
+def sample(count: int, size: int = SAMPLE_SIZE) -> range:
+    """At most `size` positions, spread evenly over `count` records."""
+    return range(0, count, max(1, math.ceil(count / size)))
 
 
 def classes_file(database: Path) -> Path:
@@ -54,27 +108,45 @@ def classes_file(database: Path) -> Path:
     return database / "classes.json" if database.is_dir() else Path(f"{database}.classes.json")
 
 
+def _read_classes(path: Path) -> tuple[list[str], str | None]:
+    try:
+        content = json.loads(path.read_bytes())
+        version = content["format_version"]
+        if version != FORMAT_VERSION:
+            raise ValueError(f"it has format {version!r}, from a newer release")
+        classes = content["classes"]
+        if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
+            raise ValueError("its classes are not a list of names")
+    except (KeyError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(
+            f"cannot read {path} ({cause}); rerun make_db.py, or remove it and give --num_labels"
+        ) from error
+    return classes, content.get("digest")
+
+
 def _pack(keys: Iterable[bytes]) -> np.ndarray:
     """One array, which forked workers share. The full stop keeps NumPy from trimming zero bytes."""
     return np.array([key + b"." for key in keys])
 
 
-def _open_lmdb(path: Path) -> Any:
-    status = (path / "data.mdb").stat()
-    return _open_lmdb_once(path.resolve(), status.st_ino, status.st_size)
+def _lmdb_file(path: Path) -> Path:
+    """An LMDB is a folder that holds its data file, or that file by itself."""
+    return path / "data.mdb" if path.is_dir() else path
 
 
-@functools.cache  # LMDB allows one handle for each file in a process
-def _open_lmdb_once(path: Path, _inode: int, size: int) -> Any:
-    try:
-        database = lmdb.open(str(path), readonly=True, lock=False, readahead=False)
-    except lmdb.Error as error:
-        raise ValueError(f"cannot open the LMDB {error}") from error
-    # Reading a mapped page beyond the end of the file would kill the process.
-    if (database.info()["last_pgno"] + 1) * database.stat()["psize"] > size:
-        database.close()
-        raise ValueError(f"{path / 'data.mdb'} is cut short")
-    return database
+def _open_lmdb(file: Path) -> Any:
+    status = file.stat()
+    identity = (status.st_dev, status.st_ino)
+    handle = _lmdb_handles.get(identity)
+    if handle is None:
+        handle = lmdb.open(str(file), subdir=False, readonly=True, lock=False, readahead=False)
+        # Reading a mapped page beyond the end of the file would kill the process.
+        if (handle.info()["last_pgno"] + 1) * handle.stat()["psize"] > status.st_size:
+            handle.close()
+            raise ValueError(f"{file} is cut short")
+        _lmdb_handles[identity] = handle
+    return handle
 
 
 @functools.cache

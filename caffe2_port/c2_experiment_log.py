@@ -16,7 +16,7 @@ class ExperimentLog:
         rate_text = f"{rate:.2f}" if round(rate, 2) == rate else f"{rate:g}"  # never a false 0.00
         name = f"{model}_gpu{args.num_devices}_b{args.batch_size}_L{args.num_labels}_lr{rate_text}"
         self.path = folder / f"{name}_v2_{time.strftime('%Y%m%d_%H%M%S')}.log"
-        self.flags = f"# {args}"
+        self.flags = f"# {Namespace(**vars(args))}"  # as Caffe2 printed them
         self.global_batch_size = args.batch_size * args.num_shards
         self.step = step
         self.opened = self.logged = time.monotonic()

@@ -66,7 +66,7 @@ def minidb_spans(path: Path) -> Iterator[tuple[int, int]]:
             start = position + HEADER.size + key
             if key <= 0 or value < 0 or start + value > size:
                 raise ValueError(
-                    f"{path} is cut short or not a minidb: "
+                    f"{path} is cut short, damaged or not a minidb: "
                     f"the record at byte {position:,} does not fit"
                 )
             yield start, value

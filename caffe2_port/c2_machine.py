@@ -1,68 +1,48 @@
-"""Fit a run to its machine: the device, the precision and the settings that make them fast."""
+"""Fit a run to its machine: the precision, the workers and the settings that make it fast."""
 
 from __future__ import annotations
 
-import ctypes
 import os
-import platform
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
+from plumbing import autocast, choose_device, keep_freed_memory
 
-def choose_device(name: str, local_rank: int = 0) -> torch.device:
-    present = {
-        "cuda": torch.cuda.is_available(),
-        "mps": torch.backends.mps.is_available(),
-        "cpu": True,
-    }
-    if name == "auto":
-        name = next(kind for kind, found in present.items() if found)
-    if not present[name]:
-        raise ValueError(f"--device {name}: PyTorch finds no such device here; try --device cpu")
-    if name == "cuda" and local_rank >= torch.cuda.device_count():
-        raise ValueError(f"there are more processes than GPUs ({torch.cuda.device_count()})")
-    if name == "mps" and local_rank > 0:
-        raise ValueError("MPS serves one process; several need --device cpu")
-    return torch.device(name, local_rank) if name == "cuda" else torch.device(name)
+__all__ = ["autocast", "choose_device"]  # also importable from here
 
 
 def choose_precision(name: str, device: torch.device, model: nn.Module) -> str:
     """Take half precision only where the hardware has it: emulated, it is slower than fp32."""
     if name != "auto":
         return name
+    layers = list(model.modules())
     if device.type == "cuda":
         generation = torch.cuda.get_device_capability(device)[0]
-        return "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
+        if generation < 7:
+            return "fp32"
+        # PyTorch gives BatchNorm to cuDNN in fp16, but not in bf16.
+        batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in layers)
+        return "bf16" if generation >= 8 and not batch_norm else "fp16"
     features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     native = features.get("avx512_bf16") or features.get("amx_bf16")
     # Depthwise convolutions do too little arithmetic to repay a CPU for the casts.
-    depthwise = any(isinstance(m, nn.Conv2d) and m.groups == m.in_channels for m in model.modules())
+    depthwise = any(isinstance(m, nn.Conv2d) and m.groups == m.in_channels for m in layers)
     return "bf16" if native and device.type == "cpu" and not depthwise else "fp32"
 
 
 def choose_workers(device: torch.device, local_processes: int) -> int:
     """Loader processes per rank. A GPU needs many; on a CPU they take cores from the model."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    share = (cores or 1) // local_processes
-    return share // 8 if device.type == "cpu" else min(max(share - 1, 1), 16)
-
-
-def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    if precision == "fp32":
-        return nullcontext()
-    return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
+    own_cores = (cores or 1) // local_processes
+    return own_cores // 8 if device.type == "cpu" else min(max(own_cores - 1, 1), 16)
 
 
 def tune(device: torch.device) -> None:
+    """Change the process-wide settings that make training faster on this device."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
-    elif platform.libc_ver()[0] == "glibc":
-        # Keep freed memory. Otherwise each step returns its activations to the system, and the
-        # next one faults them in again, page by page.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(-3, 1 << 30)  # M_MMAP_THRESHOLD, bytes
-        libc.mallopt(-1, (1 << 31) - 1)  # M_TRIM_THRESHOLD, bytes
+    else:
+        keep_freed_memory()

@@ -5,6 +5,8 @@ Each layer with weights carries its Caffe2 name, which is all that loading a .md
 
 from __future__ import annotations
 
+from argparse import Namespace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -165,6 +167,12 @@ def build_network(
     return resnext(
         num_layers, resnext_num_groups, resnext_width_per_group, num_channels, num_labels
     )
+
+
+def caffe2_network(args: Namespace, num_labels: int) -> nn.Module:
+    """The network that --model and its flags describe."""
+    shape = (args.num_layers, args.resnext_num_groups, args.resnext_width_per_group)
+    return build_network(args.model, *shape, args.num_channels, num_labels)
 
 
 def blob_names(network: nn.Module) -> dict[str, str]:

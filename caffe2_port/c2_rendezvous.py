@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import getpass
 import os
-import re
 import tempfile
 import time
 import uuid
-from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -26,12 +24,16 @@ import torch.distributed.nn  # imported later, it would keep the process group a
 
 from common.locking import atomic_write
 
-LAUNCHER = "launcher"  # in place of a token, where MASTER_ADDR names the meeting place
-PEER_ERRORS = re.compile("gloo|pair closure", re.I)  # gloo raises plain RuntimeErrors
+from c2_flags import Config
+from plumbing import PEER_ERRORS, naming_lost_peers
+
+__all__ = ["PEER_ERRORS"]  # also importable from here
+
+LAUNCHER = "launcher"  # in place of a token, where MASTER_ADDR names the rendezvous
 
 
 class FileKeys:
-    def __init__(self, args: Namespace) -> None:
+    def __init__(self, args: Config) -> None:
         root = args.file_store_path or Path(
             tempfile.gettempdir(), f"caffe2_port-{getpass.getuser()}"
         )
@@ -52,7 +54,7 @@ class FileKeys:
 class RedisStore(dist.Store):
     """All that a process group asks of a store. Its keys expire after a day."""
 
-    def __init__(self, args: Namespace, token: str = "") -> None:
+    def __init__(self, args: Config, token: str = "") -> None:
         super().__init__()
         try:
             import redis
@@ -90,8 +92,11 @@ class RedisStore(dist.Store):
             time.sleep(0.01)
 
 
-def meet(args: Namespace) -> str:
-    """Agree on a token. A shard believes only an answer that repeats its own new greeting."""
+def meet(args: Config) -> str:
+    """The rendezvous: agree on a token.
+
+    A shard believes only an answer that repeats its own new greeting.
+    """
     if args.launched_with_address:
         return LAUNCHER
     token = uuid.uuid4().hex.encode()
@@ -129,7 +134,7 @@ def meet(args: Namespace) -> str:
 
 
 @contextmanager
-def process_group(args: Namespace, rank: int, device: torch.device, token: str) -> Iterator[None]:
+def process_group(args: Config, rank: int, device: torch.device, token: str) -> Iterator[None]:
     size = args.num_shards * args.num_devices
     if size == 1:
         yield
@@ -143,11 +148,21 @@ def process_group(args: Namespace, rank: int, device: torch.device, token: str) 
         store = dist.FileStore(str(FileKeys(args).folder / token), size)
     backend = "nccl" if device.type == "cuda" else "gloo"
     timeout = timedelta(seconds=max(args.timeout, args.first_iter_timeout))
-    try:
+    with naming_lost_peers(rank):
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         yield
-    except RuntimeError as error:
-        if not isinstance(error, dist.DistError) and not PEER_ERRORS.search(str(error)):
-            raise
-        raise OSError(f"rank {rank} lost a peer: {str(error).splitlines()[0]}") from error
     dist.destroy_process_group()  # not after an error: NCCL would wait for peers that wait for us
+
+
+def make_vote(world_size: int, device: torch.device) -> Callable[[bool], bool]:
+    """A function that tells whether any rank says yes. Signals reach them at different times."""
+    if world_size == 1:
+        return bool
+    group = dist.new_group(backend="gloo") if device.type == "cuda" else None  # no wait for a GPU
+
+    def any_rank(vote: bool) -> bool:
+        tally = torch.tensor(int(vote))
+        dist.all_reduce(tally, group=group)
+        return bool(tally)
+
+    return any_rank

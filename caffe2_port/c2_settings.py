@@ -1,94 +1,109 @@
-"""Settle the flags against what a checkpoint and a database know."""
+"""Fill the flags that were left out from a checkpoint and the databases, and check the result."""
 
 from __future__ import annotations
 
-from argparse import Namespace
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from c2_checkpoint import INPUT, MAY_CHANGE, NETWORK, RECIPE, Checkpoint
 from c2_databases import Database
+from c2_flags import SHORT_SIDE, Config
 from c2_networks import TINY_SIZE
+from c2_start import check_same_data
+from plumbing import given_flags, resumed_settings
 
-NETWORK = (
-    "model",
-    "num_layers",
-    "resnext_num_groups",
-    "resnext_width_per_group",
-    "num_channels",
-    "num_labels",
-)
-INPUT = ("image_size", "image_mean_per_channel", "image_std_per_channel")
-RECIPE = ("batch_size", "epoch_size", "base_learning_rate", "weight_decay", "seed")
+__all__ = ["INPUT", "NETWORK", "RECIPE"]  # also importable from here
+
 CAFFE2_EPOCH_SIZE = 1_500_000
+MAX_SIDE = 8192  # px; one such image takes 4 GB in a ResNet's first layer
 
 
-def adopt(args: Namespace, values: dict[str, Any], source: str, strict: bool) -> None:
-    """Unset flags take these values. If `strict`, a flag that says otherwise is an error."""
-    for name, value in values.items():
-        if name not in args.given:
-            setattr(args, name, value)
-        elif strict and getattr(args, name) != value:
-            raise ValueError(f"{source} has --{name} {value}, not {getattr(args, name)}")
-
-
-def settle(
-    args: Namespace,
-    checkpoint: dict[str, Any],
+def resolve_settings(
+    args: Config,
+    checkpoint: Checkpoint,
     resuming: bool,
-    databases: dict[str, Database],
+    databases: Mapping[str, Database],
     say: Callable[[str], None],
-) -> list[str] | None:
-    """Fill in and check `args`. Return the class names, if anything knows them."""
-    named = [each.classes for each in databases.values() if each.classes]
-    named += [checkpoint["classes"]] if checkpoint.get("classes") else []
+) -> Config:
+    """A checked copy of `args`, with the flags that were left out filled in."""
+    values, classes = {}, class_names(checkpoint, databases)
+    if classes:
+        values |= left_out(args, {"num_labels": len(classes)})
+    network, saved = checkpoint.get("network", {}), checkpoint.get("settings", {})
+    if resuming:
+        values |= resumed_settings(network | saved, given_flags(args), MAY_CHANGE)
+        if checkpoint["num_shards"] != args.num_shards:
+            raise ValueError(f"cannot resume: the run had --num_shards {checkpoint['num_shards']}")
+    else:
+        check_agreement(args, network, "the checkpoint")
+        values |= network
+        values |= left_out(args, {name: saved[name] for name in saved.keys() - set(MAY_CHANGE)})
+
+    settings = copy.copy(args)
+    vars(settings).update(values)
+    caffe2_default = [128.0] * settings.num_channels
+    settings.image_mean_per_channel = settings.image_mean_per_channel or caffe2_default
+    settings.image_std_per_channel = settings.image_std_per_channel or caffe2_default
+    train = databases.get("train")
+    if settings.epoch_size is None and not args.evaluate:
+        if train and not checkpoint:
+            settings.epoch_size = len(train)
+        else:
+            settings.epoch_size = CAFFE2_EPOCH_SIZE
+            say(
+                f"note: --epoch_size is Caffe2's {CAFFE2_EPOCH_SIZE:,}; "
+                "the learning rate's drops follow it"
+            )
+
+    _check_input(settings, databases)
+    if not args.evaluate:
+        _check_batch(settings, train)
+    if classes and settings.num_labels > len(classes):
+        say(f"note: the database's classes are the first of {settings.num_labels} outputs")
+    return settings
+
+
+def left_out(args: Config, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` whose flags were not typed."""
+    given = given_flags(args)
+    return {name: value for name, value in values.items() if name not in given}
+
+
+def check_agreement(args: Config, values: Mapping[str, Any], source: str) -> None:
+    """Refuse a typed flag that differs from its value in `values`."""
+    for name, typed in given_flags(args).items():
+        if values.get(name, typed) != typed:
+            raise ValueError(f"{source} has --{name} {values[name]}, not {typed}")
+
+
+def class_names(checkpoint: Checkpoint, databases: Mapping[str, Database]) -> list[str] | None:
+    """The class names, if anything knows them. Caffe2's own files do not."""
+    known = [each.classes for each in databases.values()] + [checkpoint.get("classes")]
+    named = [names for names in known if names]
     if any(names != named[0] for names in named):
         raise ValueError("--train_data, --test_data and the checkpoint name different classes")
-    if named:
-        adopt(args, {"num_labels": len(named[0])}, "the database", strict=False)
-    adopt(args, checkpoint.get("network", {}), "the checkpoint", strict=True)
-    adopt(args, checkpoint.get("settings", {}), "the run to --resume", strict=resuming)
-    if resuming and checkpoint["num_shards"] != args.num_shards:
-        raise ValueError(f"the run to --resume has --num_shards {checkpoint['num_shards']}")
+    return named[0] if named else None
 
-    for name in INPUT[1:]:
-        setattr(args, name, getattr(args, name) or [128.0] * args.num_channels)
+
+def check_side(flag: str, pixels: int) -> None:
+    if pixels > MAX_SIDE:
+        raise ValueError(f"--{flag} {pixels} would not fit in memory; the limit is {MAX_SIDE:,}")
+
+
+def _check_input(args: Config, databases: Mapping[str, Database]) -> None:
+    check_side("image_size", args.image_size)
+    check_side("resize", args.resize)
+    for name in ("image_mean_per_channel", "image_std_per_channel"):
         if len(getattr(args, name)) != args.num_channels:
             raise ValueError(f"--{name} needs a value for each of {args.num_channels} channels")
     if databases and args.num_channels not in (1, 3):
         raise ValueError("a database gives --num_channels 3, or 1 for grey")
     if args.batch_size % args.num_devices:
         raise ValueError(f"{args.num_devices} devices cannot split --batch_size {args.batch_size}")
-    if not args.evaluate:
-        _settle_epoch(args, databases.get("train"), bool(checkpoint), say)
-        if "settings" in checkpoint:
-            _keep_epoch(checkpoint, args, say)
-        if resuming and checkpoint["train_count"] != len(databases.get("train", [])):
-            raise ValueError(f"the run to --resume had {checkpoint['train_count']:,} records")
-    if named and args.num_labels > len(named[0]):
-        say(
-            f"note: the database's classes are the first of the network's {args.num_labels} outputs"
-        )
-    return named[0] if named else None
 
 
-def _keep_epoch(checkpoint: dict[str, Any], args: Namespace, say: Callable[[str], None]) -> None:
-    """With another number of steps in an epoch, the same step would be another epoch and rate."""
-    old = checkpoint["settings"]
-    before = old["epoch_size"] // (old["batch_size"] * checkpoint["num_shards"])
-    now = args.epoch_size // (args.batch_size * args.num_shards)
-    if now != before:
-        checkpoint.update(step=checkpoint["step"] * now // before, train_sums=[0] * 4)
-        say(f"note: an epoch had {before:,} steps and now has {now:,}; the step moves to match")
-
-
-def _settle_epoch(
-    args: Namespace, train: Database | None, loaded: bool, say: Callable[[str], None]
-) -> None:
-    if args.epoch_size is None and train and not loaded:
-        args.epoch_size = len(train)
-    elif args.epoch_size is None:
-        args.epoch_size = CAFFE2_EPOCH_SIZE
-        say(f"note: --epoch_size is Caffe2's {CAFFE2_EPOCH_SIZE:,}; the rate's drops follow it")
+def _check_batch(args: Config, train: Database | None) -> None:
     if args.epoch_size < args.batch_size * args.num_shards:
         raise ValueError(
             f"the global batch of {args.batch_size * args.num_shards:,} is larger than an epoch "
@@ -97,4 +112,43 @@ def _settle_epoch(
     if train and len(train) < args.num_shards:
         raise ValueError(f"{train.path} has fewer records than --num_shards")
     if args.batch_size == args.num_devices and args.image_size <= TINY_SIZE:
-        raise ValueError("BatchNorm needs two pictures or more per device; raise --batch_size")
+        raise ValueError("BatchNorm needs two images or more per device; raise --batch_size")
+
+
+def at_same_epoch(checkpoint: Checkpoint, args: Config, say: Callable[[str], None]) -> Checkpoint:
+    """If an epoch now has another number of steps, move the step, and so keep the learning rate."""
+    if args.evaluate or "settings" not in checkpoint:
+        return checkpoint
+    old = checkpoint["settings"]
+    before = old["epoch_size"] // (old["batch_size"] * checkpoint["num_shards"])
+    now = args.epoch_size // (args.batch_size * args.num_shards)
+    if now == before:
+        return checkpoint
+    say(f"note: an epoch had {before:,} steps and now has {now:,}; the step moves to match")
+    return checkpoint | Checkpoint(step=checkpoint["step"] * now // before, train_sums=[0] * 4)
+
+
+# The same in a form that changes its arguments, for programs that call these two.
+
+
+def adopt(args: Config, values: dict[str, Any], source: str, strict: bool) -> None:
+    """Flags that were left out take these values. If `strict`, the others must agree."""
+    if strict:
+        check_agreement(args, values, source)
+    vars(args).update(left_out(args, values))
+
+
+def settle(
+    args: Config,
+    checkpoint: Checkpoint,
+    resuming: bool,
+    databases: dict[str, Database],
+    say: Callable[[str], None],
+) -> list[str] | None:
+    """Fill in and check `args`, move the checkpoint's step, and return the class names."""
+    vars(args).setdefault("resize", SHORT_SIDE)
+    vars(args).update(vars(resolve_settings(args, checkpoint, resuming, databases, say)))
+    checkpoint.update(at_same_epoch(checkpoint, args, say))
+    if resuming:
+        check_same_data(checkpoint, databases.get("train"))
+    return class_names(checkpoint, databases)

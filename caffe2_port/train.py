@@ -11,13 +11,14 @@ from __future__ import annotations
 import copy
 import faulthandler
 import itertools
+import math
 import os
 import signal
 import sys
 import threading
-from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,22 +30,53 @@ import torch.multiprocessing as mp
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
-from common.meters import ScoreMeter, Scores, Throughput, progress  # copy common/ with this folder
+from common.locking import read_result  # copy common/ with this folder
+from common.meters import ScoreMeter, Scores, Throughput, progress
 
-from c2_flags import build_parser, parse_and_reconcile, short_errors
-from c2_input import evaluation_keys, load, null_batch, training_keys
-from c2_machine import autocast, choose_device, choose_precision, choose_workers, tune
-from c2_networks import TINY_SIZE
+from c2_checkpoint import Checkpoint, optimizer_state
+from c2_flags import Config, build_parser, parse_and_reconcile
+from c2_input import evaluation_keys, null_batch, training_keys
+from c2_machine import tune
+from c2_networks import TINY_SIZE, caffe2_network
 from c2_optimizer import Caffe2SGD, learning_rate
-from c2_rendezvous import meet, process_group
+from c2_rendezvous import make_vote, meet, process_group
 from c2_run import Run
+from image_folder import DataWait
+from plumbing import (
+    SIGTERM_STATUS,
+    Sigterm,
+    UsageError,
+    autocast,
+    choose_device,
+    safe_printing,
+    short_errors,
+)
+from seams import check_mean_loss, seed_everything, set_learning_rate
 
-MAX_LOSS = 40  # Caffe2's sign of divergence
+MAX_LOSS = 40  # Caffe2's sign of divergence, at an epoch's end
 CHECK_STEPS = 20  # between looks at the loss, each of which makes a GPU wait
 
+# The seams. Changing one of them is the whole edit: see "Make it yours" in README.md.
 
-def parse_args(argv: Sequence[str] | None = None) -> Namespace:
+
+def create_model(args: Config, num_classes: int) -> nn.Module:
+    """Any module from normalised images (N, blue-green-red, H, W) to logits (N, num_classes)."""
+    return caffe2_network(args, num_classes)
+
+
+def create_optimizer(model: nn.Module, args: Config) -> Optimizer:
+    """Any optimizer. Each group follows the schedule, from its own learning rate or from --lr."""
+    return Caffe2SGD(model, args.weight_decay)
+
+
+def compute_loss(logits: Tensor, labels: Tensor, args: Config) -> Tensor:
+    """The batch's mean."""
+    return F.cross_entropy(logits, labels)
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Config:
     return parse_and_reconcile(build_parser(__doc__), argv)
 
 
@@ -54,95 +86,84 @@ def training_batches(
     if run.train is None:
         return itertools.repeat(null_batch(run.args, device))
     count, index = len(run.train), run.rank % run.args.num_devices
-    return load(run.train, (training_keys(count, run.args, index, step) for step in steps), device)
+    keys = (training_keys(count, run.args, index, step) for step in steps)
+    return run.batches(run.train, keys, device)
+
+
+def make_step(
+    run: Run, network: nn.Module, optimizer: Optimizer, scaler: Any, device: torch.device
+) -> Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]:
+    """The function that takes one optimizer step, and returns the logits and the loss."""
+    args = run.args
+    forward: Any = replicate(network, args, device) if run.world_size > 1 else network
+    if args.compile:
+        forward = torch.compile(forward)
+
+    def step(images: Tensor, labels: Tensor, rate: float) -> tuple[Tensor, Tensor]:
+        with autocast(device, args.precision):
+            logits = forward(images).float()
+        loss = compute_loss(logits, labels, args)
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        set_learning_rate(optimizer, rate)
+        scaler.step(optimizer)
+        scaler.update()
+        return logits.detach(), loss.detach()
+
+    return step
 
 
 def train(run: Run, network: nn.Module, device: torch.device) -> tuple[Scores | None, float]:
     """Take the run's remaining steps. Return the last test scores and images a second."""
     args = run.args
-    optimizer = Caffe2SGD(network, args.weight_decay, run.checkpoint.get("momentum", {}))
+    check_mean_loss(partial(compute_loss, args=args), args.num_labels, device)
+    optimizer = create_optimizer(network, args)
+    run.adopt_optimizer(optimizer, network)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
     scaler.load_state_dict(run.checkpoint.get("scaler") or scaler.state_dict())
-    forward: Any = replicate(network, args, device) if run.world_size > 1 else network
-    forward = torch.compile(forward) if args.compile else forward
+    take_step = make_step(run, network, optimizer, scaler, device)
+    any_rank = make_vote(run.world_size, device)
+    data_wait = DataWait("--workers", run.say, remedy="write the database with `make_db.py --raw`")
 
     scores, throughput = None, Throughput(device)
-    for epoch, steps in run.epochs():
-        batches = training_batches(run, steps, device)
-        meter = ScoreMeter(device, run.sums_before(steps.start))
-        network.train()
-        throughput.start()
-        for step in run.progress(epoch, steps, meter):
-            rate = learning_rate(args.base_learning_rate, step, run.steps_per_epoch)
-            for group in optimizer.param_groups:
-                group["lr"] = rate
+    with Sigterm() as sigterm:
+        for epoch, steps in run.epochs():
+            batches = data_wait.watch(training_batches(run, steps, device))
+            meter = ScoreMeter(device, run.sums_before(steps.start))
+            network.train()
+            throughput.start()
+            for step in run.progress(epoch, steps, meter):
+                seed_everything(args.seed, step, run.rank)  # for dropout
+                rate = learning_rate(args.base_learning_rate, step, run.steps_per_epoch)
+                with watchdog(args, "first_iter_timeout" if step == steps.start else "timeout"):
+                    images, labels = next(batches)
+                    logits, loss = take_step(images, labels, rate)
+                    meter.add(logits, labels, loss * len(labels))
+                    if step % CHECK_STEPS == 0:
+                        check_loss(run, loss, step, math.inf)
+                    throughput.step(run.global_batch_size)
+                    if any_rank(sigterm.received):
+                        break
+            throughput.stop()
 
-            with watchdog(args, "first_iter_timeout" if step == steps.start else "timeout"):
-                images, labels = next(batches)
-                with autocast(device, args.precision):
-                    logits = forward(images).float()
-                loss = F.cross_entropy(logits, labels)
-                optimizer.zero_grad()
-                scaler.scale(loss).backward()
-                scaler.step(optimizer)
-                scaler.update()
-
-                meter.add(logits, labels, loss * len(labels))
-                if step % CHECK_STEPS == 0:
-                    check_loss(run, loss, step, torch.inf)
-            throughput.step(run.global_batch_size)
-        throughput.stop()
-
-        # The last update, or an overflow that the scaler skipped, can spoil weights or statistics.
-        spoilt = sum(tensor.sum() * 0 for tensor in network.state_dict().values())
-        check_loss(run, loss + spoilt, steps.stop - 1, MAX_LOSS)
-        scores, meter = evaluate(run, network, device), meter.total()
-        state = {"step": steps.stop, "state_dict": network.state_dict()}
-        state.update(momentum=optimizer.momentum, scaler=scaler.state_dict())
-        state.update(train_sums=meter.sums.tolist())
-        run.end_epoch(rate, throughput.lap(), meter.scores(), scores, **state)
+            done, meter = step + 1, meter.total()
+            complete = done == steps.stop  # only SIGTERM stops sooner
+            check_loss(run, loss, step, MAX_LOSS if complete else math.inf)
+            state = optimizer_state(optimizer) | Checkpoint(
+                state_dict=network.state_dict(),
+                scaler=scaler.state_dict(),
+                step=done,
+                train_sums=meter.sums.tolist(),
+            )
+            with run.saving(state):  # first, so that a validation that fails costs no training
+                scores = evaluate(run, network, device) if complete else None
+                if scores:
+                    check_loss(run, torch.tensor(scores.loss, device=device), step, math.inf)
+            if complete:
+                run.log_epoch(done, rate, throughput.lap(), meter.scores(), scores)
+            if any_rank(sigterm.received):  # this also waits until rank 0 has saved
+                run.stop(done)
     return scores, throughput.overall()
-
-
-def replicate(network: nn.Module, args: Namespace, device: torch.device) -> DistributedDataParallel:
-    """Wrap the network so that backward averages the gradients of all devices and shards."""
-    replicated = DistributedDataParallel(network)
-    # DDP regroups the gradients after its first pass, which changes the order of their sums.
-    # Throwing that pass away makes a resumed run round exactly as an unbroken one.
-    replicated.eval()(null_batch(args, device)[0][:1]).sum().backward()
-    return replicated.train()
-
-
-@contextmanager
-def watchdog(args: Namespace, flag: str) -> Iterator[None]:
-    """If the block outlasts the flag's seconds, show where every thread stands, and end."""
-
-    def bark() -> None:
-        print(
-            f"error: a step outlasted --{flag} {getattr(args, flag)}", file=sys.stderr, flush=True
-        )
-        faulthandler.dump_traceback()
-        os._exit(1)  # the main thread is stuck, so no exception would reach it
-
-    timer = threading.Timer(getattr(args, flag), bark)
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-
-
-def check_loss(run: Run, loss: Tensor, step: int, limit: float) -> None:
-    """All ranks look at the same mean, so that they stop together."""
-    mean = loss.detach() / run.world_size
-    if run.world_size > 1:
-        dist.all_reduce(mean)
-    if not mean < limit:
-        if run.rank > 0:
-            raise SystemExit(2)
-        raise FloatingPointError(
-            f"the loss diverged to {mean:.4g} by step {step + 1}, which was not saved; lower --lr"
-        )
 
 
 @torch.no_grad()
@@ -152,75 +173,128 @@ def evaluate(run: Run, network: nn.Module, device: torch.device) -> Scores | Non
     if run.test is None:
         return None
     if run.world_size > 1:
-        # Each device's BatchNorm statistics come from its own pictures. Score rank 0's.
+        # Each device's BatchNorm statistics come from its own images. Score rank 0's.
         for buffer in network.buffers():
             dist.broadcast(buffer, src=0)
     if args.eval_batch_stats:
         network = copy.deepcopy(network)  # Caffe2 let the test set into the saved statistics
     count = min(len(run.test), args.test_epoch_size or len(run.test))
     keys = evaluation_keys(count, args.batch_size // args.num_devices, run.rank, run.world_size)
-    meter, batches = ScoreMeter(device), load(run.test, keys, device)
+    meter, batches = ScoreMeter(device), run.batches(run.test, keys, device)
     for images, labels in progress(batches, "validation", len(keys), show=run.rank == 0):
-        network.train(args.eval_batch_stats and (len(labels) > 1 or args.image_size > TINY_SIZE))
+        has_statistics = len(labels) > 1 or args.image_size > TINY_SIZE
+        network.train(args.eval_batch_stats and has_statistics)
         with autocast(device, args.precision):
             meter.add(network(images), labels)
     return meter.total().scores()
 
 
-def replica(index: int, args: Namespace, token: str | None = None) -> None:
+def check_loss(run: Run, loss: Tensor, step: int, limit: float) -> None:
+    """Stop if the loss has diverged. All ranks look at the same mean, so they stop together."""
+    mean = loss.detach() / run.world_size
+    if run.world_size > 1:
+        dist.all_reduce(mean)
+    if not -math.inf < mean < limit:
+        value = f"{mean:.4g}, over Caffe2's limit of {limit}" if mean.isfinite() else "not finite"
+        raise FloatingPointError(
+            f"training diverged: the loss is {value} at step {step + 1}, "
+            "which was not saved; lower --lr"
+        )
+
+
+@contextmanager
+def watchdog(args: Config, flag: str) -> Iterator[None]:
+    """If the block outlasts the flag's seconds, show where every thread stands, and end."""
+    seconds = getattr(args, flag)
+
+    def end_process() -> None:
+        print(f"error: a step outlasted --{flag} {seconds}", file=sys.stderr, flush=True)
+        faulthandler.dump_traceback()
+        os._exit(1)  # the main thread is stuck, so no exception would reach it
+
+    timer = threading.Timer(seconds, end_process)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+# Data parallelism: a shard is a machine, and each of its devices is a process.
+
+
+def replicate(network: nn.Module, args: Config, device: torch.device) -> DistributedDataParallel:
+    """Wrap the network so that backward averages the gradients of all devices and shards."""
+    replicated = DistributedDataParallel(network)
+    # DDP regroups the gradients after its first pass, which changes the order of their sums.
+    # Throwing that pass away makes a resumed run round exactly as an uninterrupted one.
+    images, _ = null_batch(args, device)
+    replicated.eval()(images[:1]).sum().backward()
+    return replicated.train()
+
+
+@safe_printing()
+def replica(index: int, args: Config, token: str | None = None) -> dict[str, Any]:
     """The part of this shard's device number `index`, from start to end."""
-    device = choose_device(args.device, args.gpus[index])
-    tune(device)
-    rank = args.shard_id * args.num_devices + index
-    with (
-        Run(args, rank) as run,
-        short_errors(OSError, FloatingPointError),
-        process_group(args, rank, device, token or meet(args)),
-    ):
-        run.share()
-        network = run.network().to(device)
-        # On mixed GPUs, a scaled fp16 gradient must not be averaged with an unscaled one.
-        choices = [choose_precision(args.precision, device, network)] * run.world_size
-        if run.world_size > 1:
-            dist.all_gather_object(choices, choices[0])
-        args.precision = choices[0] if len(set(choices)) == 1 else "fp32"
-        if args.workers is None:
-            args.workers = choose_workers(device, args.local_processes)
-        run.announce(device)
-        scores, speed = (None, 0.0) if args.evaluate else train(run, network, device)
-        run.finish(scores or evaluate(run, network, device), speed)
+    with short_errors(OSError, FloatingPointError):
+        device = choose_device(args.device, args.gpus[index])
+        tune(device)
+        rank = args.shard_id * args.num_devices + index
+        run = Run(args, rank, create_model)
+        with run, process_group(args, rank, device, token or meet(args)):
+            run.share()
+            network = run.network().to(device)
+            run.fit_to(device, network)
+            run.announce(device)
+            scores, speed = (None, 0.0) if args.evaluate else train(run, network, device)
+            if scores is None:
+                scores = evaluate(run, network, device)
+            return run.finish(scores, speed)
 
 
-def spawn(args: Namespace) -> None:
+def spawn(args: Config) -> dict[str, Any]:
     """Start a process for each device, after checking once what each would complain of."""
-    with Run(copy.copy(args), args.shard_id * args.num_devices) as run:
+    with safe_printing(), Run(copy.copy(args), args.shard_id * args.num_devices) as run:
         args.output = run.folder if run.rank == 0 else None
     del run  # frees this process's copy of the checkpoint
     threads = max(1, torch.get_num_threads() // args.num_devices)
     with short_errors(OSError):
-        try:
-            mp.spawn(spawned, (args, meet(args), threads), args.num_devices)
-        except mp.ProcessExitedException as ended:  # the other devices have been stopped too
-            sys.exit(ended.exit_code if ended.exit_code > 0 else f"error: {ended}")
-        finally:
-            for child in mp.active_children():
-                child.terminate()
+        devices = mp.spawn(spawned, (args, meet(args), threads), args.num_devices, join=False)
+        wait_for(devices)
+    return {**read_result(args.output), "run_folder": str(args.output)} if args.output else {}
 
 
-def spawned(index: int, args: Namespace, token: str, threads: int) -> None:
+def wait_for(devices: mp.ProcessContext) -> None:
+    """Pass SIGTERM on to the devices' processes, and end as the first that fails does."""
+    try:
+        with Sigterm() as sigterm:
+            while not devices.join(timeout=0.1):
+                if sigterm.received:
+                    sigterm.received = False
+                    devices.processes[0].terminate()  # the ranks vote, so tell one
+    except mp.ProcessExitedException as ended:  # the other devices have been stopped too
+        if ended.exit_code == -signal.SIGTERM:  # before the first step, with nothing to save
+            sys.exit(SIGTERM_STATUS)
+        if ended.exit_code < 0:
+            raise UsageError(f"lost a device's process: {ended}") from ended
+        sys.exit(ended.exit_code)
+    finally:
+        for process in devices.processes:
+            process.kill()
+
+
+def spawned(index: int, args: Config, token: str, threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # on Ctrl-C, end quietly: the parent reports it
-    torch.set_num_threads(threads)  # the devices share the cores out
+    torch.set_num_threads(threads)  # the devices split the cores
     replica(index, args, token)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
+    """Train or evaluate. Return what result.json holds, with the run folder as `run_folder`."""
     args = parse_args(argv)
-    with short_errors(ValueError):
+    with short_errors():
         choose_device(args.device, max(args.gpus))
-    if args.num_devices == 1:
-        replica(0, args)
-    else:
-        spawn(args)
+    return replica(0, args) if args.num_devices == 1 else spawn(args)
 
 
 if __name__ == "__main__":

@@ -104,7 +104,7 @@ def test_forward_pass(case):
         "train_resnext18_4x2d",
         "train_resnet18_1x8d",
         "train_shufflenet",
-        "train_resnext18_4x2d_2dev",
+        pytest.param("train_resnext18_4x2d_2dev", marks=pytest.mark.slow),
     ],
 )
 def test_five_steps_across_a_drop_of_the_rate(case, monkeypatch):
@@ -186,8 +186,8 @@ def test_decoding_crops_and_normalising():
     meta, arrays = recorded("datums")
     database = Database(RECORDED / "datums_lmdb", "lmdb")
     for index in range(8):
-        picture = decode(parse(database[index], 10))
-        assert np.abs(picture.astype(int) - arrays[f"decoded_{index}"]).max() <= 1
+        image = decode(parse(database[index], 10))
+        assert np.abs(image.astype(int) - arrays[f"decoded_{index}"]).max() <= 1
     for size, mean, std, expected in (
         (224, [0] * 3, [1] * 3, arrays["test_crop224"]),
         (33, meta["mean"], meta["std"], arrays["test_crop33_normalised"]),

@@ -5,9 +5,11 @@ import pickle
 import random
 import shutil
 import struct
+import tracemalloc
 from pathlib import Path
 
 import cv2
+import lmdb
 import numpy as np
 import onnxruntime
 import pytest
@@ -17,43 +19,19 @@ from torch.utils.data import DataLoader
 from c2_checkpoint import read_checkpoint
 from c2_databases import Database
 from c2_formats import Datum
-from c2_input import Records, decode, parse
+from c2_input import Records, parse
 from c2_mdl import _infer_network, read_blobs
 from c2_networks import BLOCKS, blob_names, build_network
-from support import assert_identical, load_script, messy_folder, refusal, words
+from support import assert_identical, load_script, refusal, result, words
 from support.caffe2 import RECORDED, recorded, seeded_batch, write_mdl, write_minidb
 
 script = load_script("caffe2_port/train.py")
-make_db = load_script("caffe2_port/make_db.py")
 MDL = RECORDED / "resnext18_4x2d_5.mdl"
 DATUMS = Database(RECORDED / "datums_lmdb", "lmdb")
 
 
 def records(database, flags=""):
     return Records(database, script.parse_args(words("--train_data null --image_size 40", flags)))
-
-
-@pytest.mark.parametrize("kind", ["lmdb", "minidb"])
-def test_make_db_keeps_pixels_and_the_training_class_numbers(kind):
-    root = messy_folder.write(Path("data"), "class_missing_in_val")
-    make_db.main(words(root / "val", "db --raw --db_type", kind))
-    database = Database(Path("db"), kind)
-    datums = [parse(database[index], 6) for index in range(len(database))]
-    labels = [datum.label for datum in datums]
-    assert database.classes == list(messy_folder.CLASSES)
-    assert labels != sorted(labels) == [0, 0, 2, 2, 3, 3, 4, 4, 5, 5]
-    for datum in datums:
-        sources = (root / "val" / database.classes[datum.label]).iterdir()
-        assert min(cv2.norm(decode(datum), cv2.imread(str(p)), cv2.NORM_INF) for p in sources) <= 1
-
-
-def test_make_db_leaves_nothing_half_done_and_overwrites_nothing(capsys):
-    train = messy_folder.write(Path("data"), "truncated") / "train"
-    assert "cat_train_0.jpg" in refusal(capsys, make_db.main, words(train, "db"))
-    assert [path.name for path in Path().iterdir()] == ["data"]
-    make_db.main(words(train, "db --skip-bad-pictures"))
-    assert "already there" in refusal(capsys, make_db.main, words(train, "db"))
-    assert len(Database(Path("db"), "lmdb")) == 23
 
 
 def test_the_three_kinds_give_the_same_records():
@@ -68,12 +46,12 @@ def test_the_three_kinds_give_the_same_records():
         assert [database[index] for index in range(len(database))] == values
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_workers_return_the_records_that_the_main_process_does(start):
     dataset, keys = records(DATUMS), [[(index, 1)] for index in range(8)]
     expected = [batch[:2] for batch in DataLoader(dataset, batch_sampler=keys)]
     dataset = pickle.loads(pickle.dumps(dataset))
-    loader = DataLoader(dataset, batch_sampler=keys, num_workers=2, multiprocessing_context=start)
+    loader = DataLoader(dataset, batch_sampler=keys, num_workers=1, multiprocessing_context=start)
     assert_identical([batch[:2] for batch in loader], expected)
 
 
@@ -84,6 +62,82 @@ def test_training_crops_reach_both_ends_and_both_sides():
     dataset = records(database, "--image_size 255")
     corners = {tuple(dataset[0, draw][0][0, 0, :2].tolist()) for draw in range(60)}
     assert corners == {(top, left) for top in (0, 1) for left in (0, 1, 254, 255)}
+
+
+@pytest.mark.parametrize("shape", [(1, 20_000), (20_001, 1), (3, 200)])
+def test_a_long_thin_image_costs_only_its_crop(shape):
+    ramp = np.linspace(0, 255, max(shape)).round().astype(np.uint8)
+    pixels = np.broadcast_to(ramp if shape[0] < shape[1] else ramp[:, None], shape)
+    record = datum(channels=1, height=shape[0], width=shape[1], data=pixels.tobytes())
+    dataset = records(Database(write_minidb(Path("db"), [record.SerializeToString()]), "minidb"))
+    tracemalloc.start()
+    centre, _, problem = dataset[0, None]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert not problem and peak < 10e6
+    assert centre.float().mean() == pytest.approx(127.5, abs=1)
+    levels = [dataset[0, draw][0].float().mean() for draw in range(20)]
+    assert min(levels) < 64 and max(levels) > 192
+
+
+def test_resize_sets_the_short_side():
+    pixels = np.random.default_rng(0).integers(256, size=(3, 40, 60), dtype=np.uint8)
+    record = datum(channels=3, height=40, width=60, data=pixels.tobytes()).SerializeToString()
+    dataset = records(Database(write_minidb(Path("db"), [record]), "minidb"), "--resize 40")
+    np.testing.assert_array_equal(dataset[0, None][0].permute(2, 0, 1), pixels[:, :, 10:50])
+
+
+def test_running_out_of_memory_is_not_a_bad_record(monkeypatch):
+    def too_large(*_):
+        cv2.resize(np.zeros((1, 1, 3)), (2**24, 2**24))
+
+    monkeypatch.setattr(cv2, "imdecode", too_large)
+    with pytest.raises(MemoryError):
+        records(DATUMS)[5, None]
+
+
+@pytest.mark.parametrize(("count", "classes"), [(24, 6), (100, 2), (100, 10), (30_000, 1000)])
+def test_a_database_sorted_by_class_is_told_from_a_shuffled_one(count, classes):
+    labels = np.arange(count) * classes // count
+    orders = [labels, *(np.random.default_rng(seed).permutation(labels) for seed in range(3))]
+    verdicts = [
+        records([datum(label).SerializeToString() for label in order]).looks_sorted()
+        for order in orders
+    ]
+    assert verdicts == [True, False, False, False]
+
+
+def test_a_sorted_database_gets_a_warning(train, capsys):
+    write_minidb(Path("db"), [datum(index // 10).SerializeToString() for index in range(20)])
+    train("sorted", "--max-steps 1 --db_type minidb --train_data db --test_data db")
+    assert "db looks sorted by class" in capsys.readouterr().out
+    train("shuffled", "--max-steps 1")
+    assert "warning" not in capsys.readouterr().out
+
+
+def test_a_single_file_lmdb_opens_and_a_minidb_is_not_taken_for_one():
+    with lmdb.open("file", subdir=False) as database, database.begin(write=True) as writer:
+        writer.put(b"key", DATUMS[0])
+    assert Database(Path("file"), "lmdb")[0] == DATUMS[0]
+    with pytest.raises(ValueError, match="of --db_type lmdb"):
+        Database(write_minidb(Path("mini"), [DATUMS[0]]), "lmdb")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{"format_version": 1, "classes": ["a", ', "Expecting value"),
+        ('{"format_version": 1, "names": ["a"]}', "lacks 'classes'"),
+        ('{"format_version": 1, "classes": 2}', "not a list"),
+        ('{"format_version": 2, "classes": ["a"]}', "newer release"),
+        ('["a", "b"]', "make_db.py"),
+    ],
+)
+def test_bad_class_names_get_a_short_error(content, cause, capsys):
+    write_minidb(Path("db"), [DATUMS[0]])
+    Path("db.classes.json").write_text(content)
+    message = refusal(capsys, script.main, words("--train_data db --db_type minidb"))
+    assert "db.classes.json" in message and cause in message
 
 
 def datum(label=1, **fields):
@@ -99,8 +153,7 @@ def datum(label=1, **fields):
         (b"\xff\xff\xff", "not a Caffe Datum"),
         (datum(data=b"<html>", encoded=True), "cannot be decoded"),
         (datum(data=parse(DATUMS[5], 10).data[:3000], encoded=True), "cannot be decoded"),
-        (datum(channels=3, height=10**9, width=10**9, data=b"1"), "not a picture of shape"),
-        (datum(channels=1, height=1, width=9999, data=bytes(9999)), "too long and thin"),
+        (datum(channels=3, height=10**9, width=10**9, data=b"1"), "not an image of shape"),
         (datum(label=1000), "--num_labels 1000"),
         (datum(label=-1), "label -1"),
         (datum(label=0), "every record"),
@@ -119,7 +172,15 @@ def test_a_bad_record_that_the_first_look_missed_is_named_when_read(small, capsy
     good[1] = datum(data=b"?", encoded=True).SerializeToString()
     write_minidb(Path("db"), good)
     flags = [*small[4:], *words("--train_data db --db_type minidb --workers 1")]
-    assert "db, record 1: its picture cannot be decoded" in refusal(capsys, script.main, flags)
+    assert "db, record 1: its image cannot be decoded" in refusal(capsys, script.main, flags)
+
+
+def test_a_finished_run_lets_go_of_its_lmdb(train, databases):
+    shutil.copytree(databases[3], "test")
+    train("run", "--max-steps 1 --test_data test")
+    with lmdb.open("test") as database, database.begin(write=True) as writer:
+        writer.delete(b"%010d" % 0)
+    assert result(train("run", "--max-steps 1 --test_data test --resume"))["val_count"] == 12
 
 
 def test_a_cut_lmdb_is_refused_before_it_is_read():

@@ -1,4 +1,4 @@
-"""Two shards, by each way of meeting, against each other."""
+"""Two shards, by each kind of rendezvous, against each other."""
 
 import shutil
 import subprocess
@@ -26,16 +26,23 @@ from support import (
 
 SCRIPT = ROOT / "caffe2_port" / "train.py"
 LAST = "resnext_model_2.pt"
-# Only shard 0 saves, so this wrapper keeps what each process ends with.
+# Only shard 0 saves, so this wrapper keeps what each process ends with. With TERMINATE set,
+# rank 1 sends SIGTERM in step 4, to itself or to its parent.
 KEEP_WEIGHTS = f"""
-import sys, torch
+import os, signal, sys, time, torch
 sys.path.insert(0, {str(SCRIPT.parent)!r})
 import train
 def keep(run, network, device, real=train.train):
     scores = real(run, network, device)
     torch.save({{"state_dict": network.state_dict()}}, f"rank{{run.rank}}.weights")
     return scores
-train.train = keep
+def rate(base, step, steps, real=train.learning_rate):
+    if "TERMINATE" in os.environ and step == 3 and torch.distributed.get_rank() == 1:
+        pid = os.getppid() if os.environ["TERMINATE"] == "parent" else os.getpid()
+        os.kill(pid, signal.SIGTERM)
+        time.sleep(1)
+    return real(base, step, steps)
+train.train, train.learning_rate = keep, rate
 if __name__ == "__main__":
     train.main()
 """
@@ -61,9 +68,12 @@ def by_torchrun(small, tmp_path_factory):
     return folder
 
 
-def both_shards(*flags):
+def both_shards(*flags, **options):
+    def run(shard):
+        return run_python(*flags, "--num_shards 2 --shard_id", shard, **options)
+
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda shard: run_python(*flags, "--num_shards 2 --shard_id", shard), "01"))
+        return list(pool.map(run, "01"))
 
 
 @pytest.mark.parametrize("place", ["files", "redis"])
@@ -98,13 +108,23 @@ def test_two_shards_end_with_equal_weights_and_score_each_record_once(
         subprocess.run([*launch, sys.executable, *words(*flags)], env=environment(), check=True)
     elif way == "redis":
         both_shards(*flags, request.getfixturevalue("redis"))
-    else:  # stopped and resumed too, over the first meeting's keys
-        both_shards(*flags, "--max-steps 2")
-        both_shards(*flags, "--resume")
+    else:  # stopped by SIGTERM to one shard, and resumed over the first rendezvous's keys
+        first, _ = both_shards(*flags, env={"TERMINATE": "self"}, status=143)
+        assert "SIGTERM: saved at step 4;" in first.stdout
+        both_shards("keep.py", *small[:4], "--use_cpu --output run --file_store_path run --resume")
     for name in ("rank0.weights", "rank1.weights", f"run/{LAST}"):
         assert_identical(weights(name), weights(by_torchrun / LAST))
     assert result(Path("run"))["val_count"] == 13
     assert result(Path("run"))["val_loss"] == result(by_torchrun)["val_loss"]
+
+
+@pytest.mark.slow
+def test_sigterm_to_the_parent_of_two_devices_saves(small):
+    Path("keep.py").write_text(KEEP_WEIGHTS)
+    flags = ["keep.py", *small, "--num_gpus 2 --output run"]
+    done = run_python(*flags, env={"TERMINATE": "parent"}, status=143)
+    assert "SIGTERM: saved at step 4;" in done.stdout and "Traceback" not in done.stderr
+    assert torch.load("run/resnext_model_0.pt", weights_only=True)["step"] == 4
 
 
 @pytest.mark.slow

@@ -1,11 +1,27 @@
 import json
+import multiprocessing
+import os
 import shutil
 import sys
+import time
+from argparse import Namespace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 
+from c2_checkpoint import read_checkpoint, restore_network
+from c2_databases import Database
+from c2_flags import NO_SUCH_THING, Config
+from c2_formats import Datum
+from c2_input import Records, decode, resize
+from c2_machine import choose_precision
+from c2_networks import build_network
+from c2_settings import resolve_settings, settle
+from image_folder import DataWait
 from support import (
     ROOT,
     assert_identical,
@@ -24,48 +40,33 @@ script = load_script("caffe2_port/train.py")
 LAST = "resnext_model_2.pt"
 
 
-@pytest.fixture(scope="module")
-def train(small):
-    def run(output, *flags):
-        script.main([*small, *words("--output", output, *flags)])
-        return Path(output)
-
-    return run
-
-
-@pytest.fixture(scope="module")
-def unbroken(train, tmp_path_factory):
-    return train(tmp_path_factory.mktemp("unbroken"))
-
-
 def evaluate(databases, checkpoint, *flags):
-    script.main([*databases[2:], *words("--use_cpu --evaluate", checkpoint, *flags)])
-    return result(max(Path("runs/caffe2_port").iterdir()))
+    return script.main([*databases[2:], *words("--use_cpu --evaluate", checkpoint, *flags)])
 
 
-def test_sizes_and_classes_come_from_the_database(unbroken):
-    rows, final = metrics(unbroken), result(unbroken)
+def test_sizes_and_classes_come_from_the_database(uninterrupted):
+    rows, final = metrics(uninterrupted), result(uninterrupted)
     assert [(row["step"], row["val_count"]) for row in rows] == [(6, 13), (12, 13)]
-    assert (final["flags"]["num_labels"], final["checkpoint"]) == (6, str(unbroken / LAST))
-    assert [path.name for path in unbroken.glob("*.pt")] == [LAST]
+    assert (final["flags"]["num_labels"], final["checkpoint"]) == (6, str(uninterrupted / LAST))
+    assert [path.name for path in uninterrupted.glob("*.pt")] == [LAST]
 
 
 def test_it_learns(train):
     assert result(train("run", "--batch_size 24 --num_epochs 20 --eval-batch-stats"))["top1"] > 45
 
 
-def test_stopping_and_resuming_equals_the_unbroken_run(train, unbroken):
+def test_stopping_and_resuming_equals_the_uninterrupted_run(train, uninterrupted):
     train("run", "--max-steps 2")
     for flags in ("--max-steps 6", "--max-steps 7 --workers 1", "", ""):
         resumed = train("run", "--resume", flags)
-    assert_identical(weights(resumed / LAST), weights(unbroken / LAST))
-    assert untimed_metrics(resumed) == untimed_metrics(unbroken)
+    assert_identical(weights(resumed / LAST), weights(uninterrupted / LAST))
+    assert untimed_metrics(resumed) == untimed_metrics(uninterrupted)
 
 
-def test_a_renamed_checkpoint_goes_on_from_its_own_step(train, unbroken):
+def test_a_renamed_checkpoint_continues_from_its_own_step(train, uninterrupted):
     shutil.move(train("first", "--max-steps 8") / "resnext_model_1.pt", "model_77.mdl")
     train("second", "--load_model_path model_77.mdl")
-    assert_identical(weights(Path("second", LAST)), weights(unbroken / LAST))
+    assert_identical(weights(Path("second", LAST)), weights(uninterrupted / LAST))
 
 
 def test_another_batch_size_keeps_a_loaded_checkpoints_epoch(train):
@@ -88,27 +89,25 @@ def test_the_file_that_a_run_started_from_is_never_touched(train, capsys):
     assert not Path("store", LAST).exists() and Path("store/resnext_model_3.pt").exists()
 
 
-def test_a_score_needs_no_model_flags_and_ignores_the_batch_size(unbroken, databases):
+def test_a_score_needs_no_model_flags_and_ignores_the_batch_size(uninterrupted, databases):
     for batch in (1, 5, 64):
-        again = evaluate(databases, unbroken / LAST, "--dtype float --batch_size", batch)
+        again = evaluate(databases, uninterrupted / LAST, "--dtype float --batch_size", batch)
         assert again["val_count"] == 13
-        assert again["val_loss"] == pytest.approx(result(unbroken)["val_loss"], rel=0.03)
-    assert evaluate(databases, unbroken / LAST, "--test_epoch_size 3")["val_count"] == 3
+        assert again["val_loss"] == pytest.approx(result(uninterrupted)["val_loss"], rel=0.03)
+    assert evaluate(databases, uninterrupted / LAST, "--test_epoch_size 3")["val_count"] == 3
 
 
-def test_batch_statistics_change_the_score_but_never_the_checkpoint(train, unbroken):
+def test_batch_statistics_change_the_score_but_never_the_checkpoint(train, uninterrupted):
     run = train("run", "--eval-batch-stats")
-    assert result(run)["val_loss"] != result(unbroken)["val_loss"]
-    assert_identical(weights(run / LAST), weights(unbroken / LAST))
+    assert result(run)["val_loss"] != result(uninterrupted)["val_loss"]
+    assert_identical(weights(run / LAST), weights(uninterrupted / LAST))
 
 
 def test_a_mdl_evaluates_and_brings_caffe2s_epoch_size(databases, capsys):
     mdl = RECORDED / "resnext18_4x2d_5.mdl"
     assert evaluate(databases, mdl, "--image_size 64")["val_count"] == 13
-    flags = (
-        "--image_size 32 --batch_size 2 --lr 0.001 --max-steps 33 --output run --load_model_path"
-    )
-    script.main([*databases, *words(flags, mdl)])
+    flags = "--image_size 32 --batch_size 2 --lr 0.001 --max-steps 33 --use_cpu --output run"
+    script.main([*databases, *words(flags, "--load_model_path", mdl)])
     assert "--epoch_size is Caffe2's 1,500,000" in capsys.readouterr().out
     assert metrics(Path("run"))[0]["step"] == 33
 
@@ -124,8 +123,23 @@ def test_a_mdl_evaluates_and_brings_caffe2s_epoch_size(databases, capsys):
         "--model shufflenet --image_size 64",
     ],
 )
-def test_what_crashed_caffe2_works(flags, train):
-    assert result(train("run", "--max-steps 1 --batch_size 2", flags))["val_loss"] > 0
+def test_what_crashed_caffe2_scores_as_its_checkpoint_does_by_hand(flags, train, databases):
+    final = result(train("run", "--max-steps 1 --batch_size 2", flags))
+    settings = Namespace(**final["flags"])
+    network = restore_network(read_checkpoint(Path(final["checkpoint"]))).eval()
+    database, size = Database(Path(databases[3]), "lmdb"), settings.image_size
+    losses = []
+    for index in range(final["val_count"]):
+        datum = Datum.FromString(database[index])
+        image = resize(decode(datum), max(256, size))
+        top, left = ((side - size) // 2 for side in image.shape[:2])
+        image = image[top : top + size, left : left + size]
+        if settings.num_channels == 1:
+            image = (image @ [0.114, 0.587, 0.299])[:, :, None]
+        image = (image - settings.image_mean_per_channel) / 128
+        logits = network(torch.tensor(image).float().permute(2, 0, 1)[None])
+        losses.append(F.cross_entropy(logits, torch.tensor([datum.label])).item())
+    assert final["val_loss"] == pytest.approx(np.mean(losses), rel=0.005)
 
 
 def test_null_input_one_mpi_process_and_notices(small, capsys, monkeypatch):
@@ -157,19 +171,72 @@ def test_divergence_leaves_the_last_good_checkpoint(train, capsys, monkeypatch):
         ("--image_std_per_channel 1 2", "each of 3 channels"),
         ("--db_type minidb", "not of --db_type minidb"),
         ("--test_data null", "no database at null"),
+        ("--timeout 1000000000000", "from 1 to 4,000,000,000"),
+        ("--image_size 100000", "--image_size 100000 would not fit in memory"),
         ("--shard_id 1", "--shard_id"),
         ("--resume", "no checkpoint"),
         ("--output done", "--resume"),
-        ("--output done --resume --lr 1", "--base_learning_rate 0.002, not 1"),
+        ("--output done --resume --lr 1", "--base-learning-rate 0.002, not 1"),
         (f"--load_model_path done/{LAST} --num_layers 34", "--num_layers 18, not 34"),
         ("--num_shards 2 --timeout 1 --file_store_path . --output alone", "shard 1 did not come"),
         ("--num_shards 2 --shard_id 1 --timeout 1 --file_store_path .", "shard 0 did not come"),
     ],
 )
-def test_a_mistake_gets_a_short_error(flags, cause, train, unbroken, capsys):
-    shutil.copytree(unbroken, "done")
+def test_a_mistake_gets_a_short_error(flags, cause, train, uninterrupted, capsys):
+    shutil.copytree(uninterrupted, "done")
     assert cause in refusal(capsys, train, "run", flags)
     assert not Path("run").exists()
+
+
+def test_a_network_too_large_for_memory_gets_a_short_error(train, uninterrupted, capsys):
+    assert "out of memory" in refusal(capsys, train, "run", "--num_labels 1000000000000")
+    checkpoint = torch.load(uninterrupted / LAST, weights_only=True)
+    checkpoint["network"]["num_labels"] = 10**12
+    torch.save(checkpoint, "huge.pt")
+    assert "out of memory" in refusal(capsys, train, "other", "--evaluate huge.pt")
+
+
+@pytest.mark.parametrize(
+    ("generation", "model", "expected"),
+    [(9, "resnext", "fp16"), (9, "shufflenet", "fp16"), (9, None, "bf16"), (6, "resnext", "fp32")],
+)
+def test_a_gpu_runs_batch_norm_in_fp16(generation, model, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
+    with torch.device("meta"):
+        network = build_network(model, 18) if model else nn.Linear(1, 1)
+    assert choose_precision("auto", torch.device("cuda"), network) == expected
+
+
+def test_workers_last_for_the_run_and_a_slow_loader_is_named_once(train, capsys, monkeypatch):
+    def slow(records, key, read=Records.__getitem__):
+        Path(f"{os.getpid()}.reader").touch()
+        time.sleep(0.02 * (key[1] is not None))
+        return read(records, key)
+
+    monkeypatch.setattr(Records, "__getitem__", slow)
+    monkeypatch.setattr(DataWait, "MIN_SECONDS", 0)
+    monkeypatch.setattr(
+        script, "make_step", lambda *_: lambda *_: (torch.eye(4, 6), torch.ones(()))
+    )
+    train("run", "--workers 1")
+    workers = {int(path.stem) for path in Path().glob("*.reader")} - {os.getpid()}
+    assert len(workers) == 2  # one for training and one for validation, over two epochs
+    assert not multiprocessing.active_children()
+    assert capsys.readouterr().out.count("Raise --workers if cores are idle, or write") == 1
+
+
+def test_settings_are_resolved_on_a_copy_and_settle_applies_them(small):
+    args = script.parse_args(small)
+    before, databases = dict(vars(args)), {"train": Database(args.train_data, "lmdb")}
+    resolved = resolve_settings(args, {}, False, databases, print)
+    assert vars(args) == before and (resolved.num_labels, resolved.epoch_size) == (6, 24)
+    plain = Namespace(**{name: value for name, value in before.items() if name != "resize"})
+    assert settle(plain, {}, False, databases, print) == databases["train"].classes
+    assert vars(plain) == vars(resolved)
+
+
+def test_config_declares_all_that_args_holds(uninterrupted):
+    assert result(uninterrupted)["flags"].keys() == {*Config.__annotations__, *NO_SUCH_THING}
 
 
 @pytest.mark.slow

@@ -1,0 +1,115 @@
+"""From image folders, as people have them, to databases."""
+
+import shutil
+import signal
+from pathlib import Path
+
+import cv2
+import pytest
+from PIL import Image
+
+from c2_databases import Database
+from c2_input import decode, parse
+from support import load_script, messy_folder, refusal, words
+
+make_db = load_script("caffe2_port/make_db.py")
+
+
+def datums(path, kind="lmdb"):
+    database = Database(Path(path), kind)
+    return [parse(database[index], 6) for index in range(len(database))]
+
+
+def labels(path):
+    return sorted(datum.label for datum in datums(path))
+
+
+def files_here():
+    return sorted(path.name for path in Path().iterdir())
+
+
+@pytest.mark.parametrize("kind", ["lmdb", "minidb"])
+def test_make_db_keeps_pixels_and_the_training_class_numbers(kind):
+    root = messy_folder.write(Path("data"), "class_missing_in_val")
+    make_db.main(words(root / "val", "db --raw --db_type", kind))
+    classes, order = Database(Path("db"), kind).classes, [each.label for each in datums("db", kind)]
+    assert classes == list(messy_folder.CLASSES)
+    assert order != sorted(order) == [0, 0, 2, 2, 3, 3, 4, 4, 5, 5]
+    for datum in datums("db", kind):
+        sources = (root / "val" / classes[datum.label]).iterdir()
+        assert min(cv2.norm(decode(datum), cv2.imread(str(p)), cv2.NORM_INF) for p in sources) <= 1
+
+
+def test_testing_takes_its_class_numbers_from_training():
+    root = messy_folder.write(Path("data"), "class_missing_in_val")
+    (root / "train").rename(root / "Training")
+    make_db.main(words((root / "val").rename(root / "Testing"), "db"))
+    assert labels("db") == [0, 0, 2, 2, 3, 3, 4, 4, 5, 5]
+
+
+def test_val_db_keeps_a_split_that_is_there(folder, databases, capsys):
+    assert "--val-db" in refusal(capsys, make_db.main, words(folder, "db"))
+    make_db.main(words(folder, "train --val-db val"))
+    assert (datums("train"), datums("val")) == (datums(databases[1]), datums(databases[3]))
+
+
+def test_val_db_holds_out_a_part_of_each_class_whatever_the_seed(folder, capsys):
+    shutil.copytree(folder / "train", "images")
+    assert "--val-db" in refusal(capsys, make_db.main, words("images db --val-fraction 0.5"))
+    make_db.main(words("images whole"))
+    for seed in "01":
+        make_db.main(
+            words(f"images train{seed} --val-db val{seed} --val-fraction 0.25 --seed", seed)
+        )
+    assert "6 of 24 images are held out" in capsys.readouterr().out
+    whole, train, val, val_again = (
+        {datum.data for datum in datums(name)} for name in ("whole", "train0", "val0", "val1")
+    )
+    assert labels("val0") == list(range(6)) and val == val_again
+    assert train == whole - val and len(train) == 18
+
+
+@pytest.mark.parametrize("skip", ["--skip-bad-images", "--skip-bad-pictures"])
+def test_make_db_leaves_nothing_half_done_and_overwrites_nothing(skip, capsys):
+    train = messy_folder.write(Path("data"), "truncated") / "train"
+    assert "cat_train_0.jpg" in refusal(capsys, make_db.main, words(train, "db"))
+    assert files_here() == ["data"]
+    make_db.main(words(train, "db", skip))
+    assert "wrote 23 records in 6 classes to db, and skipped 1" in capsys.readouterr().out
+    assert "already there" in refusal(capsys, make_db.main, words(train, "db"))
+    assert len(datums("db")) == 23
+
+
+def test_nothing_readable_makes_no_database(folder, capsys):
+    shutil.copytree(folder, "data")
+    for path in Path("data/val").glob("*/*"):
+        path.write_bytes(path.read_bytes()[:-200])
+    for command in ("data/val db", "data train --val-db val"):
+        assert "readable" in refusal(capsys, make_db.main, words(command, "--skip-bad-images"))
+    assert files_here() == ["data"]
+
+
+def test_sigterm_leaves_nothing_behind(folder, monkeypatch):
+    def signalling(path, *more, real=make_db.to_datum):
+        if "val" in path.parts:
+            assert callable(signal.getsignal(signal.SIGTERM))  # or it would end the tests
+            signal.raise_signal(signal.SIGTERM)
+        return real(path, *more)
+
+    monkeypatch.setattr(make_db, "to_datum", signalling)
+    with pytest.raises(SystemExit) as ended:
+        make_db.main(words(folder, "train --val-db val"))
+    assert ended.value.code == 143 and files_here() == []
+
+
+def test_an_image_too_long_for_jpeg_is_stored_raw():
+    Image.new("RGB", (70_000, 1), "red").save("long.png")
+    image = decode(parse(make_db.to_datum(Path("long.png"), 0, raw=False), 2))
+    assert image.shape == (1, 70_000, 3) and (image == (0, 0, 255)).all()
+
+
+def test_the_lmdb_map_grows_with_the_records():
+    values = [bytes([index % 256]) * (index * 37 % 30_000 + 1) for index in range(1200)]
+    make_db.write_lmdb(Path("db"), ((b"%010d" % index, each) for index, each in enumerate(values)))
+    database = Database(Path("db"), "lmdb")
+    assert [database[index] for index in range(len(database))] == values

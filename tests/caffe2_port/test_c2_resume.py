@@ -1,0 +1,163 @@
+"""What a resume inherits and refuses, and what a failure may cost."""
+
+import errno
+import gzip
+import shutil
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from common.meters import Scores
+
+import c2_databases
+from c2_databases import Database
+from c2_formats import Datum
+from support import STORED, assert_identical, load_script, metrics, refusal, result, weights, words
+from support.caffe2 import write_minidb
+from support.jobs import swap_two_classes
+
+script = load_script("caffe2_port/train.py")
+LAST = "resnext_model_2.pt"
+UNREADABLE = Datum(label=0, data=b"?", encoded=True).SerializeToString()
+MINIDB = "--db_type minidb --train_data train --test_data test"
+
+
+@pytest.fixture
+def values(databases):
+    """The 24 training records, which are also written as the minidbs `train` and `test`."""
+    database = Database(Path(databases[1]), "lmdb")
+    records = [database[index] for index in range(len(database))]
+    for name in ("train", "test"):
+        write_minidb(Path(name), records)
+    return records
+
+
+def saved_steps(folder):
+    return sorted(torch.load(path, weights_only=True)["step"] for path in Path(folder).glob("*.pt"))
+
+
+def test_resume_alone_keeps_every_setting(small):
+    own = "--save_model_name own --resize 40 --test_epoch_size 5 --eval-batch-stats --seed 3"
+    whole = script.main([*small, *words(own, "--output whole")])
+    script.main([*small, *words(own, "--max-steps 3")])
+    resumed = script.main([*small[:4], "--use_cpu", "--resume"])
+    assert Path(resumed["checkpoint"]).name == "own_2.pt"
+    assert_identical(weights(resumed["checkpoint"]), weights(whole["checkpoint"]))
+    changed = {name for name, value in whole["flags"].items() if resumed["flags"][name] != value}
+    assert changed == {"dtype", "given", "output", "resume"}
+    assert resumed["val_loss"] == whole["val_loss"]
+
+
+def test_a_loaded_checkpoint_does_not_bring_its_epochs(small, uninterrupted):
+    flags = words("--use_cpu --max-steps 13 --load_model_path", uninterrupted / LAST)
+    assert metrics(Path(script.main([*small[:4], *flags])["run_folder"]))[0]["step"] == 13
+
+
+def test_a_version_1_run_takes_its_epochs_from_its_result(databases):
+    shutil.copytree(STORED / "v1" / "caffe2_port", "run")
+    (packed,) = Path("run").glob("*.gz")
+    packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
+    script.main([*databases, *words("--use_cpu --dtype float --output run --resume")])
+    assert [row["step"] for row in metrics(Path("run"))] == [4, 8]
+
+
+def test_a_run_that_saved_nothing_keeps_resume_from_an_older_one(small, capsys, monkeypatch):
+    script.main([*small, "--max-steps", "1"])
+    monkeypatch.setattr(script, "learning_rate", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(SystemExit):
+        script.main(small)
+    assert "2, saved nothing" in refusal(capsys, script.main, [*small, "--resume"])
+
+
+def test_a_first_save_that_fails_does_not_block_the_rerun(train, capsys, monkeypatch):
+    flags = "--file_store_path store --max-steps 1"
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+        assert "No space left" in refusal(capsys, train, "run", flags)
+    train("run", flags)
+    assert saved_steps("store") == [1]
+
+
+@pytest.mark.parametrize("flags", ["", "--file_store_path store"])
+def test_loading_under_resume_leaves_another_runs_folder_alone(flags, train, uninterrupted, capsys):
+    shutil.copytree(STORED / "v1" / "cifar_resnet", "run")
+    load = [flags, "--resume --load_model_path", uninterrupted / LAST]
+    assert "another run" in refusal(capsys, train, "run", *load)
+
+
+@pytest.mark.parametrize("part", ["momentum", "settings", "network"])
+def test_a_checkpoint_that_is_one_entry_short(part, train, uninterrupted, capsys):
+    shutil.copytree(uninterrupted, "run")
+    checkpoint = torch.load(f"run/{LAST}", weights_only=True)
+    lost = next(iter(checkpoint[part]))
+    del checkpoint[part][lost]
+    torch.save(checkpoint, f"run/{LAST}")
+    assert lost in refusal(capsys, train, "run", "--resume")
+
+
+def test_a_bad_test_record_does_not_cost_the_epoch(train, values, uninterrupted, capsys):
+    write_minidb(Path("test"), [values[0], UNREADABLE, *values])
+    assert "test, record 1" in refusal(capsys, train, "run", MINIDB, "--num_labels 6")
+    assert saved_steps("run") == [6] and Path("run/resnext_model_1.pt").exists()
+    write_minidb(Path("test"), values)
+    assert_identical(
+        weights(train("run", MINIDB, "--resume") / LAST), weights(uninterrupted / LAST)
+    )
+
+
+def test_a_kill_in_validation_does_not_cost_the_epoch(train, uninterrupted, monkeypatch):
+    def copy_what_a_kill_would_leave(*_):
+        shutil.copytree("run", "killed")
+        return Scores(1, 0, 0, 13)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(script, "evaluate", copy_what_a_kill_would_leave)
+        train("run", "--max-steps 6")
+    assert saved_steps("killed") == [6]
+    assert_identical(weights(train("killed", "--resume") / LAST), weights(uninterrupted / LAST))
+
+
+def test_a_diverged_validation_leaves_the_last_good_checkpoint(train, capsys, monkeypatch):
+    train("run", "--max-steps 7")
+    monkeypatch.setattr(script, "evaluate", lambda *_: Scores(float("nan"), 0, 0, 13))
+    assert "not finite" in refusal(capsys, train, "run", "--resume --max-steps 8")
+    assert saved_steps("run") == [7]
+
+
+@pytest.mark.parametrize("change", ["label", "order", "removal"])
+def test_changed_records_are_refused_and_load_model_path_takes_them(change, train, values, capsys):
+    train("run", MINIDB, "--num_labels 6 --max-steps 1")
+    relabelled = Datum.FromString(values[5])
+    relabelled.label = (relabelled.label + 1) % 6
+    middle = {
+        "label": [relabelled.SerializeToString(), values[6]],
+        "order": [values[6], values[5]],
+        "removal": [values[6]],
+    }
+    write_minidb(Path("train"), [*values[:5], *middle[change], *values[7:]])
+    assert "--load_model_path" in refusal(capsys, train, "run", MINIDB, "--resume")
+    train("other", MINIDB, "--max-steps 2 --load_model_path run/resnext_model_0.pt")
+    assert saved_steps("other") == [2]
+
+
+def test_make_dbs_digest_sees_a_change_that_the_sample_misses(train, folder, capsys, monkeypatch):
+    monkeypatch.setattr(c2_databases, "sample", lambda _: range(0))
+    train("run", "--max-steps 1")
+    shutil.copytree(folder, "data")
+    swap_two_classes(Path())
+    load_script("caffe2_port/make_db.py").main(words("data/train swapped"))
+    assert "has changed" in refusal(capsys, train, "run", "--resume --train_data swapped")
+
+
+@pytest.mark.parametrize("remedy", ["mend", "remove"])
+def test_the_record_that_stopped_a_run_may_be_mended_or_removed(remedy, train, values, capsys):
+    write_minidb(Path("train"), [*values[:9], UNREADABLE, *values[10:]])
+    train("run", MINIDB, "--num_labels 6 --max-steps 1")
+    assert "train, record 9" in refusal(capsys, train, "run", MINIDB, "--resume")
+    records = values if remedy == "mend" else [*values[:9], *values[10:]]
+    write_minidb(Path("train"), [*records[:-2], records[-1], records[-2]])
+    assert "has changed" in refusal(capsys, train, "run", MINIDB, "--resume")
+    write_minidb(Path("train"), records)
+    assert Path(result(train("run", MINIDB, "--resume"))["checkpoint"]).name == LAST
