@@ -18,7 +18,7 @@ FROM_SCRATCH = {"epochs": 90, "lr": 0.1, "lr_schedule": "step", "warmup_epochs":
 FINE_TUNING = {"epochs": 10, "lr": 0.02, "lr_schedule": "cosine", "warmup_epochs": 0.5}
 WEIGHT_DECAY = {"sgd": 1e-4, "adamw": 0.05}
 ADAMW_LR = {"from scratch": 1e-3, "fine-tuning": 1e-4}
-NEW_HEAD_LR_FACTOR = 10.0
+NEW_HEAD_LR_FACTOR = {"sgd": 1.0, "adamw": 10.0}  # README.md has the measurements
 
 
 class Config(argparse.Namespace):
@@ -109,8 +109,8 @@ def build_parser(description: str | None) -> argparse.ArgumentParser:
     flag("--optimizer", str, None, optimizers, choices=["sgd", "adamw"])
     adamw = "for adamw, {from scratch} and {fine-tuning}".format_map(ADAMW_LR)
     flag("--lr --learning-rate", amount, None, f"peak learning rate {_defaults('lr')}; {adamw}")
-    factor = f"(default: {NEW_HEAD_LR_FACTOR:g} for a new head on --weights without --lr, else 1)"
-    head = f"how many times higher the last layer's learning rate is {factor}"
+    factor = "(default: 1; {adamw:g} for a new head under adamw, unless --lr is given)"
+    head = f"multiplies the last layer's learning rate {factor.format_map(NEW_HEAD_LR_FACTOR)}"
     flag("--head-lr-factor", at_least(1, float), None, head)
     schedules = f"learning rate decay; step is tenfold every 30 epochs {_defaults('lr_schedule')}"
     flag("--lr-schedule", str, None, schedules, choices=["step", "cosine"])

@@ -74,7 +74,7 @@ def start_training(
     if pretrained:
         new_head = _start_fine_tuning(model, pretrained, args, classes, cluster.say)
         if new_head and given_flags(args).keys().isdisjoint({"lr", "head_lr_factor"}):
-            args.head_lr_factor = NEW_HEAD_LR_FACTOR
+            args.head_lr_factor = NEW_HEAD_LR_FACTOR[args.optimizer]
     locks.add(folders)  # last, so that a mistake leaves no folder behind
 
     checkpoint = found or new_state({"outputs": len(classes)}, classes)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from sklearn.metrics import f1_score
 from torch import nn
-from torch.utils.data import Dataset, IterableDataset, TensorDataset, random_split
+from torch.utils.data import ChainDataset, Dataset, TensorDataset, random_split
 
 from elastic_datasets import read_image_folder
 from support import assert_identical, metrics, refusal, result, weights, words
@@ -172,7 +172,7 @@ IMAGE = torch.zeros(3, 8, 8)
         ("create_model", lambda *_: nn.Linear(5, 6), "[2, 3, 32, 32]"),
         ("create_model", lambda *_: nn.Sequential(nn.Flatten(), nn.Linear(3072, 3)), "6 classes"),
         ("create_datasets", lambda _: ([], []), "class names"),
-        ("create_datasets", lambda _: (IterableDataset(), IterableDataset(), "ab"), "map-style"),
+        ("create_datasets", lambda _: (ChainDataset([]), ChainDataset([]), "ab"), "map-style"),
         ("create_datasets", pairs({"image": IMAGE}), "pairs"),
         ("create_datasets", pairs((IMAGE.numpy(), 0)), "ToTensor"),
         ("create_datasets", pairs((IMAGE, "a")), "one integer"),

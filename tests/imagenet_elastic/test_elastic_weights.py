@@ -90,11 +90,11 @@ def test_a_head_that_fits_is_kept(name, outputs, tiny, train, capsys):
 @pytest.mark.parametrize(
     ("outputs", "flags", "peaks"),
     [
-        (1000, "", [0.02, 0.2]),
+        (1000, "", [0.02]),
         (1000, "--optimizer adamw", [1e-4, 1e-3]),
-        (1000, "--lr 0.05", [0.05]),
+        (1000, "--optimizer adamw --lr 0.05", [0.05]),
         (1000, "--lr 0.05 --head-lr-factor 2", [0.05, 0.1]),
-        (6, "", [0.02]),
+        (6, "--optimizer adamw", [1e-4]),
     ],
 )
 def test_only_a_new_head_learns_faster_and_a_given_rate_is_kept(outputs, flags, peaks, tiny, train):
@@ -143,7 +143,7 @@ def test_a_checkpoint_and_its_export_bring_their_classes_and_preprocessing(tiny,
 
 
 def test_lightning_resnets_checkpoint_scores_here_as_it_did_there(folder):
-    flags = "--image-size 32 --batch-size 12 --max-steps 1 --device cpu --precision fp32"
+    flags = "--image-size 32 --stem standard --batch-size 12 --max-steps 1 --device cpu --precision fp32"
     lightning = load_script("lightning_resnet/train.py").main
     theirs = lightning(words(flags, "--output theirs --imagenet-data-path", folder))
     with pytest.MonkeyPatch.context() as patch:  # or BatchNorm's statistics would move
