@@ -15,7 +15,10 @@ import torch
 from PIL import Image
 from torchvision import datasets, transforms
 
-from benchmarks.runner import ROOT, machine, row, spread, table
+from tools.prepare.images import store
+from tools.prepare.samples import Sample
+
+from .runner import ROOT, machine, row, spread, table
 
 sys.path.insert(0, str(ROOT / "imagenet_elastic"))
 import image_folder
@@ -32,13 +35,17 @@ def decoding(photographs: Path, rounds: int = 5, large: int = 10) -> None:
     found = image_folder.list_unlabelled([photographs], skip_bad=False)
     paths = [found.path(index) for index in range(min(len(found), 500))]
     table("Images", "Mean KB", "torchvision, ms", "image_folder, ms", "Speed-up")
-    _compare(photographs.name, paths, rounds)
+    _compare(photographs.name, paths, paths, rounds)
+    with tempfile.TemporaryDirectory() as folder:
+        for number, path in enumerate(paths):
+            store(Sample("", path.name, "", "train", path), Path(folder), number, size=256)
+        _compare("Ours after `prepare --size 256`", paths, list(Path(folder).iterdir()), rounds)
     for title, grain in (("Enlarged to 12 megapixels", 0), ("The same with sensor noise", GRAIN)):
         with tempfile.TemporaryDirectory() as folder:
             enlarged = [Path(folder, f"{index}.jpg") for index in range(min(large, len(paths)))]
             for source, target in zip(paths, enlarged):
                 _enlarge(source, grain).save(target, quality=90)
-            _compare(title, enlarged, rounds)
+            _compare(title, enlarged, enlarged, rounds)
     torch.set_num_threads(threads)
 
 
@@ -60,8 +67,8 @@ def digest(classes: int = 100, files_a_class: int = 1300) -> None:
     row(f"{len(pictures):,}", f"{listing:.2f}", f"{digesting:.3f}", f"{digesting / listing:.1%}")
 
 
-def _compare(title: str, paths: list[Path], rounds: int) -> None:
-    """The two take turns, so whatever else the machine does falls on both."""
+def _compare(title: str, originals: list[Path], paths: list[Path], rounds: int) -> None:
+    """torchvision reads `originals`. The two take turns, so a busy machine slows both."""
     preprocessing = image_folder.Preprocessing.default(SIZE)
     usual = transforms.Compose(
         [
@@ -75,7 +82,7 @@ def _compare(title: str, paths: list[Path], rounds: int) -> None:
     dataset = image_folder.PictureDataset(pictures, image_folder.train_transform(SIZE))
 
     def torchvision_epoch() -> None:
-        for path in paths:
+        for path in originals:
             usual(datasets.folder.pil_loader(path))
 
     def our_epoch(epoch: int) -> None:

@@ -39,10 +39,14 @@ class PictureDataset(Dataset):
         finish = self.transform
         if type(self.transform) is TrainTransform:  # the same in two halves, and faster
             load, finish = self.transform.load_crop, self.transform.finish
-        with torch.random.fork_rng(devices=[]):  # the same draws in any worker, on any rank
-            torch.default_generator.manual_seed(mix_seeds(self.seed, epoch, index))
+        generator = torch.default_generator
+        state = generator.get_state()  # torch.random.fork_rng would add 4% to an image's time
+        generator.manual_seed(mix_seeds(self.seed, epoch, index))  # the same draws in any worker
+        try:
             image, label, problem = self._read(index, load)
             return finish(image), label, problem
+        finally:
+            generator.set_state(state)
 
     def _read(
         self, index: int, load: Callable[[Path], Image.Image]

@@ -8,4 +8,4 @@ def test_the_benchmark_fills_its_tables(folder, capsys, monkeypatch):
     loader.decoding(folder / "val", rounds=1, large=2)
     loader.digest(classes=2, files_a_class=3)
     rows = re.findall(r"^\| ([^|]+)(?: \| [\d.,%]+)+ \|$", capsys.readouterr().out, re.M)
-    assert rows == ["val", "Enlarged to 12 megapixels", "The same with sensor noise", "6"]
+    assert [row.split()[0] for row in rows] == ["val", "Ours", "Enlarged", "The", "6"]
