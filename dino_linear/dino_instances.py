@@ -66,7 +66,8 @@ class Instances:
         return options
 
     def gather(self, value: Any) -> list[Any]:
-        return self.hvd.allgather_object(value) if self.hvd else [value]
+        # Horovod's own name is the value's type, and ranks whose names differ wait for ever.
+        return self.hvd.allgather_object(value, name="gather") if self.hvd else [value]
 
     def broadcast(self, value: Any) -> Any:
         return self.gather(value)[0]

@@ -68,7 +68,8 @@ class Instances:
         return options.outputMode(poptorch.OutputMode.All)  # the default keeps one micro-batch
 
     def gather(self, value: Any) -> list[Any]:
-        return self.hvd.allgather_object(value) if self.hvd else [value]
+        # Horovod's own name is the value's type, and ranks whose names differ wait for ever.
+        return self.hvd.allgather_object(value, name="gather") if self.hvd else [value]
 
     def total(self, meter: ScoreMeter) -> ScoreMeter:
         if self.hvd:

@@ -208,6 +208,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
             max_epochs=args.epoch,
             limit_val_batches=None if args.validation_mode == "during" else 0,
             num_sanity_val_steps=0,
+            inference_mode=False,  # Horovod's thread cannot write to an inference tensor
             reload_dataloaders_every_n_epochs=1,
             log_every_n_steps=1,
             default_root_dir=os.devnull,  # under SLURM, Lightning would load any hpc_ckpt_* in it
