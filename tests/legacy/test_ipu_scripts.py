@@ -13,18 +13,24 @@ from support import (
     load_script,
     metrics,
     result,
-    run_python,
     weights,
     words,
 )
-from support.cifar import WITHOUT_BATCH_NORM, write_cifar
+from support.cifar import write_cifar
 from support.dino import tiny_vit
+from support.resnet import predictions
 
 pytestmark = pytest.mark.legacy
 CIFAR, LIGHTNING, DINO = (
     ROOT / name / "train_ipu.py" for name in ("cifar_resnet", "lightning_resnet", "dino_linear")
 )
 FIRST = "checkpoint-instance-0.pt"
+WHOLE_AND_IN_PARTS = [
+    "--output run",
+    "SIGTERM 2 --output resumed",
+    "--output resumed --resume --max-steps 7",
+    "--output resumed --resume",
+]
 
 
 def plain(script, *flags):
@@ -34,7 +40,12 @@ def plain(script, *flags):
 
 
 def calls(name):
+    """One value from each training call that the mock has had."""
     return [json.loads(line)[name] for line in Path("calls.jsonl").read_text().splitlines()]
+
+
+def cached_executables(example):
+    return sorted(path.name for path in Path(".cache/vision-recipes", example).iterdir())
 
 
 def assert_scores_alike(run, again, count):
@@ -46,15 +57,13 @@ def assert_scores_alike(run, again, count):
 @pytest.mark.parametrize("instances", [1, 2])
 def test_cifar_learns_counts_and_resumes(instances, sdk, poprun):
     launch, data = (sdk, poprun)[instances - 1], write_cifar(Path("data"), train=80, test=37)
-    flags = [
-        CIFAR,
-        "--recipe quick --epochs 6 --batch-size 6 --num-replicas 2 --device-iterations 2",
-    ]
-    flags += ["--dataloader-workers 1 --data-dir", data]
-    assert launch(*flags, "--output run").stdout.count("global batch 12") == 1
-    assert calls("lr")[4:] == pytest.approx([0.4 * (36 - step) / 28.8 for step in range(8, 36, 2)])
-    launch(*flags, "--output resumed --max-steps 7")
-    launch(*flags, "--output resumed --resume")
+    flags = "--recipe quick --epochs 6 --batch-size 6 --num-replicas 2 --device-iterations 2"
+    flags += " --dataloader-workers 1"
+    printed = launch(CIFAR, flags, "--data-dir", data, each=WHOLE_AND_IN_PARTS).stdout
+    assert printed.count("global batch 12") == 4  # once a run
+    assert printed.count("SIGTERM: saved at step 4") == 1
+    expected = [0.4 * (36 - step) / 28.8 for step in range(8, 36, 2)]
+    assert calls("lr")[4:18] == pytest.approx(expected)
     for index in range(instances):
         assert_identical(
             weights(f"resumed/checkpoint-instance-{index}.pt"), weights(f"run/{FIRST}")
@@ -62,108 +71,97 @@ def test_cifar_learns_counts_and_resumes(instances, sdk, poprun):
     plain(CIFAR, f"--evaluate run/{FIRST} --output again --data-dir", data)
     assert_scores_alike("run", "again", 37)
     assert result(Path("run"))["top1"] > 50
+    assert cached_executables("cifar_resnet") == ["inference", "training"]
 
 
-def test_cifar_matches_the_plain_update(sdk, poprun, cifar):
-    Path("wrapper.py").write_text(WITHOUT_BATCH_NORM)
-    flags = [
-        "--recipe quick --optimizer sgd --lr 0.02 --max-steps 3 --precision fp32 --data-dir",
-        cifar,
-    ]
-    run_python(
-        "wrapper.py",
-        CIFAR.with_name("train.py"),
-        *flags,
-        "--batch-size 12 --device cpu --output plain",
-    )
-    start = "--batch-size 12 --device cpu --lr 0 --output start"
-    run_python("wrapper.py", CIFAR.with_name("train.py"), *flags, start)
-    for name, launch in (("one", sdk), ("two", poprun)):
-        launch(
-            "wrapper.py",
-            CIFAR,
-            *flags,
-            "--batch-size 6 --num-replicas 2 --dataloader-workers 0 --output",
-            name,
+def test_cifar_matches_the_plain_update(sdk, poprun, without_batch_norm, cifar):
+    flags = ["--recipe quick --optimizer sgd --lr 0.02 --max-steps 3 --precision fp32"]
+    flags += ["--data-dir", cifar]
+    for rest in ("--output plain", "--output start --lr 0"):
+        without_batch_norm(
+            CIFAR.with_name("train.py"), *flags, "--batch-size 12 --device cpu", rest
         )
+    flags.append("--batch-size 6 --num-replicas 2 --dataloader-workers 0")
+    for name, launch in (("one", sdk), ("two", poprun)):
+        launch("wrapper.py", CIFAR, *flags, "--output", name)
         assert_same_update(*(weights(f"{each}/{FIRST}") for each in (name, "plain", "start")))
 
 
-def test_cifar_in_half_precision_with_six_views(sdk, cifar):
-    sdk(
-        CIFAR,
-        "--recipe best --batch-size 2 --max-steps 1 --precision fp16 --output run --data-dir",
-        cifar,
-    )
+def test_cifar_in_half_precision_with_tta(sdk, cifar):
+    flags = "--recipe best --batch-size 2 --max-steps 1 --precision fp16 --dataloader-workers 0"
+    sdk(CIFAR, flags, "--output run --data-dir", cifar)
     assert calls("input") == calls("weights") == ["torch.float16"]
+    assert calls("stochastic_rounding") == [True]
     plain(CIFAR, f"--evaluate run/{FIRST} --output again --data-dir", cifar)
     assert result(Path("run"))["top1_tta"] == result(Path("again"))["top1_tta"]
 
 
+def test_cifar_refuses_replicas_on_the_ipu_model(sdk, cifar):
+    refused = sdk(CIFAR, "--data-dir", cifar, status=2, POPTORCH_IPU_MODEL="1")
+    assert "--num-replicas 1" in refused.stderr
+
+
 @pytest.fixture
 def resnet(folder):
-    return [
-        "--width 16 --stem pooled --image-size 24 --dataloader-worker 0 --imagenet-data-path",
-        folder,
-    ]
+    flags = "--width 16 --stem pooled --image-size 24 --dataloader-worker 0"
+    return [flags, "--imagenet-data-path", folder]
 
 
 @pytest.mark.parametrize("instances", [1, 2])
 def test_lightning_learns_counts_and_resumes(instances, sdk, poprun, resnet):
     launch = (sdk, poprun)[instances - 1]
-    flags = [
-        LIGHTNING,
-        *resnet,
-        "--precision 32.32 --epochs 12 --lr 0.02 --batch-size 4 --replicas 2",
-    ]
-    flags.append(
-        "--optimizer sgd_combined --loss-scaling 8 --initial-loss-scaling 2 --mixup-alpha 0.1"
-    )
-    assert launch(*flags, "--output run").stdout.count("global batch 8") == 1
-    assert calls("loss_scaling") == calls("velocity_scaling") == [2] * 12 + [4] * 12 + [8] * 12
-    launch(*flags, "--output resumed --max-steps 4")
-    launch(*flags, "--output resumed --resume")
+    flags = "--precision 32.32 --epochs 12 --lr 0.02 --batch-size 4 --replicas 2 --mixup-alpha 0.1"
+    flags += " --optimizer sgd_combined --loss-scaling 8 --initial-loss-scaling 2"
+    printed = launch(LIGHTNING, *resnet, flags, each=WHOLE_AND_IN_PARTS).stdout
+    assert printed.count("global batch 8") == 4  # once a run
+    assert printed.count("SIGTERM: saved at step 2") == 1
+    scales = [2] * 12 + [4] * 12 + [8] * 12
+    assert calls("loss_scaling") == calls("velocity_scaling") == scales + scales[2:]
     assert_identical(weights("resumed/last.ckpt"), weights("run/last.ckpt"))
     plain(LIGHTNING, *resnet, "--evaluate run/last.ckpt --output again")
     assert_scores_alike("run", "again", 13)
+    ours, theirs = ([row["prediction"] for row in predictions(Path(x))] for x in ("run", "again"))
+    assert ours == theirs
     assert result(Path("run"))["top1"] > 35
+    assert cached_executables("lightning_resnet") == ["inference", "training"]
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "sgd_combined", "adamw", "rmsprop", "rmsprop_tf"])
-def test_lightning_matches_the_plain_update(optimizer, sdk, poprun, cifar):
-    """CIFAR's crops are not resized. Pillow's versions round a resize differently."""
+@pytest.mark.parametrize("instances", [1, 2])
+def test_lightning_matches_the_plain_update(instances, sdk, poprun, cifar):
+    """CIFAR's crops are not resized. Library versions round a resize differently."""
+    launch = (sdk, poprun)[instances - 1]
+    optimizers = ["sgd_combined", "adamw", "rmsprop", "rmsprop_tf"] if instances == 1 else ["sgd"]
     flags = ["--width 16 --stem pooled --dataloader-worker 0 --data-dir", cifar]
     flags += ["--norm-type group --norm-num-groups 4 --label-smoothing 0.1 --max-steps 2"]
-    flags += ["--optimizer-eps 0.1 --lr 0.0002 --validation-mode after --optimizer", optimizer]
-    plain(LIGHTNING, *flags, "--batch-size 6 --output plain")
-    plain(LIGHTNING, *flags, "--batch-size 6 --output start --lr 0")
+    flags += ["--optimizer-eps 0.1 --lr 0.0002 --validation-mode after"]
     ipu = "--batch-size 1 --replicas 2 --gradient-accumulation 3 --pipeline-splits layer3/0"
-    (poprun if optimizer == "sgd" else sdk)(
-        LIGHTNING, *flags, ipu, "--precision 32.32 --output run"
-    )
-    assert_same_update(*(weights(f"{name}/last.ckpt") for name in ("run", "plain", "start")))
-    assert_scores_alike("run", "plain", 23)
+    each = [f"--optimizer {name} --output {name}" for name in optimizers]
+    launch(LIGHTNING, *flags, ipu, "--precision 32.32", each=each)
+    plain(LIGHTNING, *flags, "--batch-size 6 --output start --lr 0 --validation-mode none")
+    for name in optimizers:
+        plain(LIGHTNING, *flags, f"--batch-size 6 --optimizer {name} --output plain/{name}")
+        runs = (name, f"plain/{name}", "start")
+        assert_same_update(*(weights(f"{run}/last.ckpt") for run in runs))
+        assert_scores_alike(name, f"plain/{name}", 23)
 
 
-@pytest.mark.parametrize("precision", ["16.16", "16.32"])
-def test_lightning_in_half_precision_with_device_iterations(precision, sdk, resnet):
+def test_lightning_in_half_precision_with_device_iterations(sdk, resnet):
     flags = "--batch-size 4 --device-iterations 3 --epochs 2 --lr-schedule exponential"
-    sdk(LIGHTNING, *resnet, flags, "--output run --precision", precision)
-    assert (set(calls("input")), set(calls("weights"))) == (
-        {"torch.float16"},
-        {f"torch.float{precision[3:]}"},
-    )
-    assert calls("lr") == pytest.approx([0.01 * 0.5 ** (step / 6) for step in (0, 3, 6, 9)])
-    assert [row["step"] for row in metrics(Path("run"))] == [6, 12]
-    plain(LIGHTNING, *resnet, "--evaluate run/last.ckpt --output again")
-    assert result(Path("run"))["val_loss"] == pytest.approx(
-        result(Path("again"))["val_loss"], rel=0.02
-    )
+    sdk(LIGHTNING, *resnet, flags, each=["--output half --precision 16.16", "--output default"])
+    assert calls("input") == ["torch.float16"] * 8
+    assert calls("weights") == ["torch.float16"] * 4 + ["torch.float32"] * 4
+    assert calls("stochastic_rounding") == [True] * 4 + [False] * 4
+    assert calls("lr") == pytest.approx([0.01 * 0.5 ** (step / 6) for step in (0, 3, 6, 9)] * 2)
+    for run in (Path("half"), Path("default")):
+        assert [row["step"] for row in metrics(run)] == [6, 12]
+        plain(LIGHTNING, *resnet, "--evaluate", run / "last.ckpt", "--output", run / "again")
+        assert result(run)["val_loss"] == pytest.approx(result(run / "again")["val_loss"], rel=0.02)
 
 
 def test_lightning_checks_a_pipeline_first(sdk, resnet):
     refused = sdk(LIGHTNING, *resnet, "--pipeline-splits layer2 layer3", status=2)
     assert "--gradient-accumulation 5" in refused.stderr
+    assert not Path("runs").exists()
 
 
 @pytest.fixture
@@ -182,8 +180,7 @@ def test_dino_matches_the_plain_run_and_resumes(instances, sdk, poprun, probe):
     flags = [*probe, "--epochs 6 --lr 0.1"]
     plain(DINO, *flags, "--augment --batch_size 18 --output plain")
     ipu = "--batch_size 3 --ga 3 --replica 2 --precision fp32 --output run"
-    launch(DINO, *flags, ipu, "--max-steps 3")
-    launch(DINO, *flags, ipu, "--resume")
+    launch(DINO, *flags, ipu, each=["--max-steps 3", "--resume"])
     torch.testing.assert_close(
         weights("run/checkpoint.pth"), weights("plain/checkpoint.pth"), atol=2e-4, rtol=0
     )

@@ -217,8 +217,9 @@ class PoplarExecutor:
         if self._options.Distributed.numProcesses > 1:  # IPUs would do this over their own links
             import horovod.torch as hvd
 
-            for weight in weights:
-                weight.grad = hvd.allreduce(weight.grad.contiguous())
+            averages = hvd.allreduce(torch.cat([weight.grad.flatten() for weight in weights]))
+            for weight, average in zip(weights, averages.split([w.numel() for w in weights])):
+                weight.grad = average.view(weight.shape)
         self._optimizer.device_step(self._groups, weights)
         for weight in self._weights.values():
             weight.grad = None
