@@ -18,7 +18,7 @@ from support import ROOT, free_port, load_script, metrics, refusal, result, torc
 RESULT = {"top1", "top5", "val_loss", "val_count", "images_per_second", "seconds", "checkpoint"}
 ROW = {"epoch", "step", "lr", "train_loss", "train_top1", *(RESULT - {"checkpoint"})}
 OPTIONAL = {"horovod", "popdist", "poptorch", "plyvel", "redis", "pillow_heif", "timm"}
-OPTIONAL |= {"onnx", "onnxruntime", "onnxscript"}
+OPTIONAL |= {"onnx", "onnxruntime", "onnxscript", "safetensors"}
 GPUS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 COUNT_GLOO_THREADS = """
 import os, runpy, sys
