@@ -62,6 +62,7 @@ class RedisStore(dist.Store):
             raise OSError("--redis_host needs `pip install redis`") from None
         self.place = f"Redis at {args.redis_host}:{args.redis_port}"
         self.prefix, self.seconds = f"{args.run_id or ''}/{token}/", args.first_iter_timeout
+        assert args.redis_host
         self.client: Any = redis.Redis(args.redis_host, args.redis_port, socket_connect_timeout=5)
         try:
             self.client.ping()
@@ -158,7 +159,8 @@ def make_vote(world_size: int, device: torch.device) -> Callable[[bool], bool]:
     """A function that tells whether any rank says yes. Signals reach them at different times."""
     if world_size == 1:
         return bool
-    group = dist.new_group(backend="gloo") if device.type == "cuda" else None  # no wait for a GPU
+    # Over gloo, a vote does not wait for the GPU.
+    group: Any = dist.new_group(backend="gloo") if device.type == "cuda" else None
 
     def any_rank(vote: bool) -> bool:
         tally = torch.tensor(int(vote))

@@ -50,7 +50,7 @@ from plumbing import (
     short_errors,
 )
 
-__all__ = ["RUNS", "Run"]
+__all__ = ["RUNS"]  # also importable from here
 
 UNSCORED = {"val_loss": None, "top1": None, "top5": None, "val_count": 0}
 
@@ -266,7 +266,7 @@ class Run(ExitStack):
     def sums_before(self, step: int) -> list[float]:
         """The training sums of an epoch that was stopped midway. One rank carries them on."""
         midway = step % self.steps_per_epoch > 0 and self.rank == 0
-        return self.checkpoint.get("train_sums", [0] * 4) if midway else [0] * 4
+        return self.checkpoint.get("train_sums", [0.0] * 4) if midway else [0.0] * 4
 
     def progress(self, epoch: int, steps: range, meter: ScoreMeter) -> Iterator[int]:
         return progress(

@@ -13,7 +13,7 @@ from c2_networks import TINY_SIZE
 from c2_start import check_same_data
 from plumbing import given_flags, resumed_settings
 
-__all__ = ["INPUT", "NETWORK", "RECIPE"]  # also importable from here
+__all__ = ["NETWORK"]  # also importable from here
 
 CAFFE2_EPOCH_SIZE = 1_500_000
 MAX_SIDE = 8192  # px; one such image takes 4 GB in a ResNet's first layer
@@ -27,9 +27,8 @@ def resolve_settings(
     say: Callable[[str], None],
 ) -> Config:
     """A checked copy of `args`, with the flags that were left out filled in."""
-    values, classes = {}, class_names(checkpoint, databases)
-    if classes:
-        values |= left_out(args, {"num_labels": len(classes)})
+    classes = class_names(checkpoint, databases)
+    values = left_out(args, {"num_labels": len(classes)}) if classes else {}
     network, saved = checkpoint.get("network", {}), checkpoint.get("settings", {})
     if resuming:
         values |= resumed_settings(network | saved, given_flags(args), MAY_CHANGE)
@@ -38,7 +37,7 @@ def resolve_settings(
     else:
         check_agreement(args, network, "the checkpoint")
         values |= network
-        values |= left_out(args, {name: saved[name] for name in saved.keys() - set(MAY_CHANGE)})
+        values |= left_out(args, {name: saved[name] for name in (*INPUT, *RECIPE) if name in saved})
 
     settings = copy.copy(args)
     vars(settings).update(values)

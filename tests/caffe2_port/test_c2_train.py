@@ -5,6 +5,7 @@ import shutil
 import sys
 import time
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -233,6 +234,20 @@ def test_settings_are_resolved_on_a_copy_and_settle_applies_them(small):
     plain = Namespace(**{name: value for name, value in before.items() if name != "resize"})
     assert settle(plain, {}, False, databases, print) == databases["train"].classes
     assert vars(plain) == vars(resolved)
+
+
+@pytest.mark.slow
+def test_compile_traces_the_network_and_changes_no_weight(train, uninterrupted, monkeypatch):
+    graphs = []
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    compiled = train("run", "--compile")
+    assert graphs
+    assert_identical(weights(compiled / LAST), weights(uninterrupted / LAST))
 
 
 def test_config_declares_all_that_args_holds(uninterrupted):
