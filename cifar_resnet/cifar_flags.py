@@ -26,6 +26,7 @@ class Recipe(NamedTuple):
     shift: int  # px each way
     small_share: float  # the fraction of the steps, from the start, that see 24 px images
     tta: bool  # also report the score with test-time augmentation
+    plateau: float = 0.0  # the fraction of the steps before the learning rate starts to fall
     hurry: bool = False  # validate only at the end, and keep TTA for the images that need it
 
 
@@ -35,8 +36,8 @@ RECIPES = {
     "quick":    Recipe((32,  64, 128),  1, 128, "muon",   0.4,  0.85, 0.2,  True,  0,  0.0, False),
     "standard": Recipe((32,  96, 160),  6, 192, "muon",   0.4,  0.85, 0.2,  True,  1,  0.5, False),
     "best":     Recipe((64, 192, 256), 12, 384, "muon",   0.4,  0.85, 0.2,  True,  2,  0.5, True),
-    "speedrun": Recipe((64, 192, 256),  8, 256, "muon",   0.4,  0.85, 0.2,  True,  2,  0.5, True,
-                       hurry=True),
+    "speedrun": Recipe((64, 192, 256),  9, 384, "muon",   0.32, 0.85, 0.2,  True,  2,  0.6, True,
+                       plateau=0.4, hurry=True),
     "original": Recipe((),              5, 256, "sgd",    0.001, 0.9, 0.0,  False, 0,  0.0, False),
 }
 # fmt: on
@@ -76,6 +77,7 @@ class Config(argparse.Namespace):
     shift: int
     small_share: float
     tta: bool
+    plateau: float = 0.0
     hurry: bool = False
 
 

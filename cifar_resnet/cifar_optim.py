@@ -24,8 +24,9 @@ def learning_rate(args: Config, step: int, total_steps: int) -> float:
         return args.learning_rate
     warm_up = 0.2 * total_steps if args.optimizer == "sgd" else 0
     rising = (step + 1) / (warm_up + 1)
-    falling = (total_steps - step) / (total_steps - warm_up)
-    return args.learning_rate * min(rising, falling)
+    plateau = getattr(args, "plateau", 0) * total_steps  # a plain Namespace may lack it
+    falling = (total_steps - step) / (total_steps - max(warm_up, plateau))
+    return args.learning_rate * min(rising, 1, falling)
 
 
 def parameter_groups(model: nn.Module, args: Config) -> list[dict[str, Any]]:

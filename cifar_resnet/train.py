@@ -14,7 +14,6 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -122,7 +121,7 @@ def uses_graphs(args: Config, device: torch.device) -> bool:
 def train(run: Run, model: nn.Module, device: torch.device) -> tuple[Scores | None, float]:
     """Take the run's remaining steps. Return the last validation's scores and images a second."""
     args, data = run.args, run.train.to(device)
-    check_mean_loss(partial(compute_loss, args=args), len(data.classes), device)
+    check_mean_loss(lambda *batch: compute_loss(*batch, args), len(data.classes), device)
     optimizer = create_optimizer(model, args)
     run.adopt_optimizer(optimizer, model)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +62,7 @@ def any_rank(vote: bool) -> bool:
 def train(run: Run, model: nn.Module, device: torch.device) -> tuple[Scores | None, float]:
     """Take the run's remaining steps. Return the last validation's scores and images a second."""
     args, data = run.args, run.train.to(device)
-    check_mean_loss(partial(compute_loss, args=args), len(data.classes), device)
+    check_mean_loss(lambda *batch: compute_loss(*batch, args), len(data.classes), device)
     # Each gradient is averaged over the ranks as soon as backward has made it.
     optimizer = hvd.DistributedOptimizer(create_optimizer(model, args), model.named_parameters())
     run.adopt_optimizer(optimizer, model)
@@ -127,7 +126,7 @@ def validate(run: Run, model: nn.Module, device: torch.device, tta: bool = False
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     args = parse_args(argv)
     if hvd is None:
-        raise UsageError("this script needs Horovod, which README.md says how to install")
+        raise UsageError("this script needs Horovod, which docs/horovod.md says how to install")
     hvd.init()
     device = choose_device(args.device, hvd.local_rank())
     args.num_replicas = hvd.size()  # the launcher decides

@@ -81,7 +81,10 @@ class WithLoss(nn.Module):
 
 def edited_loss(args: Config, num_classes: int) -> Callable[..., Tensor] | None:
     """compute_loss, unless it is still the smoothed cross-entropy that WithLoss spells out."""
-    loss = partial(compute_loss, args=args)
+
+    def loss(logits: Tensor, labels: Tensor) -> Tensor:
+        return compute_loss(logits, labels, args)
+
     check_mean_loss(loss, num_classes, CPU)
     logits, labels = torch.randn(4 * num_classes, num_classes), torch.arange(num_classes).repeat(4)
     usual = F.cross_entropy(logits, labels, label_smoothing=args.smoothing)

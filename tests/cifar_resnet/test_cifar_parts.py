@@ -136,3 +136,25 @@ def test_every_picture_is_scored_once_even_with_all_mistakes_in_one_share(world_
 def test_auto_takes_bf16_only_where_it_is_native(features, expected, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features, raising=False)
     assert choose_precision("auto", torch.device("cpu")) == expected
+
+
+def test_the_speedrun_holds_its_peak_and_then_falls_to_zero():
+    args = flags("--recipe speedrun --lr 3")
+    assert [learning_rate(args, step, 5) for step in range(5)] == pytest.approx([3, 3, 3, 2, 1])
+
+
+def test_tta_is_the_mean_of_six_views_and_may_be_kept_for_the_unsure_images():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3072, 10))
+    model[1].weight.data *= 10
+    test = Split(torch.randint(256, (150, 3, 32, 32)).byte(), torch.randint(10, (150,)), [])
+    images = normalise(test.images)
+    padded = F.pad(images, [1] * 4, mode="reflect")
+    crops = [padded[..., :32, :32], images, padded[..., 2:, 2:]]
+    mean = sum(model(crop) + model(crop.flip(3)) for crop in crops) / 6
+    ranked = model(images).sort().values
+    unsure = ranked[:, -1:] - ranked[:, -2:-1] < 2
+    assert 0 < unsure.sum() < 150
+    for selective, logits in ((False, mean), (True, torch.where(unsure, mean, model(images)))):
+        scores = score_share(model, test, "fp32", 0, 1, True, selective).scores()
+        assert scores.loss == pytest.approx(F.cross_entropy(logits, test.labels).item(), rel=1e-5)

@@ -165,3 +165,23 @@ def test_bad_data_gets_a_short_error(damage, cause, train, capsys):
 def test_a_busy_run_folder_is_refused(train, capsys):
     with directory_lock(Path("run")):
         assert "in use by another job" in refusal(capsys, train, "run")
+
+
+def test_the_speedrun_validates_only_at_its_end(train):
+    run = train("run", "--recipe speedrun --epochs 2 --batch-size 60")
+    assert ["top1" in row for row in metrics(run)] == [False, True]
+    assert "top1_tta" in result(run)
+
+
+def test_compile_reaches_the_model_and_leaves_the_checkpoint_plain(train, unbroken, monkeypatch):
+    """Through Dynamo, but without the minutes that Inductor's code generation takes."""
+    graphs, compile = [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda model, **kw: compile(model, backend=backend, **kw))
+    compiled = weights(train("run", "--compile") / CHECKPOINT)
+    assert len(graphs) == 1
+    assert_identical(compiled, weights(unbroken / CHECKPOINT))

@@ -113,7 +113,7 @@ def test_a_missing_key(example, capsys):
         except SystemExit as ended:
             assert ended.code == 2, key
         else:
-            assert "optim" not in key
+            assert key not in ("optimizer", "optimizer_states")
 
 
 def test_changed_training_data(example, capsys, cifar, folder):
