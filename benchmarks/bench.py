@@ -117,6 +117,14 @@ def caffe2_port(args: argparse.Namespace) -> None:
         compare("ResNet-50, against plain PyTorch", pairs)
 
 
+def loader(args: argparse.Namespace) -> None:
+    """Decoding is the CPU's work, whatever --device says."""
+    from .loader import decoding, digest  # late: PyTorch here would count in the others' memory
+
+    decoding(args.data / "imagenet-100")
+    digest()
+
+
 def with_short_validation(photos: Path, folder: Path) -> Path:
     """The same training images, with one to validate on. Throughput leaves validation out."""
     (folder / "train").symlink_to(photos / "train")
@@ -129,7 +137,13 @@ def with_short_validation(photos: Path, folder: Path) -> Path:
 
 JOBS = {
     job.__name__: job
-    for job in (cifar_resnet, imagenet_elastic, lightning_resnet, dino_linear, caffe2_port)
+    for job in (cifar_resnet, imagenet_elastic, lightning_resnet, dino_linear, caffe2_port, loader)
+}
+# The folder under --data that a job reads, where that is not imagenette.
+NEEDS = {
+    "cifar_resnet": "cifar-10-batches-bin",
+    "dino_linear": "cifar10-2k",
+    "loader": "imagenet-100",
 }
 ARCHS = ["resnet18", "resnet50", "shufflenet_v2_x1_0", "mobilenet_v3_large", "vit_b_32"]
 
@@ -137,7 +151,7 @@ ARCHS = ["resnet18", "resnet50", "shufflenet_v2_x1_0", "mobilenet_v3_large", "vi
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     flag = parser.add_argument
-    flag("examples", nargs="*", metavar="EXAMPLE", help="(default: all five)")
+    flag("examples", nargs="*", metavar="EXAMPLE", help="an example, or loader (default: all)")
     flag("--data", type=Path, default="data", help="laid out as docs/benchmarks.md says")
     flag("--device", choices=["cpu", "cuda", "mps"], default="cpu", help="where both sides run")
     flag("--recipes", nargs="+", default=RECIPES, help="cifar_resnet's recipes to time")
@@ -149,18 +163,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     args.steps = args.steps or (10 if args.device == "cpu" else 60)
     args.data = args.data.expanduser().resolve()
-    needs = {"cifar_resnet": "cifar-10-batches-bin", "dino_linear": "cifar10-2k"}
     for name in args.examples or JOBS:
         if name not in JOBS:
             parser.error(f"{name} is not one of {', '.join(JOBS)}")
-        if not (path := args.data / needs.get(name, "imagenette")).is_dir():
+        if not (path := args.data / NEEDS.get(name, "imagenette")).is_dir():
             parser.error(f"{name} needs {path}; docs/benchmarks.md says how to make it")
     print(machine(args.device))
     with tempfile.TemporaryDirectory() as folder:
         args.photos = with_short_validation(args.data / "imagenette", Path(folder))
-        for name in args.examples or JOBS:
-            print(f"\n## {name}")
-            JOBS[name](args)
+        for name, job in JOBS.items():
+            if name in args.examples or not args.examples:
+                print(f"\n## {name}")
+                job(args)
 
 
 if __name__ == "__main__":
