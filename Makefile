@@ -4,7 +4,7 @@ EXAMPLES := cifar_resnet imagenet_elastic lightning_resnet dino_linear caffe2_po
 EXTRAS := imagenet-elastic,lightning-resnet,dino-linear,caffe2-port,dev
 REQUIREMENTS := pyproject.toml $(wildcard requirements-*.txt */requirements.txt)
 # One test per core, and one thread per test: the models in the tests are tiny.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 # CI has no GPU, and there a skipped test fails.
 NO_GPU := $(if $(CI),and not gpu)
 
@@ -23,7 +23,7 @@ demo: .venv/base.done ## Train on handwritten digits, with no download, and draw
 test: .venv/dev.done ## Run the tests
 	$(PYTEST) -m "not slow and not legacy $(NO_GPU)"
 
-test-slow: .venv/dev.done ## Run the launcher tests and the fault drills
+test-slow: .venv/dev.done ## Run the launcher and fault-injection tests
 	$(PYTEST) -m "slow and not legacy $(NO_GPU)"
 
 test-legacy: .venv/dev.done .venv-legacy/done .venv-sdk/done ## Test Horovod and the IPU scripts (needs micromamba)
@@ -41,7 +41,7 @@ copy = for folder in $(2); do rm -rf $$folder/$(notdir $(1)) && cp -R $(1) $$fol
 sync: ## Copy each held-equal file from its master
 	$(call copy,cifar_resnet/plumbing.py,$(filter-out cifar_resnet,$(EXAMPLES)))
 	$(call copy,cifar_resnet/cuda_graph.py,imagenet_elastic)
-	$(call copy,cifar_resnet/seams.py,imagenet_elastic)
+	$(call copy,cifar_resnet/seams.py,imagenet_elastic caffe2_port)
 	$(call copy,cifar_resnet/cifar_files.py,lightning_resnet)
 	$(call copy,imagenet_elastic/image_folder,lightning_resnet dino_linear caffe2_port)
 	$(call copy,imagenet_elastic/scorecard.py,lightning_resnet dino_linear)
