@@ -41,6 +41,8 @@ class DataModule(pl.LightningDataModule):
         self.data, self.args, self.memory_format = data, data.args, memory_format
         self.loaders: dict[Samples, Loader] = {}
         self.wait = DataWait("--dataloader-worker", data.say)
+        if data.scanner is None:  # then there are no files to shrink
+            self.wait.remedy = "make train_transform cheaper"
 
     def train_dataloader(self) -> Batches:
         trainer, size = self.trainer, self.args.micro_batch_size

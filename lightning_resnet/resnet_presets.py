@@ -80,4 +80,4 @@ def _as_flags(key: str, node: Any, action: Any) -> list[str]:
 
 
 def _nearest(word: str, words: Iterable[Any]) -> str:
-    return difflib.get_close_matches(word, list(map(str, words)), n=1, cutoff=0)[0]
+    return difflib.get_close_matches(word.lower(), list(map(str, words)), n=1, cutoff=0)[0]

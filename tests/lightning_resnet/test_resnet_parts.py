@@ -112,6 +112,7 @@ def test_an_optimizer_that_leaves_a_parameter_out_is_refused(monkeypatch):
         module.configure_optimizers()
 
 
+@pytest.mark.filterwarnings("ignore")  # as `main` would
 def test_a_plain_namespace_still_makes_a_run(folder):
     parsed = flags("--width 16 --image-size 16 --batch-size 6 --device cpu --precision fp32")
     released = {name: value for name, value in vars(parsed).items() if name not in NEWER}
@@ -176,6 +177,7 @@ def test_a_file_says_what_the_same_flags_say(seed):
     [
         ("label_smothing: 0.1", "the nearest is label-smoothing"),
         ("model: resnet_50", "the nearest is resnet50"),
+        ("stem: POOLED", "the nearest is pooled"),
         ("epoch: 2.5", "line 1: epoch"),
         ("lr: true", "line 1: lr"),
         ("lr: [1, 2]", "single value"),
