@@ -107,10 +107,11 @@ def test_two_ranks_then_three_match_one_process(folder, monkeypatch):
 @pytest.mark.slow
 def test_resume_is_exact_at_three_ranks_with_workers_and_dropout(folder):
     flags = [SCRIPT, folder, "-a mobilenet_v3_small --image-size 32 -b 2 -j 1 --epochs 1"]
-    flags.append("--global-batch-size 7 --lr 0.01 --device cpu --output")
-    torchrun(3, *flags, "whole")
-    torchrun(3, *flags, "resumed --max-steps 2")
-    torchrun(3, *flags, "resumed")
+    flags.append("--global-batch-size 7 --lr 0.01 --max-steps 3 --device cpu --output")
+    torchrun(3, *flags, "whole --checkpoint-steps 2")
+    Path("resumed").mkdir()
+    shutil.copy("whole/checkpoint.pth.tar.previous", "resumed/checkpoint.pth.tar")
+    assert "at step 2" in torchrun(3, *flags, "resumed").stdout
     assert_identical(weights("resumed/checkpoint.pth.tar"), weights("whole/checkpoint.pth.tar"))
 
 
