@@ -166,7 +166,7 @@ class _Console:
 @contextmanager
 def safe_printing() -> Iterator[None]:
     """Keep `print` from ending a run, as a closed pipe or a file name in another encoding would."""
-    with redirect_stdout(sys.stdout and _Console(sys.stdout)):  # type: ignore[type-var]
+    with redirect_stdout(sys.stdout and _Console(sys.stdout)):
         yield
 
 
