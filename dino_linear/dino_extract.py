@@ -35,11 +35,15 @@ from dino_flags import preprocessing_from
 from dino_machine import lay_out
 from dino_run import Run
 from dino_source import Source
-from dino_weights import read_backbone
+from dino_weights import read_backbone  # noqa: F401 (also importable from here)
 from image_folder import BAD, DataWait, Loader, PictureDataset, Pictures
-from plumbing import PEER_ERRORS, SIGTERM_STATUS, Sigterm, autocast, naming_lost_peers
-
-__all__ = ["PEER_ERRORS", "naming_lost_peers", "read_backbone"]  # also importable from here
+from plumbing import (
+    PEER_ERRORS,  # noqa: F401
+    SIGTERM_STATUS,
+    Sigterm,
+    autocast,
+    naming_lost_peers,  # noqa: F401
+)
 
 
 def gather(value: Any) -> list[Any]:

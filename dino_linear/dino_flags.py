@@ -8,9 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from image_folder import VAL_FRACTION, Preprocessing
-from plumbing import UsageError, at_least, flag_group, new_parser, short_errors
-
-__all__ = ["at_least", "flag_group", "short_errors"]  # also importable from here
+from plumbing import (
+    UsageError,
+    at_least,
+    flag_group,
+    new_parser,
+    short_errors,  # noqa: F401 (also importable from here)
+)
 
 CACHE = Path("~/.cache/vision-recipes/dino_linear")
 DEFAULT_WEIGHTS = "facebook/dinov2-small"

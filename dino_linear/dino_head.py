@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,17 +13,20 @@ from torch import Tensor, nn
 
 from common.meters import ScoreMeter, Scores
 
-from dino_features import CHUNK, FeatureSet, knn_top1, upload
+from dino_features import (
+    CHUNK,
+    FeatureSet,
+    knn_top1,  # noqa: F401 (also importable from here)
+    upload,
+)
 from plumbing import UsageError
 from scorecard import Predictions, Scorecard
-
-__all__ = ["CHUNK", "FeatureSet", "knn_top1", "upload"]  # also importable from here
 
 RATES = (0.00003, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1)  # for a batch of 256
 OTHER_RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)  # pooled features are shorter vectors
 MOMENTUM = 0.9
 SMALL_DATA, FOLDS = 1000, 5  # with fewer training images, cross-validate in this many folds
-TIE = 1.0  # held-out losses whose sums over the images are this close count as equal
+DOUBT = 0.5  # this many of the held-out images are taken to have a random label: see `judge`
 
 
 def rate_factor(step: int, total_steps: int, global_batch_size: int) -> float:
@@ -149,7 +153,12 @@ class Heads(nn.Module):
 
     @torch.no_grad()
     def judge(self, train: FeatureSet, held: Tensor, balanced: bool = False) -> list[Scores]:
-        """Each rate's score on the held-out images, each by the twin that has not learnt it."""
+        """Each rate's score on the held-out images, each by the twin that has not learnt it.
+
+        If a few images are all right, their loss falls as far as the rate rises, while the head
+        grows sure of its mistakes elsewhere. Label smoothing charges it for such a mistake, and
+        fades as the images grow in number.
+        """
         count, device = len(self.rates), train.device
         is_held, folds = held.view(len(held), -1).max(1)
         scored = (is_held & (train.labels >= 0)).nonzero().flatten()
@@ -157,12 +166,17 @@ class Heads(nn.Module):
         parts = zip(
             upload(folds[scored], device).split(CHUNK), upload(weights, device).split(CHUNK)
         )
+        effective_count = len(scored) ** 2 / max(1.0, weights.square().sum().item())
+        smoothing = DOUBT / max(1.0, effective_count)
+        loss = partial(F.cross_entropy, reduction="none", label_smoothing=smoothing)
         meter = HeadMeter(count, device)
         for (features, labels, _), (fold, weight) in zip(train.batches(scored.split(CHUNK)), parts):
             twins = _logits(features, self.weight[count:], self.bias[count:])
             twins = twins.unflatten(1, (self.copies - 1, count))  # (N, folds, rates, outputs)
             logits = twins[torch.arange(len(labels), device=device), fold]
-            meter.add(logits, labels, self.losses(logits, labels) * weight[:, None], top5=True)
+            meter.add(
+                logits, labels, self.losses(logits, labels, loss) * weight[:, None], top5=True
+            )
         return meter.scores()
 
 
@@ -171,14 +185,9 @@ def _logits(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def best_rate(scores: Sequence[Scores]) -> int:
-    """The index of the lowest learning rate whose held-out loss ties with the best.
-
-    If a few held-out images are all right, their loss falls as far as the rate rises, while the
-    head grows sure of its mistakes elsewhere. So a higher rate has to earn its place.
-    """
+    """The index of the lowest held-out loss. Accuracy on few images is too coarse to rank by."""
     losses = [each.loss if math.isfinite(each.loss) else math.inf for each in scores]
-    good_enough = min(losses) + TIE / max(1, scores[0].samples)
-    return next(index for index, loss in enumerate(losses) if loss <= good_enough)
+    return losses.index(min(losses))
 
 
 class HeadMeter:

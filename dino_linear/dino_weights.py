@@ -18,10 +18,14 @@ from torch import Tensor
 
 from dino_backbone import TIMM_HINT
 from dino_checkpoint import find_head
-from dino_hub import FILE_NAMES, INDEX_SUFFIX, SUFFIXES, locate, shard_files
+from dino_hub import (
+    FILE_NAMES,  # noqa: F401 (also importable from here)
+    INDEX_SUFFIX,
+    SUFFIXES,  # noqa: F401
+    locate,  # noqa: F401
+    shard_files,
+)
 from plumbing import DamagedFileError, read_tensors
-
-__all__ = ["FILE_NAMES", "SUFFIXES", "locate"]  # also importable from here
 
 CLASS_TOKEN = re.compile(r"(|.*?\.)(embeddings\.)?cls_token")  # behind its network's prefix
 NOT_BACKBONE = re.compile(r"(head|dino_head|ibot_head|classifier|pooler)\..*|mask_token")

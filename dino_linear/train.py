@@ -200,7 +200,7 @@ def report_rates(run: Run, chosen_lr: float, held_out: list[list[Any]]) -> None:
     if not held_out:
         return
     rates = rates_to_try(run)
-    run.say("--lr      on images held out of the training set")
+    run.say("--lr      on images held out of the training set, with label smoothing")
     for rate, row in zip(rates, held_out):
         mark = "  <- chosen" if rate == chosen_lr else ""
         run.say(f"{rate:<8g}  {Scores(*row).describe(len(run.classes))}{mark}")

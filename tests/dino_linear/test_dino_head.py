@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from sklearn.datasets import make_classification
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import recall_score
 from sklearn.neighbors import KNeighborsClassifier
 
-from common.meters import ScoreMeter, Scores
+from common.meters import ScoreMeter
 
 import dino_features
 import dino_head
@@ -97,7 +98,9 @@ def test_all_heads_score_at_once_as_each_does_alone():
         meter = ScoreMeter(TRAIN.device)
         for fold in held.T:
             head = fit([rate], TRAIN.rows[~fold], TRAIN.labels[~fold], fold[~fold], 10).head(0)
-            meter.add(logits_of(head, TRAIN.rows[fold]), TRAIN.labels[fold])
+            logits, labels = logits_of(head, TRAIN.rows[fold]), TRAIN.labels[fold]
+            loss = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=0.5 / 347)
+            meter.add(logits, labels, loss)
         assert heads.judge(TRAIN, held)[index] == pytest.approx(meter.scores(), rel=1e-5)
 
 
@@ -112,17 +115,23 @@ def test_each_head_of_any_optimizer_moves_at_its_own_rate(kind):
         for step in range(10):
             optimizer.param_groups[0]["lr"] = rate * rate_factor(step, 10, 256)
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(
-                layer(torch.tensor(TRAIN.rows)), TRAIN.labels
-            ).backward()
+            F.cross_entropy(layer(torch.tensor(TRAIN.rows)), TRAIN.labels).backward()
             optimizer.step()
         torch.testing.assert_close(heads.head(index), dict(layer.state_dict()))
 
 
-def test_a_few_held_out_images_do_not_send_the_choice_to_the_highest_rate():
-    losses = [0.9, 0.3, 0.02, 0.001, 0.0, float("nan")]
-    assert best_rate([Scores(loss, 100, 100, 13) for loss in losses]) == 2
-    assert best_rate([Scores(loss, 100, 100, 5000) for loss in losses]) == 4
+def test_a_few_easy_held_out_images_do_not_choose_an_overconfident_head():
+    """The training classes are apart, and one validation image in twenty is on the wrong side."""
+    draws = torch.Generator().manual_seed(0)
+    labels = (torch.arange(360) % 4 == 0).long()
+    rows = (torch.randn(360, 6, generator=draws) + 6 * (2 * labels[:, None] - 1)).numpy()
+    labels[40::20] = 1 - labels[40::20]
+    train, val = (FeatureSet(rows[s], labels[s], VAL.device) for s in (slice(40), slice(40, None)))
+    held = deal_folds(train.labels, 0, 5)
+    heads = fit([0.0003, 0.003, 0.03, 0.3, 3], train.rows, train.labels, held, 100)
+    table, losses = heads.judge(train, held), [each.loss for each in heads.validate(val)]
+    assert table[-1].top1 == 100 and losses[-1] > 10 * min(losses)
+    assert losses[best_rate(table)] < 2 * min(losses)
 
 
 @pytest.mark.parametrize("seed", range(20))

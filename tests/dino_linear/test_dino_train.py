@@ -113,7 +113,7 @@ def test_the_curves_are_the_chosen_heads_from_the_first_epoch(train):
 
 def test_the_curves_follow_a_choice_that_changes(train, monkeypatch):
     choices = iter([7, 0, 5, 2])
-    monkeypatch.setattr("dino_sweep.best_rate", lambda _: next(choices))
+    monkeypatch.setattr("dino_sweep.best_rate", lambda *_: next(choices))
     swept, alone = train("swept"), train("alone", "--lr 0.0003")
     assert untimed_metrics(swept) == [
         pytest.approx(row, abs=1e-4) for row in untimed_metrics(alone)
