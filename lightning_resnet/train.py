@@ -22,7 +22,6 @@ import torch
 import torch.distributed as dist
 from pytorch_lightning.callbacks import TQDMProgressBar, WeightAveraging
 from pytorch_lightning.plugins import MixedPrecision
-from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from plumbing import at_least, choose_device, flag_group, safe_printing, short_errors
@@ -147,13 +146,13 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         warnings.filterwarnings("ignore", message)
 
     with Run(args, find_rank(args), Classifier) as run, as_command(__file__, argv):
-        module: nn.Module = run.module
+        module = run.module
         args.precision = precision_for(args, has_batch_norm(module))
         run.announce(run.replicas)
         memory_format = choose_memory_format(module, args.image_size)
-        module.to(memory_format=memory_format)  # type: ignore[call-overload]
+        module.to(memory_format=memory_format)
         if args.compile:
-            run.module.model.compile()
+            module.model.compile()
         datamodule, report = DataModule(run.data, memory_format), Report(run)
         run.callback(datamodule.teardown)  # Lightning skips it after an error
         result = train_and_score(run, build_trainer(run, report), datamodule, report)

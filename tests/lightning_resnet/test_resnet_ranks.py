@@ -50,12 +50,22 @@ def job(folder, tmp_path_factory):
         return words(BASE, "--imagenet-data-path", folder, "--output", output, more)
 
     jobs = {
-        "three": (3, flags("three", THREE), None),
-        "stopped": (3, flags("resumed", THREE), 3),
-        "resumed": (3, flags("resumed", f"{THREE} --resume"), None),
-        "scored": (2, flags("scored", "--batch-size 16 --evaluate three/last.ckpt"), None),
-        "two": (2, flags("two", f"--batch-size 3 {GROUP_NORM}"), None),
-        "refused": (2, flags("refused", "--batch-size 3 --imagenet-data-path bad"), None),
+        "three": ("torchrun", 3, flags("three", THREE), None),
+        "stopped": ("torchrun", 3, flags("resumed", THREE), 3),
+        "resumed": ("torchrun", 3, flags("resumed", f"{THREE} --resume"), None),
+        "scored": (
+            "torchrun",
+            2,
+            flags("scored", "--batch-size 16 --evaluate three/last.ckpt"),
+            None,
+        ),
+        "two": ("srun", 2, flags("two", f"--replicas 2 --batch-size 3 {GROUP_NORM}"), None),
+        "refused": (
+            "torchrun",
+            2,
+            flags("refused", "--batch-size 3 --imagenet-data-path bad"),
+            None,
+        ),
     }
     (place / "jobs.json").write_text(json.dumps(jobs))
     run_python(ROOT / "tests/support/resnet_worker.py", "jobs.json", cwd=place)

@@ -160,6 +160,11 @@ def test_the_workers_last_for_the_whole_run_and_change_nothing(train, monkeypatc
     assert_identical(weights(run / "last.ckpt"), weights(alone / "last.ckpt"))
 
 
+def test_a_killed_worker_gets_a_short_error(train, monkeypatch, capsys):
+    monkeypatch.setattr(Samples, "__getitem__", lambda *_: signal.raise_signal(signal.SIGKILL))
+    assert "worker was killed" in refusal(capsys, train, "run", "--dataloader-worker 1")
+
+
 def test_a_slow_loader_is_mentioned_once(train, monkeypatch, capsys):
     load = Samples.__getitem__
     monkeypatch.setattr(Samples, "__getitem__", lambda *key: time.sleep(0.02) or load(*key))

@@ -1,7 +1,7 @@
-"""Run lightning_resnet jobs with torchrun's variables, but forked, so that imports are paid once.
+"""Run lightning_resnet jobs with a launcher's variables, but forked, to pay the imports once.
 
-The argument is a JSON file of {name: [ranks, flags, step]}. Within that step, if there is one,
-rank 1 alone gets SIGTERM. The ranks print to NAME.out and NAME.err; NAME.json gets their statuses.
+The argument is a JSON file of {name: [launcher, ranks, flags, step]}. In that step, if any, rank 1
+alone gets SIGTERM. The ranks print to NAME.out and NAME.err, and NAME.json gets their statuses.
 """
 
 import json
@@ -19,8 +19,16 @@ from support import free_port
 from support.resnet import script
 
 
-def run_rank(name, rank, flags, sigterm_step):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+def variables(launcher, rank, ranks):
+    if launcher == "srun":
+        slurm = {"PROCID": rank, "LOCALID": rank, "NTASKS": ranks, "NTASKS_PER_NODE": ranks}
+        return {f"SLURM_{name}": value for name, value in {**slurm, "NODEID": 0}.items()}
+    sizes = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    return {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "TORCHELASTIC_RUN_ID": 1, **sizes}
+
+
+def run_rank(rank, name, launcher, ranks, flags, sigterm_step):
+    os.environ.update({key: str(value) for key, value in variables(launcher, rank, ranks).items()})
     for stream, suffix in ((sys.stdout, "out"), (sys.stderr, "err")):
         with Path(f"{name}.{suffix}").open("a") as file:
             os.dup2(file.fileno(), stream.fileno())
@@ -35,12 +43,11 @@ def run_rank(name, rank, flags, sigterm_step):
     script.main(flags)
 
 
-def run_job(name, ranks, flags, sigterm_step):
-    os.environ.update(TORCHELASTIC_RUN_ID=name, GROUP_RANK="0")
-    os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+def run_job(name, launcher, ranks, flags, sigterm_step):
+    job = (name, launcher, ranks, flags, sigterm_step)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
     fork = multiprocessing.get_context("fork").Process
-    processes = [fork(target=run_rank, args=(name, n, flags, sigterm_step)) for n in range(ranks)]
+    processes = [fork(target=run_rank, args=(rank, *job)) for rank in range(ranks)]
     for process in processes:
         process.start()
     for process in processes:
