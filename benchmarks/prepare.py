@@ -10,7 +10,7 @@ import io
 import resource
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -74,24 +74,22 @@ def write_webdataset(root: Path, count: int) -> None:
                     tar.addfile(header, io.BytesIO(raw))
 
 
-CASES: dict[str, tuple[Callable[[Path, int], None], list[str]]] = {
-    "class folders": (write_folders, []),
-    "class folders, `--size 32`": (write_folders, ["--size", "32"]),
-    "CSV": (write_csv, []),
-    "parquet": (write_parquet, []),
-    "tar shards": (write_webdataset, []),
+WRITERS = {
+    "class folders": write_folders,
+    "CSV": write_csv,
+    "parquet": write_parquet,
+    "tar shards": write_webdataset,
 }
 
 
 def measure(case: str, count: int) -> tuple[float, float, float]:
     """Seconds of wall time and of CPU time, and the peak resident memory in GB."""
-    write, flags = CASES[case]
     with tempfile.TemporaryDirectory() as folder:
         source, destination = Path(folder, "source"), Path(folder, "prepared")
         source.mkdir()
-        write(source, count)
+        WRITERS[case](source, count)
         before = children_cpu_seconds()
-        measured = run("-m", "tools.cli", "prepare", source, destination, *flags)
+        measured = run("-m", "tools.cli", "prepare", source, destination)
         cpu = children_cpu_seconds() - before
         written = sum(1 for _ in destination.glob("*/*/*.jpg"))
     if written != count:
@@ -112,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     print(machine())
     table("SRC", "Images", "Wall time (s)", "CPU time (s)", "Peak memory (GB)")
-    for case in CASES:
+    for case in WRITERS:
         for count in args.counts:
             wall, cpu, peak = measure(case, count)
             row(case, f"{count:,}", f"{wall:.1f}", f"{cpu:.1f}", f"{peak:.2f}")
