@@ -29,7 +29,7 @@ HEADLINES = {
     "top5": ("top-5 accuracy", "{:.2f}%"),
     "knn_top1": ("k-NN top-1", "{:.2f}%"),
     "val_loss": ("validation loss", "{:.4f}"),
-    "val_count": ("validation images", "{:,}"),
+    "val_count": ("images", "{:,}"),
 }
 
 

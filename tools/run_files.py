@@ -21,7 +21,8 @@ TELLING_FLAGS = {
     "pretrained_weights": "dino_linear",
     "train_data": "caffe2_port",
 }
-UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+# Control characters, those that reverse the direction of text, and bytes that are not UTF-8.
+UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # What scorecard.spreadsheet_text does to a cell of predictions.csv.
 FORMULA_GUARD = re.compile(r"^'(?='*\s*[=+\-@])")
 SPELT_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")

@@ -1,6 +1,5 @@
 import base64
 import io
-import os
 import random
 import shutil
 from collections import Counter
@@ -113,13 +112,13 @@ def test_a_constant_answer_is_called_out():
 
 
 def test_names_stay_text_and_the_page_needs_nothing_else():
-    names = ["<script>alert(1)<", '" onload="x', "=1+1", "{{ 7 * 7 }}", os.fsdecode(b"caf\xe9")]
+    names = ["<script>alert(1)<", '" onload="x', "=1+1", "{{ 7 * 7 }}", "\u202ecaf\udce9"]
     paths = [f"{name}.png" for name in names]
     for path in paths:
         Image.new("RGB", (8, 8)).save(path)
     write_evaluation(names, [0, 1, 2, 3, 4], [1, 2, 3, 4, 0], paths)
     page = report()
-    assert [row[0] for row in table(page, "matrix")] == [*names[:4], r"caf\udce9"]
+    assert [row[0] for row in table(page, "matrix")] == [*names[:4], r"\u202ecaf\udce9"]
     assert len(thumbnails(page)) == 5
     attributes = [item for element in page.iter() for item in element.items()]
     assert page.find(".//script") is None
