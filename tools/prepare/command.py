@@ -66,7 +66,7 @@ def _prepare(options: Options) -> None:
 
 def _store(source: Source, folder: Path, size: int | None) -> list[Stored]:
     with closing(store_all(source.samples, folder, size)) as stored:
-        return list(tqdm(stored, total=source.count, unit=" images", delay=1, mininterval=1))
+        return list(tqdm(stored, total=source.total, unit=" images", delay=1, mininterval=1))
 
 
 def _require_two_classes(images: Sequence[Stored], findings: Findings) -> None:

@@ -20,7 +20,7 @@ class Sample(NamedTuple):
 
 class Source(NamedTuple):
     samples: Iterator[Sample]
-    count: int | None  # for the progress bar; None where counting would mean reading everything
+    total: int | None  # for the progress bar; None where counting would mean reading everything
 
 
 @dataclass(slots=True)
