@@ -16,7 +16,9 @@ from common.locking import directory_lock
 import dino_extract
 import dino_run
 import dino_source
-from support import assert_identical, messy_folder, refusal, result, weights
+from dino_cache import SplitCache
+from image_folder import Pictures, dataset
+from support import STORED, assert_identical, messy_folder, refusal, result, weights
 from support.dino import LAST, tiny_vit
 
 QUICK = "--epochs 1 --lr 0.1"
@@ -154,6 +156,17 @@ def test_version_1_caches_serve_but_their_problems_are_retried(train, folder, pa
     assert sum(passes) == 1 + 4 + 37
 
 
+def test_a_stored_version_2_cache_finds_files_by_their_content():
+    shutil.copytree(STORED / "v2" / "feature_cache", "cache")
+    for name in ("second", "new", "first"):
+        Path(name).write_text(name)
+    cache = SplitCache(
+        Path("cache"), 3, Pictures(Path(), [("second", 0), ("new", 0), ("first", 1)])
+    )
+    assert cache.missing() == [1]
+    assert cache.features.read()[cache.rows[[2, 0]]].tolist() == [[0, 1, 2], [3, 4, 5]]
+
+
 def test_a_bad_image_is_named_even_from_the_cache(train, capsys, passes):
     data = messy_folder.write(Path("data"), "truncated")
     assert "cat_train_0.jpg" in refusal(capsys, train, "run", data=data)
@@ -165,8 +178,6 @@ def test_a_bad_image_is_named_even_from_the_cache(train, capsys, passes):
 
 
 def test_an_image_that_failed_once_is_tried_again(train, monkeypatch):
-    from image_folder import dataset
-
     def failing(path, load=dataset.load_picture):
         if path.name == "cat_train_0.jpg":
             raise ValueError(f"cannot read {path}: Input/output error")

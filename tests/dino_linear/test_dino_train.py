@@ -315,6 +315,7 @@ def test_the_parts_take_a_namespace_made_by_hand(train, folder):
     assert (blank.image_size, blank.n_last_blocks) == (24, 1)
 
 
+@pytest.mark.slow
 def test_compile_receives_the_backbone(train, monkeypatch):
     graphs, compile = [], torch.compile
 

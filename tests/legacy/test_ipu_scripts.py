@@ -196,6 +196,38 @@ def test_dino_device_iterations_leave_the_rate_alone(sdk, probe):
     assert_scores_alike("run", "again", 13)
 
 
+DINO_SIGTERM = """
+import runpy, signal, sys
+import poptorch.optim
+
+def terminating(self, *args, step=poptorch.optim.SGD.device_step, **kwargs):
+    signal.raise_signal(signal.SIGTERM)
+    return step(self, *args, **kwargs)
+
+poptorch.optim.SGD.device_step = terminating
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+def test_dino_saves_on_sigterm_and_resumes_with_no_other_flag(sdk, probe, folder):
+    Path("terminate.py").write_text(DINO_SIGTERM)
+    flags = [*probe, "--epochs 2 --lr 0.1 --batch_size 3 --ga 1 --whole-image --balance-classes"]
+    plain(DINO, *flags, "--augment --batch_size 6 --output plain")
+    ipu = "--replica 2 --precision fp32 --output run"
+    assert "saved at step 1" in sdk("terminate.py", DINO, *flags, ipu, status=143).stdout
+    sdk(DINO, "--resume --output run --num_workers 0 --data_path", folder)
+    torch.testing.assert_close(
+        weights("run/checkpoint.pth"), weights("plain/checkpoint.pth"), atol=2e-4, rtol=0
+    )
+    assert_scores_alike("run", "plain", 13)
+
+
+def test_dino_refuses_replicas_on_the_simulator(sdk, probe):
+    assert (
+        "--replica 1" in sdk(DINO, *probe, "--replica 2", status=2, POPTORCH_IPU_MODEL="1").stderr
+    )
+
+
 def test_dino_compiles_without_training(sdk, probe):
     sdk(DINO, *probe, "--compile-only --output run")
     assert sorted(path.name for path in Path("cache/executables").iterdir()) == [
