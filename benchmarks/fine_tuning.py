@@ -61,7 +61,7 @@ def timms_recipe(args: argparse.Namespace) -> Runs:
         optimizer,
         "cosine",
         num_epochs=args.epochs,
-        warmup_epochs=0.5,
+        warmup_epochs=0.5,  # type: ignore[arg-type]
         step_on_epochs=False,
         updates_per_epoch=len(loader),
     )

@@ -23,7 +23,7 @@ def parameter_groups(model: nn.Module, args: Config) -> list[dict[str, Any]]:
     head = {
         weight for name in head_names(model) for weight in model.get_submodule(name).parameters()
     }
-    spared = getattr(model, "no_weight_decay", set)()  # timm's models name their embeddings
+    spared: set[str] = getattr(model, "no_weight_decay", set)()  # timm's name their embeddings
     groups = defaultdict(list)
     for name, weight in model.named_parameters():
         lr = args.lr * args.head_lr_factor if weight in head else args.lr

@@ -147,7 +147,7 @@ class Run(ExitStack):
         seams.follow_schedule(optimizer, self.model, self.args.lr)
         kind = self.checkpoint.get("optimizer_class", "SGD")
         prepare_optimizer(optimizer, self.checkpoint.pop("optimizer", None), kind)
-        scaler.load_state_dict(self.checkpoint.pop("scaler", None) or scaler.state_dict())
+        scaler.load_state_dict(self.checkpoint.pop("scaler", {}) or scaler.state_dict())
         self.checkpoint["optimizer_class"] = type(optimizer).__name__
         self.logged_ratio = seams.logged_ratio(optimizer)
         peaks = sorted({self.args.lr * group["ratio"] for group in optimizer.param_groups})
@@ -211,7 +211,7 @@ class Run(ExitStack):
 
     def save_is_due(self) -> bool:
         steps, seconds = self.args.checkpoint_steps, self.args.checkpoint_seconds
-        by_steps = bool(steps) and self.position.step % steps == 0
+        by_steps = steps is not None and self.position.step % steps == 0
         return by_steps or time.monotonic() - self.saved_at > seconds
 
     def save(self, meter: ScoreMeter, best: bool = False, **more: Any) -> None:

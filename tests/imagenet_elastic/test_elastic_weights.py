@@ -143,7 +143,8 @@ def test_a_checkpoint_and_its_export_bring_their_classes_and_preprocessing(tiny,
 
 
 def test_lightning_resnets_checkpoint_scores_here_as_it_did_there(folder):
-    flags = "--image-size 32 --stem standard --batch-size 12 --max-steps 1 --device cpu --precision fp32"
+    flags = "--image-size 32 --stem standard --batch-size 12 --max-steps 1"
+    flags += " --device cpu --precision fp32"
     lightning = load_script("lightning_resnet/train.py").main
     theirs = lightning(words(flags, "--output theirs --imagenet-data-path", folder))
     with pytest.MonkeyPatch.context() as patch:  # or BatchNorm's statistics would move
