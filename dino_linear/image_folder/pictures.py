@@ -5,12 +5,16 @@ from __future__ import annotations
 import hashlib
 import os
 from array import array
+from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from .decoding import load_picture
 from .unreadable import UnreadableRecord
 
 
@@ -45,11 +49,28 @@ class Pictures:
         return self.root / self.name(index)
 
     def digest(self) -> str:
-        """Changes with any name, label or place in the order, but not with `root` or the pixels.
+        """Changes with any name, label or place in the order, but not with `root`.
 
         A training image's name begins with its class's, so the class names count too.
         """
         digest = hashlib.sha256()
         for part in (self._ends, self.labels, self._names):
             digest.update(part.numpy().data)
+        digest.update(self._telling_content)
         return digest.hexdigest()
+
+    @cached_property
+    def _telling_content(self) -> bytes:
+        """Classes whose files are all named 1.jpg, 2.jpg... could swap unseen but for this."""
+        labels, firsts = np.unique(self.labels.numpy(), return_index=True)
+        first_names = [Path(self.name(index)).name for index in firsts]
+        uses = Counter(first_names)
+        alike = [label for label, name in zip(labels, first_names) if uses[name] > 1]
+        return b"".join(self._first_readable_digest(label) for label in alike)
+
+    def _first_readable_digest(self, label: int) -> bytes:
+        for index in np.flatnonzero(self.labels.numpy() == label):
+            with suppress(ValueError):  # removing an unreadable image must not change the digest
+                load_picture(self.path(index), short_side=1)
+                return hashlib.sha256(self.path(index).read_bytes()).digest()
+        return b""

@@ -37,6 +37,17 @@ def test_the_digest_follows_the_training_split_but_not_its_place(change, folder)
     assert Scanner(root, False).train()[0].digest() != digest
 
 
+def test_the_digest_sees_a_swap_of_classes_whose_files_have_the_same_names():
+    root = write(Path("data"))
+    for folder in (root / "train").iterdir():
+        for number, path in enumerate(sorted(folder.iterdir())):
+            path.rename(folder / f"{number}.jpg")
+    digest = scan(root).train.digest()
+    assert scan(shutil.copytree(root, Path("moved"))).train.digest() == digest
+    CHANGES["classes swapped"](root / "train")
+    assert scan(root).train.digest() != digest
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_removing_the_image_that_stopped_a_run_equals_skipping_it(workers):
     root, run = write(Path("data"), "truncated"), Path("run")
