@@ -18,10 +18,11 @@ from support import STORED, load_script, metrics, result, words
 from support.tiny_model import tiny_model
 
 
+@pytest.mark.parametrize("version", ["v1", "v2"])
 @pytest.mark.parametrize("example", EXAMPLES)
-def test_a_version_1_run_folder_evaluates_resumes_and_plots(example, tiny_job, monkeypatch):
+def test_a_stored_run_evaluates_resumes_and_plots(example, version, tiny_job, monkeypatch):
     monkeypatch.setattr(torchvision.models, "get_model", tiny_model)  # imagenet_elastic's network
-    run = shutil.copytree(STORED / "v1" / example, Path("run"))
+    run = shutil.copytree(STORED / version / example, Path("run"))
     for packed in run.glob("*.gz"):
         packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
     stored, first_row = result(run), metrics(run)[0]
