@@ -7,9 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from plumbing import at_least, flag_group, new_parser, parse_flags, short_errors
-
-__all__ = ["at_least", "flag_group", "short_errors"]  # also importable from here
+from plumbing import (
+    at_least,
+    flag_group,
+    new_parser,
+    parse_flags,
+    short_errors,  # noqa: F401 (also importable from here)
+)
 
 DATASETS = ("cifar10", "cifar100", "mnist", "fashion-mnist")
 

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
-from plumbing import autocast, choose_device, keep_freed_memory
-
-__all__ = ["autocast", "choose_device", "choose_precision", "tune"]
+from plumbing import (
+    autocast,  # noqa: F401 (also importable from here)
+    choose_device,  # noqa: F401
+    keep_freed_memory,
+)
 
 
 def choose_precision(name: str, device: torch.device) -> str:

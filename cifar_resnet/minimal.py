@@ -93,7 +93,7 @@ def orthogonalise(gradient: Tensor) -> Tensor:
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:
-    """Compute in 16 bits where a CPU has instructions for that. It is then twice as fast."""
+    """Compute in 16 bits where a CPU has instructions for that. Elsewhere it would be slower."""
     native = getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16", False)
     return torch.autocast("cpu", torch.bfloat16, enabled=native and device.type == "cpu")
 
@@ -122,7 +122,7 @@ def train(model: nn.Module, images: Tensor, labels: Tensor, args: argparse.Names
                 weight.grad.copy_(orthogonalise(weight.grad))
             optimizer.step()
 
-            if step % 50 == 0:
+            if step % 100 == 0:
                 print(f"step {step}/{total_steps}  loss {loss.item():.3f}", flush=True)
 
 
@@ -142,8 +142,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     flag = parser.add_argument
     flag("--data-dir", type=Path, default="~/.torch/datasets", help="holds CIFAR-10 or receives it")
     flag("--epochs", type=int, default=1, help="passes over the training set")
-    flag("--batch-size", type=int, default=128, help="images per step")
-    flag("--lr", type=float, default=0.2, help="peak learning rate")
+    flag("--batch-size", type=int, default=64, help="images per step")
+    flag("--lr", type=float, default=0.1, help="peak learning rate")
     args = parser.parse_args(argv)
 
     torch.manual_seed(0)

@@ -18,6 +18,7 @@ from tools.examples import EXAMPLES
 from support import ROOT, environment, needs_hub, refusal, result, run_python, words
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *(ROOT / e / "README.md" for e in EXAMPLES)]
+TOP1 = r"result: loss \S+ +top-1 ([\d.]+)%"
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
 
@@ -87,8 +88,8 @@ def test_the_first_commands_of_each_readme_give_what_it_shows(example):
     printed = shell(first_block(page, "sh"))
     shown = first_block(page, "text")
     assert re.search(r"global batch .*|class tokens .*", shown)[0] in printed
-    # Short runs differ between machines, so ask only that an epoch is well above chance, 10%.
-    assert max(map(float, re.findall(r"val loss \S+ +top-1 ([\d.]+)%", printed))) > 15
+    ours, promised = (float(re.search(TOP1, text)[1]) for text in (printed, shown))
+    assert 100 - ours < 2 * (100 - promised) + 3  # short runs differ between machines
     assert re.search(r"of 360\nrun folder: .*", shown)[0] in printed
 
 
