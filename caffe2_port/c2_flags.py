@@ -9,9 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from c2_networks import BLOCKS
-from plumbing import at_least, flag_group, new_parser, parse_flags, short_errors
-
-__all__ = ["at_least", "flag_group", "short_errors"]  # also importable from here
+from plumbing import (
+    at_least,
+    flag_group,
+    new_parser,
+    parse_flags,
+    short_errors,  # noqa: F401 (also importable from here)
+)
 
 SHORT_SIDE = 256  # px; Caffe2 resized every image to this before the crop
 MAX_SECONDS = 4_000_000_000  # of a timeout; the clocks that wait count nanoseconds in 64 bits

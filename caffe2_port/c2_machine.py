@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from plumbing import autocast, choose_device, keep_freed_memory
-
-__all__ = ["autocast", "choose_device"]  # also importable from here
+from plumbing import (
+    autocast,  # noqa: F401 (also importable from here)
+    choose_device,  # noqa: F401 (also importable from here)
+    keep_freed_memory,
+)
 
 
 def choose_precision(name: str, device: torch.device, model: nn.Module) -> str:

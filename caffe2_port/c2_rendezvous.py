@@ -25,9 +25,10 @@ import torch.distributed.nn  # imported later, it would keep the process group a
 from common.locking import atomic_write
 
 from c2_flags import Config
-from plumbing import PEER_ERRORS, naming_lost_peers
-
-__all__ = ["PEER_ERRORS"]  # also importable from here
+from plumbing import (
+    PEER_ERRORS,  # noqa: F401 (also importable from here)
+    naming_lost_peers,
+)
 
 LAUNCHER = "launcher"  # in place of a token, where MASTER_ADDR names the rendezvous
 

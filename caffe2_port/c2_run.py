@@ -37,7 +37,13 @@ from c2_input import Records, load
 from c2_machine import choose_precision, choose_workers
 from c2_networks import caffe2_network
 from c2_settings import at_same_epoch, check_agreement, class_names, left_out, resolve_settings
-from c2_start import RUNS, check_same_data, claim_run_folder, own_checkpoint, read_own_checkpoint
+from c2_start import (
+    RUNS,  # noqa: F401 (also importable from here)
+    check_same_data,
+    claim_run_folder,
+    own_checkpoint,
+    read_own_checkpoint,
+)
 from image_folder import Loader
 from image_folder.unreadable import UnreadableRecord
 from plumbing import (
@@ -49,8 +55,6 @@ from plumbing import (
     no_step_note,
     short_errors,
 )
-
-__all__ = ["RUNS"]  # also importable from here
 
 UNSCORED = {"val_loss": None, "top1": None, "top5": None, "val_count": 0}
 

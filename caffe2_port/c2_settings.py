@@ -6,14 +6,18 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from c2_checkpoint import INPUT, MAY_CHANGE, NETWORK, RECIPE, Checkpoint
+from c2_checkpoint import (
+    INPUT,
+    MAY_CHANGE,
+    NETWORK,  # noqa: F401 (also importable from here)
+    RECIPE,
+    Checkpoint,
+)
 from c2_databases import Database
 from c2_flags import SHORT_SIDE, Config
 from c2_networks import TINY_SIZE
 from c2_start import check_same_data
 from plumbing import given_flags, resumed_settings
-
-__all__ = ["NETWORK"]  # also importable from here
 
 CAFFE2_EPOCH_SIZE = 1_500_000
 MAX_SIDE = 8192  # px; one such image takes 4 GB in a ResNet's first layer

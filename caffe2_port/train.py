@@ -115,7 +115,7 @@ def make_step(
 def train(run: Run, network: nn.Module, device: torch.device) -> tuple[Scores | None, float]:
     """Take the run's remaining steps. Return the last test scores and images a second."""
     args = run.args
-    check_mean_loss(lambda *batch: compute_loss(*batch, args), args.num_labels, device)
+    check_mean_loss(compute_loss, args, args.num_labels, device)
     optimizer = create_optimizer(network, args)
     run.adopt_optimizer(optimizer, network)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")

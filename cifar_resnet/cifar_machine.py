@@ -8,7 +8,7 @@ import torch
 
 from plumbing import (
     autocast,  # noqa: F401 (also importable from here)
-    choose_device,  # noqa: F401
+    choose_device,  # noqa: F401 (also importable from here)
     keep_freed_memory,
 )
 

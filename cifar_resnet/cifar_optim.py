@@ -8,9 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cifar_flags import Config
-from seams import set_learning_rate
-
-__all__ = ["MuonSGD", "learning_rate", "orthogonalise", "parameter_groups", "set_learning_rate"]
+from seams import set_learning_rate  # noqa: F401 (also importable from here)
 
 BIAS_RATIO = 32  # BatchNorm's biases get tiny gradients, so their learning rate is this much higher
 MUON_RATIO = 0.25

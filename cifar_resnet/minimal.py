@@ -94,7 +94,8 @@ def orthogonalise(gradient: Tensor) -> Tensor:
 
 def mixed_precision(device: torch.device) -> torch.autocast:
     """Compute in 16 bits where a CPU has instructions for that. Elsewhere it would be slower."""
-    native = getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16", False)
+    known = hasattr(torch.cpu, "get_capabilities")  # older PyTorch cannot tell
+    native = known and torch.cpu.get_capabilities().get("avx512_bf16", False)
     return torch.autocast("cpu", torch.bfloat16, enabled=native and device.type == "cpu")
 
 

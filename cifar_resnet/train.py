@@ -121,7 +121,7 @@ def uses_graphs(args: Config, device: torch.device) -> bool:
 def train(run: Run, model: nn.Module, device: torch.device) -> tuple[Scores | None, float]:
     """Take the run's remaining steps. Return the last validation's scores and images a second."""
     args, data = run.args, run.train.to(device)
-    check_mean_loss(lambda *batch: compute_loss(*batch, args), len(data.classes), device)
+    check_mean_loss(compute_loss, args, len(data.classes), device)
     optimizer = create_optimizer(model, args)
     run.adopt_optimizer(optimizer, model)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
@@ -188,7 +188,8 @@ def make_vote(args: Config, device: torch.device) -> Callable[[bool], bool]:
     """A function that tells whether any replica says yes. Signals reach them at different times."""
     if args.num_replicas == 1:
         return bool
-    group = dist.new_group(backend="gloo") if device.type == "cuda" else None  # no wait for a GPU
+    # Over gloo, a vote does not wait for the GPU.
+    group: Any = dist.new_group(backend="gloo") if device.type == "cuda" else None
 
     def any_replica(vote: bool) -> bool:
         tally = torch.tensor(int(vote))

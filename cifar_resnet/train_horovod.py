@@ -62,7 +62,7 @@ def any_rank(vote: bool) -> bool:
 def train(run: Run, model: nn.Module, device: torch.device) -> tuple[Scores | None, float]:
     """Take the run's remaining steps. Return the last validation's scores and images a second."""
     args, data = run.args, run.train.to(device)
-    check_mean_loss(lambda *batch: compute_loss(*batch, args), len(data.classes), device)
+    check_mean_loss(compute_loss, args, len(data.classes), device)
     # Each gradient is averaged over the ranks as soon as backward has made it.
     optimizer = hvd.DistributedOptimizer(create_optimizer(model, args), model.named_parameters())
     run.adopt_optimizer(optimizer, model)

@@ -85,7 +85,7 @@ def edited_loss(args: Config, num_classes: int) -> Callable[..., Tensor] | None:
     def loss(logits: Tensor, labels: Tensor) -> Tensor:
         return compute_loss(logits, labels, args)
 
-    check_mean_loss(loss, num_classes, CPU)
+    check_mean_loss(compute_loss, args, num_classes, CPU)
     logits, labels = torch.randn(4 * num_classes, num_classes), torch.arange(num_classes).repeat(4)
     usual = F.cross_entropy(logits, labels, label_smoothing=args.smoothing)
     return None if loss(logits, labels) == usual else loss

@@ -14,12 +14,10 @@ from torch import Tensor
 
 from common.locking import atomic_write, read_result  # copy common/ with this folder
 
-from elastic_optim import set_momentum
+from elastic_optim import set_momentum  # noqa: F401 (also importable from here)
 from elastic_weight_files import read_tensors
 from image_folder import Preprocessing
 from plumbing import DamagedFileError, UsageError, check_checkpoint
-
-__all__ = ["DamagedFileError", "read_tensors", "set_momentum"]  # also importable from here
 
 EXAMPLE = "imagenet_elastic"
 FORMAT_VERSION = 2

@@ -16,9 +16,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from plumbing import PEER_ERRORS, Sigterm, UsageError, naming_lost_peers
-
-__all__ = ["PEER_ERRORS"]  # also importable from here
+from plumbing import (
+    PEER_ERRORS,  # noqa: F401 (also importable from here)
+    Sigterm,
+    UsageError,
+    naming_lost_peers,
+)
 
 
 class Cluster:

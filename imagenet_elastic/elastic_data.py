@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from image_folder import Loader, outlast_sigterm
-
-__all__ = ["outlast_sigterm"]  # also importable from here
+from image_folder import (
+    Loader,
+    outlast_sigterm,  # noqa: F401 (also importable from here)
+)
 
 
 @dataclass

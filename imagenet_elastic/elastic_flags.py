@@ -8,9 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from image_folder import VAL_FRACTION, Preprocessing
-from plumbing import at_least, flag_group, new_parser, parse_flags, short_errors
-
-__all__ = ["at_least", "flag_group", "short_errors"]  # also importable from here
+from plumbing import (
+    at_least,
+    flag_group,
+    new_parser,
+    parse_flags,
+    short_errors,  # noqa: F401 (also importable from here)
+)
 
 RUNS = Path("runs/imagenet_elastic")  # fixed, since a restarted job must find it
 DEFAULT_ARCH = "resnet18"

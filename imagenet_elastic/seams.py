@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Mapping
 
@@ -98,12 +99,13 @@ def logged_ratio(optimizer: Optimizer) -> float:
 
 
 def check_mean_loss(
-    loss: Callable[[Tensor, Tensor], Tensor], outputs: int, device: torch.device
+    compute_loss: Callable[..., Tensor], args: Namespace, outputs: int, device: torch.device
 ) -> None:
     """A mean stays as it is when the batch is repeated. A sum would scale the learning rate."""
     logits = torch.linspace(-1, 1, 2 * outputs, device=device).view(2, outputs)
     labels = torch.tensor([0, outputs - 1], device=device)
-    once, repeated = loss(logits, labels), loss(logits.repeat(8, 1), labels.repeat(8))
+    once = compute_loss(logits, labels, args)
+    repeated = compute_loss(logits.repeat(8, 1), labels.repeat(8), args)
     if once.ndim > 0 or repeated.abs() > 4 * once.abs():
         raise UsageError("compute_loss must return one number, the mean over the batch")
 

@@ -120,7 +120,7 @@ class Trainer:
         self.run, self.args, self.cluster, self.device = run, run.args, run.cluster, device
         args, model = run.args, run.model
         outputs = run.checkpoint["model"]["outputs"]
-        check_mean_loss(lambda logits, labels: compute_loss(logits, labels, args), outputs, device)
+        check_mean_loss(compute_loss, args, outputs, device)
         self.optimizer = create_optimizer(model, args)
         self.scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
         run.adopt_optimizer(self.optimizer, self.scaler)
