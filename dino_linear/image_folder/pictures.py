@@ -69,7 +69,7 @@ class Pictures:
         return b"".join(self._first_readable_digest(label) for label in alike)
 
     def _first_readable_digest(self, label: int) -> bytes:
-        for index in np.flatnonzero(self.labels.numpy() == label):
+        for index in np.flatnonzero(self.labels.numpy() == label).tolist():
             with suppress(ValueError):  # removing an unreadable image must not change the digest
                 load_picture(self.path(index), short_side=1)
                 return hashlib.sha256(self.path(index).read_bytes()).digest()
