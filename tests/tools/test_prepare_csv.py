@@ -1,6 +1,7 @@
 """`prepare` on images with a CSV of labels."""
 
 import csv
+import os
 import random
 from pathlib import Path
 
@@ -208,3 +209,36 @@ def test_the_index_finds_what_a_search_of_all_paths_finds():
     for cell in (stem() for _ in range(300)):
         expected = sorted(path for path in paths if path.endswith(f"/{cell}.png"))
         assert sorted(index.find(cell)) == sorted(index.find(f"{cell}.PNG")) == expected
+
+
+def test_a_test_image_never_stands_in_for_a_missing_one(capsys):
+    images = {**images_in("train"), **images_in("test", start=10)}
+    del images["train/5.png"]
+    write("src", {**images, "labels.csv": table("id,label", "{n},{label}")})
+    prepare()
+    assert labels() == {content: label for content, label in RIGHT.items() if content != image(5)}
+    assert "5 (line 7 of labels.csv)" in capsys.readouterr().out
+
+
+def test_a_split_column_finds_its_images_in_their_folders():
+    split = ["train"] * 6 + ["val"] * 4
+    rows = [f"{n},{LABELS[n]},{split[n]}" for n in range(10)]
+    images = {f"{split[n]}/{n}.png": image(n) for n in range(10)}
+    write("src", {**images, "train.csv": "\n".join(["id,label,split", *rows])})
+    prepare()
+    assert places() == {image(n): (split[n], LABELS[n]) for n in range(10)}
+
+
+def test_a_mistyped_labels_flag_is_named(capsys):
+    write("src", images_in("images"))
+    assert "--labels typo.csv is not a file" in refusal(capsys, prepare, "--labels typo.csv")
+
+
+def test_a_closed_stdout_costs_nothing(monkeypatch):
+    write("src", {**images_in("images"), "labels.csv": table("id,label", "{n},{label}")})
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", pipe)
+        prepare()
+    assert labels() == RIGHT

@@ -201,3 +201,27 @@ def test_an_archive_left_beside_its_class_folders_is_not_a_shard():
     write_tar(write("src", folders) / "download.tgz", folders)
     prepare()
     assert labels() == RIGHT
+
+
+def test_parquet_keeps_a_split_column_and_a_class_of_minus_one():
+    split = ["train"] * 6 + ["val"] * 4
+    write_parquet("all.parquet", range(10), None, label=[-1, 1] * 5, split=split)
+    prepare()
+    assert [places()[image(n)][0] for n in range(10)] == split
+    assert len(set(labels().values())) == 2
+
+
+def test_a_column_headed_label_counts_before_another_with_class_names():
+    write_parquet("all.parquet", range(10), label=None, camera=[0] * 5 + [1] * 5)
+    table = pq.read_table("src/all.parquet").append_column("label", [NAMES * 5])
+    about = json.dumps({"info": {"features": {"camera": {"names": ["front", "back"]}}}})
+    pq.write_table(table.replace_schema_metadata({"huggingface": about}), "src/all.parquet")
+    prepare()
+    assert labels() == RIGHT
+
+
+def test_a_key_ends_at_its_first_dot_if_nothing_else_pairs():
+    members = samples(range(10), cls="NAME")
+    write_tar("src/a.tar", {k.replace(".png", ".input.png"): v for k, v in members.items()})
+    prepare()
+    assert labels() == RIGHT

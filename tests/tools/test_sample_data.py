@@ -35,7 +35,7 @@ def test_each_layout_holds_scikit_learns_digits(digits):
 
 
 def test_the_quick_recipe_learns_them(digits, tmp_path):
-    flags = "--recipe quick --epochs 1 --batch-size 32 --output . --data-dir"
+    flags = "--recipe quick --epochs 1 --batch-size 32 --device cpu --output . --data-dir"
     load_script("cifar_resnet/train.py").main(words(flags, digits))
     assert result(tmp_path)["top1"] > 80
 

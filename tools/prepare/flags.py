@@ -67,7 +67,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="the column of labels; in tar shards, a suffix or a JSON key",
     )
-    flag("--split-column", metavar="NAME", help="the CSV column that says train, val or test")
+    flag("--split-column", metavar="NAME", help="the column that says train, val or test")
 
 
 def pixels(text: str) -> int:

@@ -107,6 +107,7 @@ def _entries(
     """The split comes from a column, or else the CSV's name, or else the image's folder."""
     other_splits: Counter[str] = Counter()
     has_own_folder = table_split and table_split in map(split_of_folders, index.paths)
+    names_recur = _names_recur_in_test(index)
     for row in table.rows:
         name, label = table.cell(row, columns.file), table.cell(row, columns.label)
         if not label or list(row.cells) == table.headings:  # joined files repeat their header
@@ -119,7 +120,10 @@ def _entries(
                 continue
         found = index.find(name)
         if has_own_folder and "/" not in name:  # test/1.jpg is no substitute for train/1.jpg
-            found = [path for path in found if split_of_folders(path, label) in (table_split, None)]
+            places = (table_split, split, None)
+            found = [path for path in found if split_of_folders(path, label) in places]
+        elif names_recur and "/" not in name and split != "test":
+            found = [path for path in found if split_of_folders(path, label) != "test"]
         if not found:
             findings.missing.append(f"{name} (line {row.line} of {table.path.name})")
             continue
@@ -134,6 +138,16 @@ def _entries(
         yield Entry(found[0], split, label, row.line)
     for cell, count in other_splits.items():
         say(f"note: left out {count:,} rows of {table.path}: {cell!r} is not train, val or test")
+
+
+def _names_recur_in_test(index: ImageIndex) -> bool:
+    """Whether the test folder numbers its images afresh, so that a name alone never means one."""
+    test: set[str] = set()
+    others: set[str] = set()
+    for path in index.paths:
+        names = test if split_of_folders(path) == "test" else others
+        names.add(Path(path).stem)
+    return not test.isdisjoint(others)
 
 
 def _likeliest(found: list[str], label: str, split: str | None) -> list[str]:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .columns import label_columns, named_column, only
+from .columns import is_label_heading, named_column, only
 from .flags import Options
 from .samples import Findings, Sample, Source, say, some
 from .splits import split_called, splits_of_files
@@ -27,6 +27,7 @@ class Columns(NamedTuple):
     image: str
     label: str
     class_names: list[str] | None
+    split: str | None
 
 
 def holds_images(path: Path) -> bool:
@@ -64,12 +65,17 @@ def _choose_columns(path: Path, options: Options) -> Columns:
 
     flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
     others = [name for name in flat if name not in images]
+    split = next((name for name in others if name.casefold() == "split"), None)
+    if options.split_column:
+        split = named_column(options.split_column, others, "--split-column", path)
     if options.label_column:
         label = named_column(options.label_column, others, "--label-column", path)
     else:
-        named = [name for name in others if name in class_names]
-        label = only(label_columns(named or others), "labels", "--label-column", path)
-    return Columns(image, label, class_names.get(label))
+        headed = list(filter(is_label_heading, others))
+        likely = headed or [name for name in others if name != split]
+        named = [name for name in likely if name in class_names]
+        label = only(named or likely, "labels", "--label-column", path)
+    return Columns(image, label, class_names.get(label), split)
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
@@ -92,10 +98,15 @@ def _samples(
     with _opened(root / name) as file:
         class_names = _class_names(file.schema_arrow).get(columns.label, columns.class_names)
         wanted = [columns.image, columns.label]  # pyarrow passes over one that the file lacks
+        if columns.split and split == "train":  # another name of the file has settled it
+            wanted.append(columns.split)
         batches = file.iter_batches(BATCH_ROWS, columns=wanted, use_threads=False)
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
             origin = f"{name} row {number}"
-            label = _label(row.get(columns.label), class_names, origin)
+            own_split = split_called(str(row.get(columns.split))) or split
+            value = row.get(columns.label)
+            hidden = value == -1 and (class_names or own_split == "test")  # Hugging Face's way
+            label = "" if hidden else _label(value, class_names, origin)
             cell = row.get(columns.image)
             image = cell if isinstance(cell, dict) else {"bytes": cell}
             if not label:
@@ -103,12 +114,12 @@ def _samples(
             elif not image["bytes"]:
                 findings.unreadable.append(f"{origin}: it holds no image bytes")
             else:
-                yield Sample(origin, image.get("path") or "", label, split, image["bytes"])
+                yield Sample(origin, image.get("path") or "", label, own_split, image["bytes"])
 
 
 def _label(value: Any, class_names: Sequence[str] | None, origin: str) -> str:
-    """The class's name, or "" for no label. Hugging Face hides a test set's labels as -1."""
-    if value is None or value == -1 or value != value:  # the last is NaN
+    """The class's name, or "" for no label."""
+    if value is None or value != value:  # the last is NaN
         return ""
     if isinstance(value, float) and value.is_integer():
         value = int(value)

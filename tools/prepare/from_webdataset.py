@@ -11,7 +11,7 @@ import re
 import tarfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -52,8 +52,8 @@ def holds_samples(path: Path) -> bool:
         names = [member.name for member in islice(_members(tar), PROBED_MEMBERS)]
         if len(names) < PROBED_MEMBERS:
             _check_end(tar)
-    keys = {_key(name) for name in names if _is_image(name)}
-    return any(_key(name) in keys for name in names if not _is_image(name))
+    keys = {_short_key(name) for name in names if _is_image(name)}
+    return any(_short_key(name) in keys for name in names if not _is_image(name))
 
 
 def read_webdataset(
@@ -69,13 +69,13 @@ def read_webdataset(
                 labels = _read_labels(tar, companions.get(field.suffix, {}), field, name)
                 for key, image in images.items():
                     origin = f"{image.name} in {name}"
-                    if not labels.get(key):
+                    own_split = split or _split_of_member(image.name, labels.get(key, ""))
+                    if not labels.get(key) or (labels[key], own_split) == ("-1", "test"):
                         findings.unlabelled.append(origin)
                     elif not 0 < image.size <= MAX_IMAGE_BYTES:
                         cause = "over the limit of 256 MiB" if image.size else "empty, or a link"
                         findings.unreadable.append(f"{origin}: {cause}")
                     else:
-                        own_split = split or _split_of_member(image.name, labels[key])
                         yield Sample(origin, image.name, labels[key], own_split, _read(tar, image))
                 findings.missing += [f"{key} in {name}" for key in labels if key not in images]
 
@@ -86,10 +86,21 @@ def _list(
     tar: tarfile.TarFile, path: Path, image_suffix: str | None
 ) -> tuple[dict[str, Member], dict[str, dict[str, Member]]]:
     """The images by key, and the members that go with them by suffix and key."""
+    members = list(_members(tar))
+    _check_end(tar)
+    images, companions = _group(members, _key, path, image_suffix)
+    if not companions:
+        return _group(members, _short_key, path, image_suffix)
+    return images, companions
+
+
+def _group(
+    members: Sequence[Member], key_of: Callable[[str], str], path: Path, image_suffix: str | None
+) -> tuple[dict[str, Member], dict[str, dict[str, Member]]]:
     images: dict[str, Member] = {}
     companions: dict[str, dict[str, Member]] = defaultdict(dict)
-    for member in _members(tar):
-        key, suffix = _key(member.name), member.name.rpartition(".")[2].lower()
+    for member in members:
+        key, suffix = key_of(member.name), member.name.rpartition(".")[2].lower()
         if image_suffix:
             group = images if suffix == image_suffix.lower().lstrip(".") else companions[suffix]
         else:
@@ -99,7 +110,6 @@ def _list(
             advice = "keys must differ" if twice else "choose a suffix with --file-column"
             raise ValueError(f"{path} holds {group[key].name!r} and {member.name!r}; {advice}")
         group[key] = member
-    _check_end(tar)
     return images, {suffix: group for suffix, group in companions.items() if images.keys() & group}
 
 
@@ -152,7 +162,7 @@ def _choose_field(
 def _read_labels(
     tar: tarfile.TarFile, members: dict[str, Member], field: Field, shard: str
 ) -> dict[str, str]:
-    """Label by key. As in parquet files, -1 hides a test set's label."""
+    """Label by key."""
     labels = {}
     for key, member in members.items():
         value: object = _text(tar, member, shard)
@@ -162,8 +172,7 @@ def _read_labels(
             value = value.get(field.key) if isinstance(value, dict) else None
         if isinstance(value, dict | list):
             raise ValueError(f"{member.name!r} in {shard} must hold one label; see --label-column")
-        label = "" if value is None else str(value).strip()
-        labels[key] = "" if label == "-1" else label
+        labels[key] = "" if value is None else str(value).strip()
     return labels
 
 
@@ -197,6 +206,12 @@ def _split_of_member(name: str, label: str) -> str:
 
 def _key(name: str) -> str:
     return name.rpartition(".")[0] or name
+
+
+def _short_key(name: str) -> str:
+    """Up to the first dot of the base name, which pairs 0001.input.jpg with 0001.cls."""
+    folder, slash, base = name.rpartition("/")
+    return folder + slash + base.partition(".")[0]
 
 
 def _is_image(name: str) -> bool:

@@ -98,6 +98,9 @@ def _open_tables(
         raise ValueError(f"{root} holds no images for a CSV to label{hint}")
     if options.labels:
         tables = [path if path.exists() else root / path for path in options.labels]
+        for given, table in zip(options.labels, tables):
+            if not table.is_file():
+                raise ValueError(f"--labels {given} is not a file")
     elif options.source.is_file():
         tables = [options.source]
     else:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -53,7 +55,10 @@ class Findings:
 
 
 def say(message: str) -> None:
-    print(printable(message), flush=True)
+    try:
+        print(printable(message), flush=True)
+    except BrokenPipeError:  # as after `| head`, which must not cost the work
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def printable(text: str) -> str:
