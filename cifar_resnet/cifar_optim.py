@@ -74,7 +74,7 @@ class MuonSGD(torch.optim.Optimizer):
                 if group["orthogonal"]:
                     update = orthogonalise(update.flatten(1)).view(weight.shape)
                     # BatchNorm hides the weights' length, so fixing it takes the place of decay.
-                    weight.mul_(len(weight) ** 0.5 / weight.norm())
+                    weight.mul_(len(weight) ** 0.5 / weight.norm().clamp(min=1e-12))
                 weight.sub_(update * group["lr"])  # `alpha=` would read a tensor back to the host
 
 

@@ -293,6 +293,24 @@ class Run(ExitStack):
             torch.save({**checkpoint, **more}, file)
         (self.folder / "metrics.jsonl").touch()  # tells other examples that the folder is taken
 
+    def validate_and_save(
+        self,
+        validate: Callable[[], Scores],
+        model: nn.Module,
+        optimizer: dict,
+        step: int,
+        meter: ScoreMeter,
+        **more: Any,
+    ) -> Scores | None:
+        """Validate if that is due. One that fails must not cost the epoch's training."""
+        scores = None
+        try:
+            if self.is_due_validation(step):
+                scores = validate()
+        finally:
+            self.save(model, optimizer, step, meter, scores, **more)
+        return scores
+
     def log_epoch(
         self, step: int, rate: float, speed: float, train: Scores, test: Scores | None
     ) -> None:

@@ -13,7 +13,7 @@ from cifar_files import Split
 from plumbing import autocast
 
 CHUNK = 100  # images; small enough for a CPU's cache
-GPU_CHUNK = 2000
+GPU_CHUNK = 1000
 SURE_LEAD = 2.0  # when the best logit leads the next by this much, more views change nothing
 
 

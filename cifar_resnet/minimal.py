@@ -22,13 +22,15 @@ from torch import Tensor, nn
 def load_cifar10(data_dir: Path, train: bool) -> tuple[Tensor, Tensor]:
     """Images (N, 3, 32, 32) as uint8, and labels (N,). It is small enough to hold whole."""
     pattern = "data_batch_*.bin" if train else "test_batch.bin"
-    files = sorted((data_dir / "cifar-10-batches-bin").glob(pattern))
+    files = sorted(data_dir.glob(f"cifar-10-batches-bin/{pattern}"))
     if files:  # the publisher's binary layout: each record is a label and then the pixels
         records = np.concatenate([np.fromfile(file, np.uint8) for file in files]).reshape(-1, 3073)
         return torch.tensor(records[:, 1:]).view(-1, 3, 32, 32), torch.tensor(records[:, 0]).long()
 
     from torchvision.datasets import CIFAR10
 
+    if not (data_dir / "cifar-10-batches-py").is_dir():
+        print(f"{data_dir} holds no CIFAR-10; downloading it there", flush=True)
     dataset = CIFAR10(data_dir, train, download=True)
     return torch.tensor(dataset.data).permute(0, 3, 1, 2), torch.tensor(dataset.targets)
 
@@ -149,8 +151,14 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
 
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    train_images, train_labels = load_cifar10(args.data_dir.expanduser(), train=True)
-    test_images, test_labels = load_cifar10(args.data_dir.expanduser(), train=False)
+    data_dir = args.data_dir.expanduser()
+    if data_dir.name.startswith("cifar-10-batches-"):
+        data_dir = data_dir.parent
+    try:
+        train_images, train_labels = load_cifar10(data_dir, train=True)
+        test_images, test_labels = load_cifar10(data_dir, train=False)
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot get CIFAR-10 from --data-dir {data_dir}: {error}")
     if not 2 <= args.batch_size <= len(train_labels):
         parser.error(f"--batch-size must be from 2 to {len(train_labels)}")
     model: nn.Module = create_model(num_classes=10).to(device)

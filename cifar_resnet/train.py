@@ -43,6 +43,7 @@ from cifar_validation import score_share
 from cuda_graph import GraphedStep
 from plumbing import (
     PEER_ERRORS,  # noqa: F401 (also importable from here)
+    SIGTERM_STATUS,
     Sigterm,
     UsageError,
     agreed_precision,
@@ -150,8 +151,14 @@ def train(run: Run, model: nn.Module, device: torch.device) -> tuple[Scores | No
 
             done, meter = step + 1, meter.total()
             sync_buffers(model, args)
-            scores = validate(run, model, device) if run.is_due_validation(done) else None
-            run.save(model, optimizer.state_dict(), done, meter, scores, scaler=scaler.state_dict())
+            scores = run.validate_and_save(
+                lambda: validate(run, model, device),
+                model,
+                optimizer.state_dict(),
+                done,
+                meter,
+                scaler=scaler.state_dict(),
+            )
             run.log_epoch(done, rate, throughput.lap(), meter.scores(), scores)
             if any_replica(sigterm.received):  # this also waits until all have saved
                 run.stop(done)
@@ -259,6 +266,8 @@ def spawn(args: Config) -> dict[str, Any]:
                     with suppress(ProcessLookupError):  # the replicas vote, so tell one
                         os.kill(replicas.pids()[0], signal.SIGTERM)
         except mp.ProcessExitedException as ended:  # the other replicas have been stopped too
+            if ended.exit_code == -signal.SIGTERM:  # outside the loop, with nothing to save
+                sys.exit(SIGTERM_STATUS)
             if ended.exit_code < 0:
                 raise UsageError(f"lost a replica: {ended}") from ended
             sys.exit(ended.exit_code)

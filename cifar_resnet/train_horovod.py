@@ -107,8 +107,14 @@ def train(run: Run, model: nn.Module, device: torch.device) -> tuple[Scores | No
             done, meter = step + 1, total(meter)
             # Each rank's BatchNorm statistics come from its own images. Score and save rank 0's.
             hvd.broadcast_parameters(dict(model.named_buffers()), root_rank=0)
-            scores = validate(run, model, device) if run.is_due_validation(done) else None
-            run.save(model, optimizer.state_dict(), done, meter, scores, scaler=scaler.state_dict())
+            scores = run.validate_and_save(
+                lambda: validate(run, model, device),
+                model,
+                optimizer.state_dict(),
+                done,
+                meter,
+                scaler=scaler.state_dict(),
+            )
             run.log_epoch(done, rate, throughput.lap(), meter.scores(), scores)
             if any_rank(sigterm.received):  # this also waits until all have saved
                 run.stop(done)

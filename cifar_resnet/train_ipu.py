@@ -179,8 +179,7 @@ def train(
             optimizer_state = optimizer.state_dict()  # read from the device while it is attached
             executor.detachFromDevice()
             meter = instances.total(meter)
-            scores = validate() if run.is_due_validation(done) else None
-            run.save(module.model, optimizer_state, done, meter, scores)
+            scores = run.validate_and_save(validate, module.model, optimizer_state, done, meter)
             run.log_epoch(done, rate, throughput.lap(), meter.scores(), scores)
             if instances.any(sigterm.received):  # this also waits until all have saved
                 run.stop(done)

@@ -52,7 +52,10 @@ class GraphedStep:
         self.calls[shapes] += 1
         if self.calls[shapes] == WARM_UP_CALLS:
             return self._rehearse(inputs)
-        if self.calls[shapes] == WARM_UP_CALLS + 1 and _has_room(images.device):
+        if self.calls[shapes] == WARM_UP_CALLS + 1:
+            if not _has_room(images.device):
+                self._give_up("it fills over a quarter of the GPU's memory")
+                return self.step(*inputs)
             try:
                 self.graphs[shapes] = self._record(inputs)
             except RuntimeError as error:

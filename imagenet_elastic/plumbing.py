@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import ctypes
+import io
 import math
 import os
 import platform
@@ -166,7 +167,8 @@ class _Console:
 @contextmanager
 def safe_printing() -> Iterator[None]:
     """Keep `print` from ending a run, as a closed pipe or a file name in another encoding would."""
-    with redirect_stdout(sys.stdout and _Console(sys.stdout)):
+    console: Any = _Console(sys.stdout or io.StringIO())  # None, if started without one
+    with redirect_stdout(console):
         yield
 
 
@@ -322,10 +324,11 @@ def load_optimizer(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -
         raise UsageError(f"{problem} ({error})") from error
     for group in optimizer.param_groups:
         states = {weight: optimizer.state.get(weight, {}) for weight in group["params"]}
-        usual = {key for state in states.values() for key in state}
+        kinds = {frozenset(state) for state in states.values()}  # Adafactor, for one, has two
         for weight, state in states.items():
+            whole = max((kind for kind in kinds if kind >= state.keys()), key=len)
             # A weight that has never had a gradient may have no state at all.
-            missing = (usual if state else expected.get(weight, set())) - state.keys()
+            missing = (whole if state else expected.get(weight, set())) - state.keys()
             if missing:
                 raise UsageError(f"{problem} (it lacks {min(missing)})")
             for key, value in state.items():

@@ -107,7 +107,10 @@ def test_one_ending_ends_all(fault, cifar):
 
 def test_a_renamed_copy_trains_without_fcntl_or_any_back_end(cifar):
     shutil.copytree(ROOT / "cifar_resnet", "my_project")
-    flags = ["--recipe quick --epochs 3 --batch-size 12 --output run --data-dir", cifar]
+    flags = [
+        "--recipe quick --epochs 3 --batch-size 12 --device cpu --output run --data-dir",
+        cifar,
+    ]
     assert "copy common/" in run_python("my_project/train.py", *flags, status=1).stderr
     shutil.copytree(ROOT / "common", "common")
     blocked = "sys.modules.update(dict.fromkeys(['fcntl', 'poptorch', 'popdist', 'horovod']))"

@@ -1,12 +1,14 @@
 """The README's edits as printed, and the other first edits that people make."""
 
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.metrics import confusion_matrix
 from torch import nn
+from torch.optim import Adafactor
 from torchvision.models import VisionTransformer
 
 from cifar_batches import EpochBatches, normalise
@@ -110,6 +112,29 @@ def test_a_model_that_cannot_take_channels_last_trains_and_a_changed_one_is_refu
     monkeypatch.setattr(script, "create_model", lambda *_: Viewing(nn.GELU))
     flags = job("--epochs 6 --lr 0.05 --output whole --resume")
     assert "create_model's model differs" in refusal(capsys, script.main, flags)
+
+
+def test_an_optimizer_with_two_kinds_of_state_resumes(job, monkeypatch):
+    monkeypatch.setattr(script, "create_optimizer", lambda model, _: Adafactor(model.parameters()))
+    assert saved(train_resume_and_evaluate(script.main, job))["optimizer_class"] == "Adafactor"
+
+
+def test_a_convolution_that_starts_at_zero_trains(job, monkeypatch):
+    model = Viewing(nn.Identity)
+    nn.init.zeros_(model.features[0].weight)
+    monkeypatch.setattr(script, "create_model", lambda *_: model)
+    weight = saved(script.main(job("--lr 0.02")))["state_dict"]["features.0.weight"]
+    assert weight.any() and weight.isfinite().all()
+
+
+def test_a_failed_validation_does_not_cost_the_epoch(job, monkeypatch, capsys):
+    whole = script.main(job("--output whole"))
+    with monkeypatch.context() as patch:
+        patch.setattr(script, "validate", Mock(side_effect=MemoryError))
+        assert "out of memory" in refusal(capsys, script.main, job("--output run"))
+    resumed = script.main(job("--output run --resume"))
+    assert "at step 5" in capsys.readouterr().out
+    assert_identical(saved(resumed)["state_dict"], saved(whole)["state_dict"])
 
 
 def test_every_parameter_of_a_vit_trains(job, monkeypatch):

@@ -139,6 +139,8 @@ def test_a_gpu_trains_resumes_and_scores_as_the_cpu_does(example, device, precis
         pytest.skip(f"needs {device}")
     data, job = tiny_job(example)
     flags = [*data, *job, "--output run --device", device, "--precision", precision]
+    if example == "cifar_resnet":  # or it would take every GPU
+        flags.append("--num-replicas 1")
     main(example, *flags, "--max-steps 3")
     main(example, *flags, "--resume")
     final = result(Path("run"))

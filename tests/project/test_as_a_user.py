@@ -25,7 +25,7 @@ PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 def shell(commands, **options):
     done = subprocess.run(
         ["bash", "-ec", commands],
-        env=environment(PATH=PATH),
+        env=environment(PATH=PATH, CUDA_VISIBLE_DEVICES=""),
         capture_output=True,
         text=True,
         **options,

@@ -183,6 +183,13 @@ def test_a_closed_stdout_costs_nothing(example, monkeypatch):
     example.assert_ends_as_the_whole_run(result)
 
 
+def test_no_stdout_at_all(example, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", None)  # as Python leaves it after `>&-`
+        result = example.start("--output run")
+    example.assert_ends_as_the_whole_run(result)
+
+
 def test_a_foreign_run_folder(example, capsys):
     other = "dino_linear" if example.name == "cifar_resnet" else "cifar_resnet"
     shutil.copytree(STORED / "v1" / other, "run")
