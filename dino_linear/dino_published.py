@@ -83,19 +83,22 @@ def _is_dino(config: dict[str, Any], processor: dict[str, Any], name: str) -> bo
     if any(DINO_NAME.search(Path(each).name) for each in names if each):
         return True
     headless = config.get("architectures") == ["ViTModel"]
-    return headless and processor.get("image_mean") == list(DINO_PREPROCESSING.mean)
+    colours = [processor.get("image_mean"), processor.get("image_std")]
+    as_dino = colours == [list(DINO_PREPROCESSING.mean), list(DINO_PREPROCESSING.std)]
+    return headless and as_dino and _side(processor.get("size", 224)) == 224
 
 
 def _from_processor(processor: dict[str, Any]) -> Preprocessing:
     """Whatever the file leaves out is as in transformers' ViTImageProcessor."""
     size = processor.get("size", 224)
-    resize = _side(size)
+    side = _side(size)
+    resize: int | None
     if processor.get("do_center_crop"):
-        view = (_side(processor.get("crop_size", size)), resize)
+        crop, resize = _side(processor.get("crop_size", size)), side
     elif isinstance(size, dict) and "shortest_edge" in size:
-        view = (resize, resize)
+        crop, resize = side, side
     else:
-        view = (resize, None)
+        crop, resize = side, None
 
     mean, std = processor.get("image_mean", 0.5), processor.get("image_std", 0.5)
     if not processor.get("do_normalize", True):
@@ -104,7 +107,7 @@ def _from_processor(processor: dict[str, Any]) -> Preprocessing:
     white = round(255 * factor, 6)  # on the scale of the file's mean; ours is 1
     mean, std = ([value / white for value in _per_channel(each)] for each in (mean, std))
     interpolation = Image.Resampling(processor.get("resample", 2)).name.lower()
-    return Preprocessing(*view, interpolation, mean, std)
+    return Preprocessing(crop, resize, interpolation, mean, std)
 
 
 def _side(size: Any) -> int:

@@ -151,6 +151,8 @@ class Run(ExitStack):
             )
         self.val = list_validation_images(scanner, self.classes)
         self.skipped = set(scanner.skipped)
+        if args.evaluate:
+            scanner.warn_if_trained_on(self.checkpoint.get("train_digest"))
 
     @cached_property
     def _train_digest(self) -> str:
@@ -185,7 +187,10 @@ class Run(ExitStack):
     @cached_property
     def crops(self) -> PictureDataset:
         """The training images under the original's augmentation."""
-        return PictureDataset(self.train, train_transform(self.args.image_size), self.args.seed)
+        transform = train_transform(self.args.image_size)  # DINO trains on bilinear crops
+        if getattr(self.args, "timm_model", None):
+            transform = preprocessing_from(vars(self.args)).train_transform()
+        return PictureDataset(self.train, transform, self.args.seed)
 
     def image_weights(self) -> Tensor:
         """How much each training image counts in the loss."""

@@ -5,7 +5,10 @@ from __future__ import annotations
 import hashlib
 import inspect
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +48,7 @@ class OtherBackbone(nn.Module):
 
 
 def build_timm(weights: dict[str, Tensor], args: Namespace) -> nn.Module:
-    """timm's model without its classifier. timm loads strictly, and resizes position embeddings."""
+    """timm's model, less its classifier. timm renames old keys, and resizes position embeddings."""
     import timm  # a slow import that a warm cache does without
 
     architecture, options = args.timm_model["architecture"], dict(args.timm_model["options"])
@@ -62,9 +65,10 @@ def build_timm(weights: dict[str, Tensor], args: Namespace) -> nn.Module:
     if "num_classes" in options:  # if the two differed, timm would stop being strict
         source["num_classes"] = options["num_classes"]
     try:
-        model: Any = timm.create_model(
-            architecture, True, pretrained_cfg_overlay=source, checkpoint_path=None, **options
-        )
+        with _noting_missing_keys() as missing:
+            model: Any = timm.create_model(
+                architecture, True, pretrained_cfg_overlay=source, checkpoint_path=None, **options
+            )
     except (AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
         if shortage(error):
             raise
@@ -73,10 +77,27 @@ def build_timm(weights: dict[str, Tensor], args: Namespace) -> nn.Module:
             f"--pretrained_weights do not fit timm's {architecture}: {cause}"
         ) from error
     model.reset_classifier(0)
+    if missing := missing & model.state_dict().keys():
+        raise UsageError(f"--pretrained_weights lack {min(missing)} of timm's {architecture}")
     for weight in model.parameters():
         if weight.ndim == 4:  # convolutions are fastest in this layout
             weight.data = weight.data.contiguous(memory_format=torch.channels_last)
     return model
+
+
+@contextmanager
+def _noting_missing_keys() -> Iterator[set[str]]:
+    """timm loads a few families, such as DLA, with strict=False, and has no switch for that."""
+    missing: set[str] = set()
+    load = nn.Module.load_state_dict
+
+    def load_and_note(*arguments: Any, **options: Any) -> Any:
+        result = load(*arguments, **options)
+        missing.update(result.missing_keys)
+        return result
+
+    with patch.object(nn.Module, "load_state_dict", load_and_note):
+        yield missing
 
 
 def describe_other(model: Any, identity: str, image_size: int) -> dict[str, Any]:

@@ -104,6 +104,7 @@ def make_step(sweep: Sweep, trainers: int) -> Callable[[Batch, float, HeadMeter]
         losses.backward(weights[indices])  # the gradient of the losses' weighted sum
         if trainers > 1:
             for parameter in heads.parameters():
+                assert parameter.grad is not None
                 dist.all_reduce(parameter.grad)
         for group in optimizer.param_groups:
             group["lr"] = factor  # each head's own rate is in its weights

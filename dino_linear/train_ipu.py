@@ -15,6 +15,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -193,6 +194,10 @@ def compile_both(run: Run, instances: Instances, probe: Probe, scorer: Any) -> N
     run.say(f"compiled into {args.cache_dir}")
 
 
+def mean_loss(meter: ScoreMeter) -> float:
+    return meter.scores().loss
+
+
 def train(
     run: Run, instances: Instances, probe: Probe, scorer: Any
 ) -> tuple[ClassMeter | None, float]:
@@ -205,11 +210,12 @@ def train(
     scores, throughput = None, Throughput(CPU)
     with Sigterm() as sigterm:
         for epoch, steps in run.epochs():
-            keys = [(epoch, index) for index in torch.cat(run.batches(epoch, steps)).tolist()]
+            indices = torch.cat(list(run.batches(epoch, steps)))
+            keys = [(epoch, index) for index in indices.tolist()]
             batches = calls(run, instances, run.crops, keys, training=True)
             meter = ScoreMeter(CPU, run.sums_before(steps.start) or [0] * 4)
             throughput.start()
-            for step in run.progress(epoch, steps, lambda meter=meter: meter.scores().loss):
+            for step in run.progress(epoch, steps, partial(mean_loss, meter)):
                 if step % args.di:
                     continue  # the call before took this step too
                 images, labels = next(batches)

@@ -35,6 +35,8 @@ def read_image_folder(args: Config) -> Datasets:
         train = FolderDataset(files, args.preprocessing.train_transform(), args.seed)
     val = FolderDataset(scanner.val(classes), args.preprocessing.val_transform())
     val.skipped = scanner.skipped
+    if args.evaluate:
+        scanner.warn_if_trained_on(args.saved_digest)
     return train, val, classes
 
 

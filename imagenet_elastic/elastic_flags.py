@@ -74,6 +74,7 @@ class Config(argparse.Namespace):
     timm_options: dict[str, Any] | None = None  # for timm.create_model; None means torchvision
     transform_input: bool = False  # GoogLeNet's and Inception's published weights need it
     saved_classes: list[str] | None = None  # those of the checkpoint that --evaluate scores
+    saved_digest: str | None = None  # of that checkpoint's training data
 
 
 def add_missing_defaults(args: argparse.Namespace) -> None:

@@ -135,14 +135,18 @@ def fits_torchvision(arch: str, weights: Mapping[str, Tensor]) -> bool:
 
 def _advice(pretrained: Pretrained, tried: str | None) -> str:
     """Name the --arch that would fit. Only those of about the right size are built and tried."""
-    count = sum(value.numel() for value in pretrained.weights.values() if isinstance(value, Tensor))
-    distances = {
-        arch: abs(models.get_model_weights(arch)["DEFAULT"].meta["num_params"] - count)
-        for arch in TORCHVISION
-    }
+    weights = pretrained.weights
+    sizes = {key: each.numel() for key, each in weights.items() if isinstance(each, Tensor)}
+    count = sum(sizes.values())
+    auxiliary = sum(size for key, size in sizes.items() if key.startswith(AUXILIARY))
+    distances = {}
+    for arch in TORCHVISION:
+        published = models.get_model_weights(arch)["DEFAULT"].meta["num_params"]
+        # Inception's figure counts its side heads, and GoogLeNet's does not.
+        distances[arch] = min(abs(published - count), abs(published + auxiliary - count))
     for arch in sorted(TORCHVISION, key=distances.__getitem__):
         if distances[arch] > LARGEST_HEAD + count / 20:
             break
-        if fits_torchvision(arch, pretrained.weights):
+        if fits_torchvision(arch, weights):
             return "" if arch == tried else f"\nThese weights fit --arch {arch}."
     return "\nNo torchvision classifier fits them; for one of timm's, give --arch timm/NAME."

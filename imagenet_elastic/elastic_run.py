@@ -272,7 +272,7 @@ class Run(ExitStack):
             write_metrics(args.output, self.log.history)
         has_paths = isinstance(self.val, FolderDataset) or self.val.files
         card.write_predictions(args.output, self.val.path if has_paths else None)
-        derived = ("preprocessing", "saved_classes")
+        derived = ("preprocessing", "saved_classes", "saved_digest")
         flags = {name: value for name, value in vars(args).items() if name not in derived}
         record = write_result(args.output, result, flags)
         self.say(f"{card.summary(skipped=len(self.log.skipped))}\nrun folder: {args.output}")

@@ -96,8 +96,7 @@ def start_evaluation(
     found = read_checkpoint(args.evaluate)
     vars(args).update(evaluation_values(args, found))
     args.global_batch_size = args.global_batch_size or args.batch_size
-    if args.val_fraction > found["settings"].get("val_fraction", 1):
-        cluster.say("warning: a --val-fraction above the run's holds out images that it trained on")
+    args.saved_digest = found.get("train_digest")
     _, val, classes = _create_data(create_datasets, args, cluster)
     if (found["classes"] or classes) != classes:
         raise UsageError(f"{args.evaluate} was trained on other classes than create_datasets gives")

@@ -124,7 +124,10 @@ def timm_preprocessing(config: Mapping[str, Any]) -> Preprocessing:
     """What timm's validation transform does for this `pretrained_cfg`, with timm's defaults."""
     size = config.get("input_size", [224])[-1]
     resize = math.floor(size / (config.get("crop_pct") or 0.875))
-    whole_image = config.get("crop_mode", "center") != "center"
+    crop_mode = config.get("crop_mode", "center")
+    whole_image = crop_mode != "center"
+    if crop_mode == "border" or (whole_image and resize != size):
+        print(f"note: timm's crop mode {crop_mode} becomes a plain resize, so scores may differ")
     colours = {key: tuple(config[key]) for key in ("mean", "std") if key in config}
     interpolation = config.get("interpolation", "bicubic")
     return Preprocessing(size, None if whole_image else resize, interpolation, **colours)

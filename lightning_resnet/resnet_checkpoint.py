@@ -62,6 +62,7 @@ class Checkpoint(TypedDict, total=False):
     unreadable: list[int]  # the training images that were skipped
     row: dict[str, Any]  # this step's row of metrics.jsonl, without the validation
     seconds: float
+    run_folder: str  # under --checkpoint-output-dir, which keeps the checkpoint elsewhere
 
 
 def read_checkpoint(path: Path, resume: bool = False) -> Checkpoint:

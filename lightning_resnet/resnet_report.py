@@ -110,6 +110,8 @@ class Report(pl.Callback):
             unreadable=sorted(run.data.unreadable),
             seconds=run.seconds(),
         )
+        if self.args.checkpoint_output_dir:
+            ours["run_folder"] = str(run.folder)
         if self.args.device != "ipu":
             state = checkpoint["optimizer_states"][0]
             ours["settings"]["optimizer_outline"] = outline_optimizer(trainer.optimizers[0], state)

@@ -16,7 +16,6 @@ from common.locking import directory_lock, newest_run, remove_leftovers, run_fol
 from common.meters import Scores, read_metrics, write_result
 
 from image_folder import Pictures
-from image_folder.splits import val_folder
 from plumbing import Sigterm, UsageError, check_result, load_weights, no_step_note, short_errors
 from resnet_checkpoint import (
     MISFIT,
@@ -132,10 +131,8 @@ class Run(ExitStack):
         self.data = Data(args, self.say, checkpoint["classes"], preprocessing)
         self.module = kind(**checkpoint["hyper_parameters"])
         load_weights(self.module, checkpoint["state_dict"], MISFIT)
-        held_out = checkpoint.get("settings", {}).get("val_fraction", 0)
-        scanner = self.data.scanner
-        if scanner and not val_folder(scanner.root) and args.val_fraction > held_out:
-            self.say(f"warning: the run held out only {held_out:g}; it may have trained on these")
+        if self.data.scanner:
+            self.data.scanner.warn_if_trained_on(checkpoint.get("train_digest"))
 
     def _build(self, kind: type[Classifier]) -> None:
         """Make the module for training, and work out the schedule's length."""
@@ -158,6 +155,8 @@ class Run(ExitStack):
         args = self.args
         apart = None if args.evaluate else args.checkpoint_output_dir
         saved_file = "metrics.jsonl" if apart else NAME  # in the folder of a run that has saved
+        if apart and args.resume and not args.output:
+            args.output = folder_of_run(apart / NAME)
         if self.rank > 0:  # it writes nothing
             self.folder = args.output or newest_run(RUNS, saved_file) or RUNS
         else:
@@ -244,3 +243,14 @@ class Run(ExitStack):
         self.say(card.summary(skipped) if card else f"result: {val or 'not validated'}{skips}")
         self.say(f"run folder: {self.folder}")
         return record
+
+
+def folder_of_run(checkpoint: Path) -> Path | None:
+    """The run folder that goes with a checkpoint kept elsewhere. The newest may be another's."""
+    saved = read_checkpoint(checkpoint).get("run_folder")
+    if saved:
+        return Path(saved)
+    newest = newest_run(RUNS, "metrics.jsonl")  # version 1 does not say
+    if newest and (newest / NAME).exists():
+        raise UsageError(f"name the run folder of {checkpoint} with --output; it is not {newest}")
+    return newest

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import pytorch_lightning as pl
@@ -30,7 +31,7 @@ class SaveEachEpoch(pl.Callback):
         self.run, self.module = run, run.module
         self.step = self.saved_step = run.first_step
         self.stopping = False  # some rank has had SIGTERM
-        self.previous = run.checkpoint_path.with_name(f".{NAME}.previous")  # a hard link
+        self.previous = run.checkpoint_path.with_name(f".{NAME}.previous")
         self.on_trial = False
         run.callback(self._forget_previous)
 
@@ -49,8 +50,8 @@ class SaveEachEpoch(pl.Callback):
             self.on_trial = True
             if self.run.rank == 0:
                 self.previous.unlink(missing_ok=True)
-                with suppress(OSError):  # the first epoch has none
-                    os.link(self.run.checkpoint_path, self.previous)
+                if self.run.checkpoint_path.exists():
+                    self._keep_previous()
             self._save()
 
     def on_train_epoch_end(self, trainer: pl.Trainer, _: Any) -> None:
@@ -88,6 +89,12 @@ class SaveEachEpoch(pl.Callback):
             (self.run.folder / "metrics.jsonl").touch()  # tells other runs that the folder is taken
         if self.stopping:
             self._stop()
+
+    def _keep_previous(self) -> None:
+        try:
+            os.link(self.run.checkpoint_path, self.previous)
+        except OSError:  # cloud drives and exFAT have no hard links
+            shutil.copyfile(self.run.checkpoint_path, self.previous)
 
     def _take_back(self) -> None:
         if self.run.rank > 0:

@@ -45,6 +45,7 @@ class Scanner(Walker):
         self._record = UnreadableRecord(run_folder)
         self._removed: set[str] = set()
         self._held_out: dict[str, list[str]] = {}  # by class
+        self._train: Pictures | None = None
 
     def record_in(self, run_folder: Path) -> None:
         """Name the run folder after the listing, for a new run that had none until then."""
@@ -63,7 +64,7 @@ class Scanner(Walker):
         if fraction:  # a link to a neighbour could put one image on both sides
             self._off_limits.append(folder.resolve())
         classes: list[str] = []
-        pictures = Pictures(folder, self._training_samples(folder, fraction, classes))
+        self._train = pictures = Pictures(folder, self._training_samples(folder, fraction, classes))
         pictures.record, pictures.removed = self._record, self._removed
         hint = self.report_left_out(folder)
         if len(classes) < 2:
@@ -97,6 +98,14 @@ class Scanner(Walker):
             self.say(f"note: no validation images of {some(absent)}")
         self._require_readable(pictures)
         return pictures
+
+    def warn_if_trained_on(self, train_digest: str | None) -> None:
+        """After `val`: held-out images are new only to a model that trained on just the rest."""
+        if self._held_out and self._train and self._train.digest() != train_digest:
+            self.say(
+                "warning: the checkpoint's run had another training set, "
+                "so it may have trained on these held-out images"
+            )
 
     def _training_samples(
         self, folder: Path, fraction: float, classes: list[str]

@@ -6,7 +6,7 @@ import hashlib
 import os
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -66,11 +66,15 @@ class Pictures:
         first_names = [Path(self.name(index)).name for index in firsts]
         uses = Counter(first_names)
         alike = [label for label, name in zip(labels, first_names) if uses[name] > 1]
-        return b"".join(self._first_readable_digest(label) for label in alike)
+        unreadable = self.record.read()
+        return b"".join(self._first_readable_digest(label, unreadable) for label in alike)
 
-    def _first_readable_digest(self, label: int) -> bytes:
+    def _first_readable_digest(self, label: int, unreadable: Container[str]) -> bytes:
+        """Mending or removing an unreadable image must not change it."""
         for index in np.flatnonzero(self.labels.numpy() == label).tolist():
-            with suppress(ValueError):  # removing an unreadable image must not change the digest
+            if self.name(index) in unreadable:
+                continue
+            with suppress(ValueError):
                 load_picture(self.path(index), short_side=1)
                 return hashlib.sha256(self.path(index).read_bytes()).digest()
         return b""

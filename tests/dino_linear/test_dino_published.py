@@ -104,7 +104,7 @@ def test_a_vit_takes_its_heads_epsilon_and_preprocessing(processor, flags, steps
     [
         ("model", {"model_type": "dinov2"}, COLOURS),
         ("dino-vits8", {}, COLOURS),
-        ("model", {"architectures": ["ViTModel"]}, IMAGENET),
+        ("model", {"architectures": ["ViTModel"]}, IMAGENET | {"size": 224}),
     ],
 )
 def test_dino_keeps_its_own_transform_whatever_its_config_says(name, config, processor, images):
@@ -215,6 +215,15 @@ def test_a_timm_vit_also_gives_class_tokens_and_takes_another_size(architecture,
     expected = torch.cat([tokens[:, 0], tokens[:, model.num_prefix_tokens :].mean(1)], 1)
     assert_near(features("model", "--n_last_blocks 2 --patch-mean")[:, 64:], expected)
     assert features("model", "--image-size 48").shape == (4, 64)
+
+
+def test_a_family_that_timm_loads_loosely_is_still_strict(images, capsys):
+    timm.models.save_for_hf(timm.create_model("dla46_c"), "model", safe_serialization=True)
+    tensors = load_file("model/model.safetensors")
+    del tensors["base_layer.0.weight"]
+    save_file(tensors, "short.safetensors")
+    Path("short.safetensors").replace("model/model.safetensors")
+    assert "lack base_layer.0.weight" in refusal(capsys, probe, "model")
 
 
 def test_a_convolutional_network_has_no_class_tokens(images, capsys):

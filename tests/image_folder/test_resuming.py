@@ -47,6 +47,16 @@ def test_the_digest_sees_a_swap_of_classes_whose_files_have_the_same_names():
     CHANGES["classes swapped"](root / "train")
     assert scan(root).train.digest() != digest
 
+    first, run = root / "train/ant/0.jpg", Path("run")
+    whole = first.read_bytes()
+    first.write_bytes(whole[:300])
+    run.mkdir()
+    before = scan(root, run_folder=run).train
+    digest = before.digest()
+    read_all(before, set())
+    first.write_bytes(whole)  # mended
+    assert scan(root, run_folder=run).train.digest() == digest
+
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_removing_the_image_that_stopped_a_run_equals_skipping_it(workers):

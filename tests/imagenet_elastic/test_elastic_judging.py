@@ -66,7 +66,7 @@ def test_the_held_out_images_stay_the_same_for_any_seed_and_for_evaluate(tiny, t
     assert result(train("default", "--max-steps 1", data=data))["val_count"] == 6
 
     script.main(words(data, CPU, "--val-fraction 0.5 --evaluate", first / LAST))
-    assert "images that it trained on" in capsys.readouterr().out
+    assert "may have trained on these" in capsys.readouterr().out
 
 
 def test_a_constant_answer_is_pointed_out_and_balancing_the_classes_ends_it(tiny, train, capsys):

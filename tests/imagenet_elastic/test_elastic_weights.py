@@ -131,6 +131,8 @@ def test_a_file_of_another_architecture_names_the_arch(train, capsys):
     torch.save(models.shufflenet_v2_x0_5().state_dict(), "other.pth")
     message = refusal(capsys, train, "run", "-a squeezenet1_1 --weights other.pth")
     assert "does not fit --arch" in message and "fit --arch shufflenet_v2_x0_5" in message
+    torch.save(models.googlenet(init_weights=False).state_dict(), "sides.pth")
+    assert "--arch googlenet" in refusal(capsys, train, "run", "--weights sides.pth")
 
 
 def test_a_checkpoint_and_its_export_bring_their_classes_and_preprocessing(tiny, train, folder):

@@ -22,7 +22,7 @@ from support import (
     weights,
     words,
 )
-from support.resnet import EVERYTHING, MACHINE, script
+from support.resnet import BASE, EVERYTHING, MACHINE, script
 
 
 def saved(run):
@@ -139,6 +139,16 @@ def test_a_failed_first_save_blocks_nothing(train, monkeypatch, capsys):
     train("run", flags)
     train("run", flags, "--resume --max-steps 2")
     assert saved("kept")["step"] == 2
+
+
+def test_a_checkpoint_kept_elsewhere_resumes_into_its_own_run_folder(folder):
+    def run(flags):
+        return script.main(words(BASE, "--imagenet-data-path", folder, flags))["run_folder"]
+
+    first, other = run("--max-steps 1 --checkpoint-output-dir kept"), run("--max-steps 1")
+    before = result(Path(other))
+    assert run("--max-steps 2 --checkpoint-output-dir kept --resume") == first != other
+    assert result(Path(other)) == before
 
 
 def test_a_preset_named_again_does_not_undo_the_flags_that_overrode_it(cifar, capsys):

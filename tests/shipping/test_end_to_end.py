@@ -75,3 +75,15 @@ def test_the_manual_s_commands_lead_from_a_folder_to_a_prediction(tiny_job, fold
         name, probability = capsys.readouterr().out.splitlines()[-1].split()
         assert name == row["prediction"]
         assert float(probability) == pytest.approx(float(row["confidence"]), abs=1e-4)
+
+
+@pytest.mark.parametrize("example", ["imagenet_elastic", "lightning_resnet", "dino_linear"])
+def test_scoring_images_that_were_trained_on_gets_a_warning(example, tiny_job, folder, capsys):
+    train = load_script(f"{example}/train.py").main
+    (*flags, _), job = tiny_job(example)
+    flags = ["--device", "cpu", "--precision", "fp32", *flags]
+    for trained_on, warned in ((folder, True), (folder / "train", False)):
+        run = train(words(*flags, trained_on, *job, "--max-steps 1 --output", trained_on.name))
+        capsys.readouterr()
+        train(words(*flags, folder / "train", "--evaluate", Path(run["checkpoint"])))
+        assert ("may have trained on" in capsys.readouterr().out) == warned
