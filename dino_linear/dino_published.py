@@ -57,10 +57,13 @@ def _from_timm(config: dict[str, Any]) -> Published:
 
     size = _side(config.get("input_size", [224])[-2:])
     resize = math.floor(size / (config.get("crop_pct") or 0.875))
-    crops = config.get("crop_mode", "center") == "center"
+    crop_mode = config.get("crop_mode", "center")
+    whole_image = crop_mode != "center"
+    if crop_mode == "border" or (whole_image and resize != size):
+        print(f"note: timm's crop mode {crop_mode} becomes a plain resize, so scores may differ")
     colours = {key: _per_channel(config[key]) for key in ("mean", "std") if key in config}
     interpolation = config.get("interpolation", "bicubic")
-    preprocessing = Preprocessing(size, resize if crops else None, interpolation, **colours)
+    preprocessing = Preprocessing(size, None if whole_image else resize, interpolation, **colours)
     if "num_classes" in config:
         options["num_classes"] = config["num_classes"]
     return Published(preprocessing, timm_model={"architecture": architecture, "options": options})
@@ -95,6 +98,11 @@ def _from_processor(processor: dict[str, Any]) -> Preprocessing:
     resize: int | None
     if processor.get("do_center_crop"):
         crop, resize = _side(processor.get("crop_size", size)), side
+        if isinstance(size, dict) and size.get("height"):  # a square, as for DeiT and BEiT
+            if crop == side:
+                resize = None
+            else:
+                print("note: images are not squashed before the crop, so scores may differ")
     elif isinstance(size, dict) and "shortest_edge" in size:
         crop, resize = side, side
     else:

@@ -84,6 +84,11 @@ def shard(folder):
     [
         ({"size": 24}, "", [transforms.Resize((24, 24))]),
         ({"size": {"height": 24, "width": 24}}, "--image-size 32", [transforms.Resize((32, 32))]),
+        (
+            {"size": {"height": 24, "width": 24}, "do_center_crop": True, "crop_size": 24},
+            "",
+            [transforms.Resize((24, 24))],
+        ),
         ({"size": 24}, "--resize 30", [transforms.Resize(30), transforms.CenterCrop(24)]),
         (
             {"size": {"shortest_edge": 29}, "do_center_crop": True, "crop_size": 24, "resample": 3},
@@ -215,6 +220,24 @@ def test_a_timm_vit_also_gives_class_tokens_and_takes_another_size(architecture,
     expected = torch.cat([tokens[:, 0], tokens[:, model.num_prefix_tokens :].mean(1)], 1)
     assert_near(features("model", "--n_last_blocks 2 --patch-mean")[:, 64:], expected)
     assert features("model", "--image-size 48").shape == (4, 64)
+
+
+@pytest.mark.parametrize(
+    ("crop_mode", "crop_pct"), [("center", 0.9), ("squash", 1), ("squash", 0.9), ("border", 1)]
+)
+def test_a_note_says_when_the_pixels_are_not_timms(crop_mode, crop_pct, images, capsys):
+    config = {"input_size": (3, 32, 32), "crop_mode": crop_mode, "crop_pct": crop_pct}
+    model = timm.create_model("test_resnet", pretrained_cfg_overlay=config, num_classes=0).eval()
+    timm.models.save_for_hf(model, "model", safe_serialization=True)
+    expected = model(timm_pixels(model, images)).detach()
+    differs = bool((features("model") - expected).norm() > 1e-4 * expected.norm())
+    assert ("scores may differ" in capsys.readouterr().out) == differs
+
+
+def test_a_note_says_when_a_processor_squashes_and_then_crops(images, capsys):
+    processor = {"size": {"height": 32, "width": 32}, "do_center_crop": True, "crop_size": 24}
+    probe(write_folder("model", VIT, processor))
+    assert "not squashed before the crop" in capsys.readouterr().out
 
 
 def test_a_family_that_timm_loads_loosely_is_still_strict(images, capsys):
