@@ -57,7 +57,7 @@ def assert_holds_the_rows(folder):
 
 @pytest.fixture(autouse=True)
 def host(tmp_path, monkeypatch):
-    """A loopback stand-in for the publisher's host, which counts its requests."""
+    """A loopback mock of the publisher's host, which counts its requests."""
     write_batches(tmp_path / "source" / "cifar-10-batches-py", python2_pickle(ROWS))
     archive = Path(shutil.make_archive("served", "gztar", "source")).read_bytes()
 

@@ -1,6 +1,6 @@
 """imagenet_elastic/train.py with a tiny model, a record of the images it reads, and cues.
 
-With DRILL_WORLD set, the job waits before step 7 at that world size until the file `go` appears,
+With FAULT_WORLD set, the job waits before step 7 at that world size until the file `go` appears,
 so that a fault lands at a known place. At any other size it waits for the missing node.
 """
 
@@ -38,7 +38,7 @@ def read(dataset, key):
 
 
 def step(trainer, number, *rest):
-    wanted = int(os.environ.get("DRILL_WORLD", 0))
+    wanted = int(os.environ.get("FAULT_WORLD", 0))
     if wanted and (number == 7 or world != wanted) and not Path("go").exists():
         if world == wanted:
             Path(f"waiting-{os.getpid()}").touch()

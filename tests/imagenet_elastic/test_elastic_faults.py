@@ -54,7 +54,7 @@ class Job:
         self.data, self.processes, self.nodes = data, [], {}
         self.variables = {"HOST": "127.0.0.1", "PORT": str(free_port()), "JOB": uuid.uuid4().hex}
         self.variables.update(
-            NODES="2:2", PER_NODE="1", DRILL_WORLD="2", PET_LOCAL_ADDR="127.0.0.1"
+            NODES="2:2", PER_NODE="1", FAULT_WORLD="2", PET_LOCAL_ADDR="127.0.0.1"
         )
         self.variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         self.backend, self.flags = "--rdzv-backend c10d", FLAGS
@@ -81,7 +81,7 @@ class Job:
 
     def reach_step_7(self):
         wait_until(
-            lambda: len(list(Path().glob("waiting-*"))) == int(self.variables["DRILL_WORLD"])
+            lambda: len(list(Path().glob("waiting-*"))) == int(self.variables["FAULT_WORLD"])
         )
         self.fault_time = time.time()
         self.first_workers = {int(path.name[8:]) for path in Path().glob("waiting-*")}
@@ -161,7 +161,7 @@ def test_sigterm_loses_no_step(uninterrupted, job):
 
 
 def test_a_node_that_joins_gets_the_checkpoint_from_its_peer(job):
-    job.variables.update(NODES="1:2", DRILL_WORLD="1")
+    job.variables.update(NODES="1:2", FAULT_WORLD="1")
     job.serve()
     job.start("a")
     job.reach_step_7()
