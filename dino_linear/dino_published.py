@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -55,15 +54,9 @@ def _from_timm(config: dict[str, Any]) -> Published:
     if architecture.startswith("vit_") and DINO_NAME.search(f"{architecture}.{config.get('tag')}"):
         return Published(num_heads=options.get("num_heads"))
 
-    size = _side(config.get("input_size", [224])[-2:])
-    resize = math.floor(size / (config.get("crop_pct") or 0.875))
-    crop_mode = config.get("crop_mode", "center")
-    whole_image = crop_mode != "center"
-    if crop_mode == "border" or (whole_image and resize != size):
-        print(f"note: timm's crop mode {crop_mode} becomes a plain resize, so scores may differ")
-    colours = {key: _per_channel(config[key]) for key in ("mean", "std") if key in config}
-    interpolation = config.get("interpolation", "bicubic")
-    preprocessing = Preprocessing(size, None if whole_image else resize, interpolation, **colours)
+    config["input_size"] = [_side(config.get("input_size", [224])[-2:])]  # only a square will do
+    config.update({key: _per_channel(config[key]) for key in ("mean", "std") if key in config})
+    preprocessing = Preprocessing.from_timm(config)
     if "num_classes" in config:
         options["num_classes"] = config["num_classes"]
     return Published(preprocessing, timm_model={"architecture": architecture, "options": options})

@@ -12,7 +12,7 @@ from elastic_architectures import RESCALE_INPUT, TORCHVISION, timm_config
 from elastic_checkpoint import Checkpoint, saved_preprocessing
 from elastic_flags import DEFAULT_ARCH, Config, default_recipe
 from elastic_model import fits_torchvision
-from elastic_weight_sources import Pretrained, timm_preprocessing
+from elastic_weight_sources import Pretrained
 from image_folder import Preprocessing
 from plumbing import UsageError, given_flags, resumed_settings
 
@@ -42,7 +42,7 @@ def new_run_values(args: Config, pretrained: Pretrained | None) -> dict[str, Any
     arch, timm_options = _architecture(args, pretrained)
     source = pretrained.preprocessing if pretrained else None
     if timm_options is not None and not source:
-        source = timm_preprocessing(timm_config(arch) or {})
+        source = Preprocessing.from_timm(timm_config(arch) or {})
     values = preprocessing_values(args, source or Preprocessing.default(224))
     values.update(arch=arch, timm_options=timm_options)
     if pretrained and arch in RESCALE_INPUT:

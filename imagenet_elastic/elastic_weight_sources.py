@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 import pickle
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -111,26 +110,13 @@ def _with_timm_config(found: Pretrained, config: dict[str, Any]) -> Pretrained:
     if options.pop("in_chans", 3) != 3:
         raise ValueError("its model does not take RGB images")
     return found._replace(
-        preprocessing=timm_preprocessing(config),
+        preprocessing=Preprocessing.from_timm(config),
         arch=str(config["architecture"]),
         timm_options=options,
         transform_input=False,
         outputs=config.get("num_classes"),
         classes=names if isinstance(names, list) else None,
     )
-
-
-def timm_preprocessing(config: Mapping[str, Any]) -> Preprocessing:
-    """What timm's validation transform does for this `pretrained_cfg`, with timm's defaults."""
-    size = config.get("input_size", [224])[-1]
-    resize = math.floor(size / (config.get("crop_pct") or 0.875))
-    crop_mode = config.get("crop_mode", "center")
-    whole_image = crop_mode != "center"
-    if crop_mode == "border" or (whole_image and resize != size):
-        print(f"note: timm's crop mode {crop_mode} becomes a plain resize, so scores may differ")
-    colours = {key: tuple(config[key]) for key in ("mean", "std") if key in config}
-    interpolation = config.get("interpolation", "bicubic")
-    return Preprocessing(size, None if whole_image else resize, interpolation, **colours)
 
 
 def _download(repository: str) -> Path:

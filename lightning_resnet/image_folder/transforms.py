@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -37,6 +37,19 @@ class Preprocessing(NamedTuple):
     def default(cls, image_size: int, interpolation: str = "bilinear") -> Preprocessing:
         """ImageNet's convention: the crop is 7/8 of the short side, as 224 is of 256."""
         return cls(image_size, round(image_size * 8 / 7), interpolation)
+
+    @classmethod
+    def from_timm(cls, config: Mapping[str, Any]) -> Preprocessing:
+        """What timm's validation transform does for this `pretrained_cfg`, with timm's defaults."""
+        size = config.get("input_size", [224])[-1]
+        resize = math.floor(size / (config.get("crop_pct") or 0.875))
+        mode = config.get("crop_mode", "center")
+        whole_image = mode != "center"
+        if mode == "border" or (whole_image and resize != size):
+            print(f"note: timm's crop mode {mode} becomes a plain resize, so scores may differ")
+        colours = {key: tuple(config[key]) for key in ("mean", "std") if key in config}
+        interpolation = config.get("interpolation", "bicubic")
+        return cls(size, None if whole_image else resize, interpolation, **colours)
 
     def with_size(self, image_size: int) -> Preprocessing:
         """The same view of the image, at another resolution."""
