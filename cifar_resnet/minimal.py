@@ -1,16 +1,16 @@
-"""The first lesson in one file: a small ResNet reaches 80% on CIFAR-10 in one epoch.
+"""A training job in one file: a small ResNet reaches 80% on CIFAR-10 in one epoch.
 
 python minimal.py
 python minimal.py --data-dir DIR --epochs 3
 
-Read it downwards: data, model, optimizer, training loop, validation. train.py is the same job with
-what longer runs need: checkpoints, several processes and checks of its input.
+Read it downwards: data, model, training loop, validation. After them come two tricks that make it
+fast, which a first reading can skip. minimal_parallel.py shares a loop like this between processes,
+and train.py adds what longer runs need, such as checkpoints.
 """
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,11 +21,11 @@ from torch import Tensor, nn
 
 def load_cifar10(data_dir: Path, train: bool) -> tuple[Tensor, Tensor]:
     """Images (N, 3, 32, 32) as uint8, and labels (N,). It is small enough to hold whole."""
-    pattern = "data_batch_*.bin" if train else "test_batch.bin"
-    files = sorted(data_dir.glob(f"cifar-10-batches-bin/{pattern}"))
-    if files:  # the publisher's binary layout: each record is a label and then the pixels
-        records = np.concatenate([np.fromfile(file, np.uint8) for file in files]).reshape(-1, 3073)
-        return torch.tensor(records[:, 1:]).view(-1, 3, 32, 32), torch.tensor(records[:, 0]).long()
+    if (folder := data_dir / "cifar-10-batches-bin").is_dir():  # a label, then 3,072 pixel values
+        names = [f"data_batch_{n}.bin" for n in range(1, 6)] if train else ["test_batch.bin"]
+        files = [np.fromfile(folder / name, np.uint8).reshape(-1, 3073) for name in names]
+        records = torch.tensor(np.concatenate(files))
+        return records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0].long()
 
     from torchvision.datasets import CIFAR10
 
@@ -80,27 +80,6 @@ def create_model(num_classes: int) -> nn.Module:
     )
 
 
-def orthogonalise(gradient: Tensor) -> Tensor:
-    """Give all directions of a convolution's gradient about the same length.
-
-    A few directions dominate a gradient. Evened out, the rare ones are learnt as early as the
-    common ones. This is the idea of Muon (Keller Jordan and others, 2024), with its constants.
-    """
-    matrix = gradient.flatten(1)  # (output channels, the rest)
-    matrix = matrix / (matrix.norm() + 1e-7)
-    for _ in range(3):  # each Newton-Schulz step moves the singular values towards 1
-        gram = matrix @ matrix.T
-        matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.7750 * gram) @ matrix
-    return matrix.view(gradient.shape)
-
-
-def mixed_precision(device: torch.device) -> torch.autocast:
-    """Compute in 16 bits where a CPU has instructions for that. Elsewhere it would be slower."""
-    known = hasattr(torch.cpu, "get_capabilities")  # older PyTorch cannot tell
-    native = known and torch.cpu.get_capabilities().get("avx512_bf16", False)
-    return torch.autocast("cpu", torch.bfloat16, enabled=native and device.type == "cpu")
-
-
 def train(model: nn.Module, images: Tensor, labels: Tensor, args: argparse.Namespace) -> None:
     optimizer = torch.optim.SGD(model.parameters(), args.lr, momentum=0.6, nesterov=True)
     convolutions = [layer.weight for layer in model.modules() if isinstance(layer, nn.Conv2d)]
@@ -120,7 +99,7 @@ def train(model: nn.Module, images: Tensor, labels: Tensor, args: argparse.Names
                 loss = F.cross_entropy(logits, labels[indices], label_smoothing=0.2)
             optimizer.zero_grad()
             loss.backward()
-            for weight in convolutions:
+            for weight in convolutions:  # a trick, explained below; without it, this is plain SGD
                 assert weight.grad is not None
                 weight.grad.copy_(orthogonalise(weight.grad))
             optimizer.step()
@@ -140,17 +119,39 @@ def validate(model: nn.Module, images: Tensor, labels: Tensor) -> float:
     return 100 * hits / len(labels)
 
 
-def main(argv: Sequence[str] | None = None) -> dict[str, float]:
-    parser = argparse.ArgumentParser(description="Train a small ResNet.", allow_abbrev=False)
+def orthogonalise(gradient: Tensor) -> Tensor:
+    """Why one epoch is enough: give all directions of a gradient about the same length.
+
+    Seen as a matrix, a convolution's gradient is dominated by a few directions, those with large
+    singular values. Evened out, the rare directions are learnt as early as the common ones. An SVD
+    would do that exactly, and this polynomial does it roughly for a few matrix products. The idea
+    and the constants are those of the Muon optimizer (Keller Jordan and others, 2024).
+    """
+    matrix = gradient.flatten(1)  # (output channels, the rest)
+    matrix = matrix / (matrix.norm() + 1e-7)
+    for _ in range(3):  # each Newton-Schulz step moves the singular values towards 1
+        gram = matrix @ matrix.T
+        matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.7750 * gram) @ matrix
+    return matrix.view(gradient.shape)
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    """Compute in 16 bits where a CPU has instructions for that. Elsewhere it would be slower."""
+    known = hasattr(torch.cpu, "get_capabilities")  # older PyTorch cannot tell
+    native = known and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return torch.autocast("cpu", torch.bfloat16, enabled=native and device.type == "cpu")
+
+
+def main(argv: list[str] | None = None) -> dict[str, float]:
+    parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
     flag = parser.add_argument
     flag("--data-dir", type=Path, default="~/.torch/datasets", help="holds CIFAR-10 or receives it")
     flag("--epochs", type=int, default=1, help="passes over the training set")
     flag("--batch-size", type=int, default=64, help="images per step")
     flag("--lr", type=float, default=0.1, help="peak learning rate")
     args = parser.parse_args(argv)
-
-    torch.manual_seed(0)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if not all(n > 0 for n in (args.epochs, args.lr)):
+        parser.error("--epochs and --lr must be above 0")
     data_dir = args.data_dir.expanduser()
     if data_dir.name.startswith("cifar-10-batches-"):
         data_dir = data_dir.parent
@@ -161,8 +162,10 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         parser.error(f"cannot get CIFAR-10 from --data-dir {data_dir}: {error}")
     if not 2 <= args.batch_size <= len(train_labels):
         parser.error(f"--batch-size must be from 2 to {len(train_labels)}")
-    model: nn.Module = create_model(num_classes=10).to(device)
 
+    torch.manual_seed(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = create_model(num_classes=10).to(device)
     train(model, train_images.to(device), train_labels.to(device), args)
     top1 = validate(model, test_images.to(device), test_labels.to(device))
     print(f"top-1 {top1:.2f}%")
