@@ -1,7 +1,5 @@
 """Build DEST out of sight, so that it appears whole or not at all."""
 
-from __future__ import annotations
-
 import shutil
 import signal
 from collections.abc import Iterator

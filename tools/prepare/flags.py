@@ -6,20 +6,27 @@ import argparse
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-LAYOUTS = ("folders", "csv", "parquet", "webdataset")
-
 
 @dataclass(frozen=True)
 class Options:
     source: Path
     destination: Path
     size: int | None
+    bit_depth: int | None
     val_fraction: float | None
+    link: bool
     layout: str | None
-    labels: list[Path] | None
+    labels: list[Path]
+    ignore: list[str]
     file_column: str | None
     label_column: str | None
     split_column: str | None
+    group_column: str | None
+    class_level: int | None
+    split_value: list[tuple[str, str]]
+    label_value: list[tuple[str, str]]
+    labels_as_written: bool
+    skip_missing: bool
 
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> Options:
@@ -29,48 +36,44 @@ class Options:
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
     parser.description = (
-        "Write DEST/train/<class>/ and DEST/val/<class>/ from class folders, images with a CSV of "
-        "labels, Hugging Face parquet files or WebDataset tar shards. SRC is never changed."
+        "Write DEST/train/<class>/, DEST/val/<class>/ and DEST/manifest.csv from class folders, "
+        "images with a table of labels, parquet files or tar shards. SRC is never changed."
     )
-    flag = parser.add_argument
-    flag("source", type=Path, metavar="SRC", help="a folder, or one CSV, parquet or tar file")
+    group = parser.add_argument_group("what to write")
+    flag = group.add_argument
+    flag("source", type=Path, metavar="SRC", help="a folder, or one table, parquet or tar file")
     flag("destination", type=Path, metavar="DEST", help="a new or empty folder outside SRC")
-    flag(
-        "--size",
-        type=pixels,
-        metavar="N",
-        help="shrink the short side of larger images to N pixels (default: keep their bytes)",
-    )
-    flag(
-        "--val-fraction",
-        type=fraction,
-        metavar="F",
-        help="fraction of each class to hold out if SRC has no validation split (default: 0.2)",
-    )
+    flag("--size", type=positive, metavar="N", help="shrink larger images to a short side of N")
+    about = "scale N-bit levels in 16-bit files to 8-bit files"
+    flag("--bit-depth", type=int, choices=range(8, 17), metavar="N", help=about)
+    about = "fraction of each class to hold out if SRC has no validation split (default: 0.2)"
+    flag("--val-fraction", type=fraction, metavar="F", help=about)
+    about = "keep images on one side if they share a value in this column, such as a patient's id"
+    flag("--group-column", metavar="NAME", help=f"{about}; or none")
+    flag("--link", action="store_true", help="make hard links, which share their bytes with SRC")
 
-    flag = parser.add_argument_group("where SRC is ambiguous").add_argument
-    flag("--layout", choices=LAYOUTS, help="how SRC stores its images and labels")
-    flag(
-        "--labels",
-        type=Path,
-        action="append",
-        metavar="CSV",
-        help="the file of labels; repeat the flag if each split has its own",
-    )
-    flag(
-        "--file-column",
-        metavar="NAME",
-        help="the column that names or holds the images; in tar shards, their suffix",
-    )
-    flag(
-        "--label-column",
-        metavar="NAME",
-        help="the column of labels; in tar shards, a suffix or a JSON key",
-    )
-    flag("--split-column", metavar="NAME", help="the column that says train, val or test")
+    flag = parser.add_argument_group("where SRC can be read in two ways").add_argument
+    layouts = ("folders", "csv", "parquet", "webdataset")
+    flag("--layout", choices=layouts, help="where the labels are; csv stands for any table")
+    about = "read this table and no other; repeat the flag for several"
+    flag("--labels", type=Path, action="append", default=[], metavar="FILE", help=about)
+    about = "pass over this file, folder or pattern, relative to SRC; may be repeated"
+    flag("--ignore", action="append", default=[], metavar="PATH", help=about)
+    flag("--file-column", metavar="NAME", help="the column of images; in tar shards, their suffix")
+    about = "the column of labels, a suffix or a JSON key; A,B,C for one-hot columns"
+    flag("--label-column", metavar="NAME", help=about)
+    flag("--split-column", metavar="NAME", help="the column that says train, val or test; or none")
+    flag("--class-level", type=positive, metavar="N", help="which of nested folders is the class")
+    about = "what a cell or a name means: train, val, test, skip, or none if it is no split"
+    flag("--split-value", type=split, action="append", default=[], metavar="NAME=SPLIT", help=about)
+    about = "rename a label; OLD= leaves its images out"
+    flag("--label-value", type=pair, action="append", default=[], metavar="OLD=NEW", help=about)
+    about = "take labels such as NA, a|b, or Dog beside dog, as classes"
+    flag("--labels-as-written", action="store_true", help=about)
+    flag("--skip-missing", action="store_true", help="go on though rows name missing images")
 
 
-def pixels(text: str) -> int:
+def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be 1 or more")
     return int(text)
@@ -80,3 +83,14 @@ def fraction(text: str) -> float:
     if not 0 < float(text) < 1:
         raise argparse.ArgumentTypeError("must be above 0 and below 1")
     return float(text)
+
+
+def pair(text: str) -> tuple[str, str]:
+    old, new = text.rsplit("=", 1)
+    return old, new
+
+
+def split(text: str) -> tuple[str, str]:
+    if pair(text)[1] not in ("train", "val", "test", "skip", "none"):
+        raise argparse.ArgumentTypeError("must end in =train, =val, =test, =skip or =none")
+    return pair(text)

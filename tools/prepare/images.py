@@ -1,124 +1,140 @@
-"""Check each image, and link, copy or shrink it into a numbered file, on all cores."""
+"""Check each image, and copy, link or convert it into a numbered file, on all cores."""
 
-from __future__ import annotations
-
-import hashlib
 import os
+import re
 import shutil
+import sys
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
+from tqdm import tqdm
 
+from .flags import Options
 from .names import split_suffix
-from .samples import Sample, Stored
-from image_folder.decoding import load_crop
+from .shards import tar_contents
+from .shared import image_files
+from .table import Row, stop
 
-JPEG_QUALITY = 90
 LOSSLESS_SUFFIXES = {".png", ".bmp", ".gif", ".tif", ".tiff"}
+FICLONE = 0x40049409  # Linux's request for a reflink: a copy that shares blocks until it is changed
 
 
-def store_all(
-    samples: Iterable[Sample], folder: Path, size: int | None
-) -> Generator[Stored, None, None]:
-    """In order. Only a few samples are in memory at once.
-
-    Threads suffice, since Pillow and hashlib release the GIL, and they leave no stray process.
-    """
+def store_all(rows: Sequence[Row], root: Path, folder: Path, options: Options) -> None:
+    """Only a few images are in memory at once. Threads suffice, as Pillow releases the GIL."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = cores or 1
-    pending: deque[Future[Stored]] = deque()
+    pending: deque[Future[None]] = deque()
     # The decoder saves and restores the warning filters. Across threads, that is only safe if
     # they already are what it sets.
-    with warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
+    with warnings.catch_warnings(), ThreadPoolExecutor(cores) as pool:
         warnings.simplefilter("ignore")
-        try:
-            for number, sample in enumerate(samples):
-                pending.append(pool.submit(store, sample, folder, number, size))
-                if len(pending) > 4 * threads:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        contents = tqdm(_contents(rows, root, options), total=len(rows), unit=" images", delay=1)
+        for number, (row, content) in enumerate(zip(rows, contents)):
+            pending.append(pool.submit(store, row, content, folder / str(number), options))
+            if len(pending) > 4 * (cores or 1):
+                pending.popleft().result()
+        for future in pending:
+            future.result()
+    levels = [row.brightest for row in rows if row.brightest is not None]
+    bits = min(bits for bits in (8, 10, 12, 14, 16, 32) if max(levels, default=0) < 2**bits)
+    if bits > (options.bit_depth or 32):
+        stop(f"SRC has levels up to {max(levels):,}", f"Pass --bit-depth {bits}")
+    if not options.bit_depth and len(levels) > 2 and bits < 16:
+        cause = f"the 16-bit images hold only {bits}-bit levels, so they would be read too dark"
+        stop(cause, f"Pass --bit-depth {bits}, or --bit-depth 16 if they really are that dark")
 
 
-def store(sample: Sample, folder: Path, number: int, size: int | None) -> Stored:
-    """Write `folder/number`, unless the image is unreadable."""
-    stored = Stored(sample.origin, sample.name, sample.label, sample.split, number)
-    target = folder / str(number)
-    if isinstance(sample.content, bytes):
-        original = target
-        with target.open("xb") as file:
-            file.write(sample.content)
-    else:
-        original = sample.content
+def _contents(rows: Sequence[Row], root: Path, options: Options) -> Iterator[Path | bytes]:
+    for shard, members in groupby(rows, key=lambda row: row.shard):
+        if not shard:
+            yield from (root / row.name for row in members)
+        elif shard.lower().endswith(".parquet"):
+            from .parquet import parquet_contents  # pyarrow is optional
+
+            yield from parquet_contents(root / shard, list(members), options)
+        else:
+            yield from tar_contents(root / shard, members)
+
+
+def store(row: Row, content: Path | bytes, target: Path, options: Options) -> None:
+    """Write `target`, unless the image is unreadable. It is decoded whole, to find a cut file."""
+    original = target if isinstance(content, bytes) else content
+    if isinstance(content, bytes):
+        target.write_bytes(content)
     try:
-        shrunk = _check_and_shrink(original, size)
-    except ValueError as error:
-        stored.problem = str(error).removeprefix(f"cannot read {original}: ")
-        target.unlink(missing_ok=True)
-        return stored
+        if not original.is_file():
+            raise image_files.UnreadableImage("a broken link")
+        with image_files.open_image(original) as file:
+            kind, short_side = file.format, min(file.size)
+        if kind not in ("JPEG", "MPO"):
+            row.brightest = image_files.brightest_level(original)
+        scales = options.bit_depth and row.brightest is not None
+        image = _scaled(original, options.bit_depth) if options.bit_depth and scales else None
+        image = image or image_files.load_image(original, options.size or 1)
+    except image_files.UnreadableImage as error:
+        cause = str(error).removeprefix(f"cannot read {image_files.printable(original)}: ")
+        row.left_out = f"unreadable: {cause}"
+        return
 
-    stored.digest = _digest(original)
-    stored.suffix = split_suffix(sample.name)[1] or _suffix_by_content(original)
-    if shrunk:
-        target.unlink(missing_ok=True)
-        stored.suffix = _save(shrunk, target, stored.suffix)
-        stored.how = "shrunk"
+    row.digest = image_files.fingerprint(original)
+    row.file = target.name
+    row.suffix = split_suffix(row.name)[1] or (
+        ".jpg" if kind in ("JPEG", "MPO") else f".{kind}".lower()
+    )
+    shrinks = options.size and short_side > options.size
+    if options.size and shrinks:
+        width, height = (round(side * options.size / min(image.size)) for side in image.size)
+        image = image.resize((width, height), Image.Resampling.BICUBIC)
+    if shrinks or scales:
+        lossless = scales or row.suffix.lower() in LOSSLESS_SUFFIXES
+        suffixes = (".png",) if lossless else (".jpg", ".jpeg")
+        row.suffix = row.suffix if row.suffix.lower() in suffixes else suffixes[0]
+        image.info.clear()  # a colour profile may be for another mode than RGB
+        image.save(target, "PNG" if lossless else "JPEG", quality=90)
+        row.how = "shrunk" if shrinks else "scaled"
     elif original != target:
-        stored.how = _link_or_copy(original, target)
-    return stored
+        row.how = _copy(original, target, options.link)
 
 
-def _check_and_shrink(path: Path, size: int | None) -> Image.Image | None:
-    """Decode to the end, as only that finds a truncated file. None if the image is to be kept."""
-    full = [0, 0]  # the upright width and height
-
-    def whole(width: int, height: int) -> tuple[int, int, int, int]:
-        full[:] = width, height
-        return 0, 0, width, height
-
-    image = load_crop(path, whole, size or 1)  # a JPEG comes at the smallest sufficient scale
-    if size is None or min(full) <= size:
-        return None
-    width, height = (round(side * size / min(full)) for side in full)
-    return image.resize((width, height), Image.Resampling.BICUBIC)
-
-
-def _save(image: Image.Image, target: Path, suffix: str) -> str:
-    """As PNG if the original was lossless, and otherwise as JPEG. Gives the suffix to use."""
-    image.info.clear()  # a colour profile may be for another mode than RGB
-    with target.open("xb") as file:  # "x" can never write through a link
-        if suffix.lower() in LOSSLESS_SUFFIXES:
-            image.save(file, "PNG")
-            return suffix if suffix.lower() == ".png" else ".png"
-        image.save(file, "JPEG", quality=JPEG_QUALITY)
-        return suffix if suffix.lower() in (".jpg", ".jpeg") else ".jpg"
+def _scaled(path: Path, bits: int) -> Image.Image:
+    """An upright 8-bit image, in which the largest number of `bits` bits is white."""
+    with image_files.open_image(path) as file:
+        levels, exif = np.asarray(file).astype(np.int64), file.getexif()
+    if levels.ndim == 3:  # Pillow gives the upper byte of colour; in swapped order, the lower one
+        with image_files.open_image(path) as file:
+            file.tile = [tile._replace(args=_swapped(tile.args)) for tile in file.tile]
+            levels = 256 * levels + np.asarray(file)
+    if levels.min() < 0:
+        raise image_files.UnreadableImage("it has levels below 0")
+    image = Image.fromarray((levels * 255 / (2**bits - 1)).round().clip(0, 255).astype(np.uint8))
+    image.info["exif"] = exif.tobytes()
+    return image_files.to_rgb(image)
 
 
-def _link_or_copy(original: Path, target: Path) -> str:
-    """A hard link cannot cross disks, and some disks have none."""
-    try:
-        os.link(original.resolve() if original.is_symlink() else original, target)
-    except OSError:
-        with original.open("rb") as source, target.open("xb") as copy:
-            shutil.copyfileobj(source, copy)
-        return "copied"
-    return "hard-linked"
+def _swapped(decoding: str | tuple[object, ...]) -> object:
+    """A tile's raw mode, such as RGB;16B, in the other byte order. N is the machine's own."""
+    if isinstance(decoding, tuple):
+        return _swapped(str(decoding[0])), *decoding[1:]
+    other = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+    return re.sub("(?<=;16)[BLN]", lambda order: other[order[0]], decoding)
 
 
-def _digest(path: Path) -> bytes:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 18):
-            digest.update(block)
-    return digest.digest()
+def _copy(original: Path, target: Path, link: bool) -> str:
+    with suppress(OSError):  # a hard link cannot cross disks, and some disks have none
+        if link:
+            os.link(original.resolve(), target)
+            return "hard-linked"
+    with suppress(OSError), original.open("rb") as source, target.open("xb") as copy:
+        if sys.platform == "linux":
+            import fcntl
 
-
-def _suffix_by_content(path: Path) -> str:
-    with Image.open(path) as file:
-        return ".jpg" if file.format in ("JPEG", "MPO") else f".{file.format}".lower()
+            fcntl.ioctl(copy, FICLONE, source.fileno())
+            return "copied by reflink"
+    shutil.copyfile(original, target)
+    return "copied"

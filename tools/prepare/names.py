@@ -1,15 +1,13 @@
 """Turn labels and file names, which may be any text, into names that are safe on any disk."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 
-from image_folder import JUNK, SUFFIXES
-from image_folder.labels import fold
+from .shared import SUFFIXES, fold, is_junk
 
 # With HEIC's in any case, so that such a file is tried, and its error names the missing library.
-IMAGE_SUFFIXES = SUFFIXES | {".heic", ".heif"}
+IMAGE_SUFFIXES = {*SUFFIXES, ".heic", ".heif"}
+IMAGE_NAME = re.compile(rf'.*?({"|".join(map(re.escape, IMAGE_SUFFIXES))})"?(?!\S)', re.IGNORECASE)
 MAX_BYTES = 200  # file systems allow 255, and a number and a suffix may follow
 # Separators, what Windows forbids, control characters, and bytes that were not UTF-8.
 FORBIDDEN = re.compile(r'[/\\<>:"|?*\x00-\x1f\x7f-\x9f\ud800-\udfff]')
@@ -28,7 +26,7 @@ def safe_name(text: str) -> str:
     name = name.encode()[:MAX_BYTES].decode(errors="ignore").strip()
     if not name or name.startswith(".") or WINDOWS_DEVICE.fullmatch(name):
         name = "_" + name
-    if name.endswith(".") or JUNK.fullmatch(name):  # Windows drops a final dot
+    if name.endswith(".") or is_junk(name):  # Windows drops a final dot
         name += "_"
     return name
 

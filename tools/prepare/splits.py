@@ -1,120 +1,121 @@
-"""Recognise SRC's own split by its names, and keep it; or make one as the examples would."""
+"""The split that SRC gives each image: by a column, a file's name or a folder, in that order."""
 
-from __future__ import annotations
+from collections import defaultdict
+from collections.abc import Iterator
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from .flags import Options
+from .shared import fold
+from .table import Row, Sheet, Table, flag, some, stop
+from .words import SPLITS, is_label_heading, matches, split_called, split_in, split_of_file
 
-from .samples import Stored, say, some
-from image_folder import TRAIN_NAMES, VAL_FRACTION, VAL_NAMES, held_out
-from image_folder.labels import fold
-
-SPLITS = ("train", "val", "test")
-SPLIT_BY_NAME = {
-    **dict.fromkeys(TRAIN_NAMES, "train"),
-    **{name: "test" if name.startswith("test") else "val" for name in (*VAL_NAMES, "dev", "eval")},
-}
-WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+SPLIT_HEADING = r"(.* )?(split|subset|partition|usage)( .*)?|(data )?set|(k ?)?fold"
+TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+UNMARKED = "other"  # in --split-value: any value that is not known, and none at all
 
 
-def split_called(name: str) -> str | None:
-    """The split that has exactly this name, in any case."""
-    return SPLIT_BY_NAME.get(fold(name))
+def assign_splits(table: Table, options: Options) -> None:
+    """Takes the split columns out of the sheets. What it cannot place, check_splits asks about."""
+    told = dict(options.split_value)
+    in_cells: dict[Row, dict[str, str]] = defaultdict(dict)  # where each split is said
+    in_names: dict[Row, set[str]] = defaultdict(set)
+    used = False
+    for sheet in table.sheets:
+        name = told.get(sheet.name) or split_of_file(sheet.name)
+        for row in sheet.rows:
+            in_names[row].add(told.get(name, name))
+        for heading in list(_split_columns(sheet, options)):
+            used = True
+            for row, cell in zip(sheet.rows, sheet.columns.pop(heading)):
+                split = told.get(cell) or _meaning(heading, cell)
+                in_cells[row][split] = heading
+    if options.split_column not in (None, "none") and not used:
+        headings = some(each for sheet in table.sheets for each in sheet.columns)
+        raise ValueError(f"--split-column {options.split_column} is none of: {headings}")
+
+    for row in table.kept():
+        said = in_cells.get(row, {}).keys() - {"", "none"}
+        names = in_names.get(row, set()) - {"", "none"}
+        if row.shard:
+            names.add(told.get(row.shard) or split_of_file(row.shard))
+        # A competition's train.csv and train/ are often divided further. The reverse is a clash.
+        held = [each for each in (*sorted(names, reverse=True), row.split) if each in SPLITS[1:]]
+        if len(said) > 1 and "not train" in said:
+            said.remove("not train")
+        if len(said) > 1 or (said == {"train"} and held and not options.split_column):
+            choices = (flag("split-column", each) for each in (*in_cells[row].values(), "none"))
+            stop(
+                f"{row.origin} is in several splits: {some([*sorted(said), *held])}",
+                f"Keep one, or choose with {some(choices, ' or ')}",
+            )
+        others = sorted(names - {"", "train", "none"})
+        default = "train" if "train" in names or "" in in_cells.get(row, ()) else ""
+        row.split = next(filter(None, (*said, *held, *others, row.split, default)), "")
+        row.split = {"not train": "test", "(blank)": ""}.get(row.split, row.split)
+        if said == {"(blank)"} and held:
+            row.split = held[0]
 
 
-def split_mentioned(name: str) -> str | None:
-    """The one split in a name such as trainLabels.csv or imagenet-val-0003.tar."""
-    words = (re.sub("(set|data)$", "", word) for word in WORD.findall(name))
-    splits = set(map(split_called, words)) - {None}
-    return splits.pop() if len(splits) == 1 else None
-
-
-def split_of_folders(path: str, label: str = "") -> str | None:
-    """The split of a folder on this relative path. A class of vehicles may be called train."""
-    folders = [folder for folder in path.split("/")[:-1] if fold(folder) != fold(label)]
-    return next(filter(None, map(split_mentioned, reversed(folders))), None)
-
-
-def split_of_file(path: str) -> str | None:
-    return split_mentioned(path.rpartition("/")[2]) or split_of_folders(path)
-
-
-def splits_of_files(paths: Sequence[str]) -> dict[str, str | None]:
-    """The split of each shard that is to be read, with the training shards first."""
-    splits = {path: split_of_file(path) for path in paths}
-    others = [path for path in paths if not splits[path]]
-    if others and "train" in splits.values():  # such as SVHN's "extra"
-        say(f"note: left out, as neither train, val nor test: {some(others)}")
-        paths = [path for path in paths if splits[path]]
-    ordered = sorted(paths, key=lambda path: SPLITS.index(splits[path] or "train"))
-    return {path: splits[path] for path in ordered}
-
-
-def divide(images: Sequence[Stored], fraction: float | None) -> tuple[list[Stored], list[Stored]]:
-    """The readable training and validation images."""
-    # Unreadable ones count in the split, as they do for the examples, which meet them only later.
-    train, val = _keep_or_make_split(images, fraction)
-    train = [image for image in train if not image.problem]
-    val = _of_training_classes([image for image in val if not image.problem], train)
-    return train, val
-
-
-def _keep_or_make_split(
-    images: Sequence[Stored], fraction: float | None
-) -> tuple[list[Stored], list[Stored]]:
-    train, val, test = ([each for each in images if each.split == split] for split in SPLITS)
-    if not train:
-        if val and test:
-            raise ValueError("SRC has validation and test images, but no training images")
-        say(f"note: SRC has only {'validation' if val else 'test'} images; dividing those")
-        return _hold_out(val or test, fraction)
-    if not (val or test):
-        return _hold_out(train, fraction)
-    if fraction:
-        say("note: SRC has its own split, so --val-fraction is not used")
-    if not val:
-        say("note: the test split becomes val/, so whatever it chooses is chosen on test data")
-    elif test:
-        say(f"note: left out the {len(test):,} images of the test split")
-    return train, val or test
-
-
-def _hold_out(
-    images: Sequence[Stored], fraction: float | None
-) -> tuple[list[Stored], list[Stored]]:
-    fraction = fraction or VAL_FRACTION
-    classes: dict[str, dict[str, Stored]] = defaultdict(dict)
-    for image in images:
-        # The last part decides the side. The others tell apart files of one name.
-        classes[image.label][f"{image.origin}/{image.base_name}"] = image
-    train: list[Stored] = []
-    val: list[Stored] = []
-    for members in classes.values():
-        held = held_out(list(members), fraction)
-        for name, image in members.items():
-            (val if name in held else train).append(image)
-    if not val:
-        raise ValueError(
-            f"no two images have the same label ({some(classes)}), so none can be held out; "
-            "check --label-column"
+def check_splits(table: Table, options: Options) -> None:
+    """Once labels are known: every labelled image needs a split, if any image has one."""
+    told = dict(options.split_value)
+    given = {row.split for row in table.kept()}
+    default = "" if "train" in given else "train"
+    for row in table.kept():
+        if row.split not in (*SPLITS, "skip"):
+            row.split = told.get(UNMARKED) or row.split or default
+        if row.split == "skip":
+            row.left_out = "passed over by --split-value"
+    if unknown := [row for row in table.kept() if row.split not in SPLITS]:
+        values = sorted({row.split or UNMARKED for row in unknown})
+        first = unknown[0]
+        stop(
+            f"{len(unknown):,} labelled images are in no known split ({some(values)}), "
+            f"such as {first.origin}",
+            f"Say what each means, as with {flag('split-value', f'{values[0]}=train')} "
+            f"(or =val, =test, =skip; {UNMARKED} stands for all the rest), or pass "
+            "--split-column none if a column is not the split",
         )
-    say(
-        f"note: SRC has no validation split, so {len(val):,} of {len(images):,} images are held "
-        f"out (--val-fraction {fraction:g} of each class)"
-    )
-    return train, val
-
-
-def _of_training_classes(val: Sequence[Stored], train: Sequence[Stored]) -> list[Stored]:
-    """The examples refuse a validation class that training lacks."""
-    classes = {image.label for image in train}
-    counts = Counter(image.label for image in val)
-    if len(classes) < 2 or classes.isdisjoint(counts):
-        raise ValueError(
-            "training needs two classes or more, and validation one of them. The readable images "
-            f"are of {some(sorted(classes))} in training, and of {some(counts)} in validation"
+    test = {row.label for row in table.kept("test")}
+    classes = {row.label for row in table.kept("train")}
+    if len(test) == 1 and test < classes and len(table.kept("test")) > 2 and "test" not in told:
+        stop(
+            f"every test image has the label {min(test)!r}, which may be a placeholder",
+            "Pass --split-value test=skip to leave them out, or --split-value test=test if it is true",
         )
-    for label in sorted(counts.keys() - classes):
-        say(f"warning: left out {counts[label]:,} validation images of {label!r}: not in training")
-    return [image for image in val if image.label in classes]
+    if told.get("test") == "skip":
+        for row in table.kept("test"):
+            row.left_out = "passed over by --split-value"
+
+
+def _split_columns(sheet: Sheet, options: Options) -> Iterator[str]:
+    not_splits = map(fold, [*(options.label_column or "").split(","), options.group_column or ""])
+    taken = set(not_splits)
+    for heading, cells in sheet.columns.items():
+        if options.split_column:
+            if fold(heading) == fold(options.split_column):
+                yield heading
+        elif not (fold(heading) in taken or is_label_heading(heading)):
+            values = set(cells) - {""}
+            splits = [split_in(value)[0] for value in values] if len(values) < 9 else [""]
+            by_values = (
+                all(splits) or {"train", "val"} <= set(splits) or {"train", "test"} <= set(splits)
+            )
+            beside_labels = len(sheet.columns) > 1 and "train" in map(split_called, values)
+            by_name = matches(SPLIT_HEADING, heading) or _flagged_split(heading)
+            if values and (by_name or by_values or (beside_labels and len(values) < 4)):
+                yield heading
+
+
+def _flagged_split(heading: str) -> str:
+    """The split of a column such as is_valid, whose cells are true or false."""
+    split, rest = split_in(heading)
+    return split if rest in ("is", "in", "is in") else ""
+
+
+def _meaning(heading: str, cell: str) -> str:
+    """A split, or else the cell itself. "" leaves the image in training, unless more is said."""
+    if (split := _flagged_split(heading)) and fold(cell) in TRUTH:
+        if TRUTH[fold(cell)]:
+            return split
+        return "not train" if split == "train" else ""
+    return split_called(cell) or cell or "(blank)"

@@ -1,133 +1,101 @@
-"""Parse a CSV whose rows name images: find its header and its file column."""
+"""The one table that every layout is read into, and how the command speaks of it."""
 
-from __future__ import annotations
-
-import csv
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
-from typing import NamedTuple
-from unicodedata import normalize
-
-from .columns import is_label_heading, named_column, only
-from .image_index import ImageIndex
-from .names import split_suffix
-
-DELIMITERS = "\t;,|"  # the first wins a tie: a file with semicolons may have decimal commas
-PROBES = 500  # about this many rows decide the delimiter and the columns
+import os
+import shlex
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NoReturn
 
 
-class Row(NamedTuple):
-    line: int
-    cells: tuple[str, ...]
+@dataclass(slots=True, eq=False)
+class Row:
+    """One image of SRC. Reading fills in the first fields, and deciding the rest."""
+
+    name: str  # its path in SRC or in its shard; "" if it has none
+    shard: str = ""
+    position: int = 0  # in the shard: a row's number, or the offset of a member's bytes
+    size: int = 0  # of a member's bytes
+    label: str = ""
+    split: str = ""  # until it is checked, whatever SRC calls it
+    group: str = ""
+    left_out: str = ""  # why it does not go to DEST
+    digest: str = ""  # of the original bytes
+    brightest: int | None = None  # its highest level, if it is a 16-bit file
+    file: str = ""  # where it has been written
+    suffix: str = ""
+    how: str = "copied"
+
+    @property
+    def origin(self) -> str:
+        if self.shard.lower().endswith(".parquet"):
+            return f"{self.shard} row {self.position}"
+        return f"{self.name} in {self.shard}" if self.shard else self.name
+
+    @property
+    def base_name(self) -> str:
+        """An image that came with no name is called after its content."""
+        return self.name.rpartition("/")[2] or self.digest.partition("-")[2][:16]
+
+
+@dataclass
+class Sheet:
+    """What one file, or one kind of sidecar file, says of some rows: a cell for each."""
+
+    name: str
+    rows: list[Row]
+    columns: dict[str, list[str]]
+    marked: Sequence[str] = ()  # the columns that the format itself marks as labels
+    missing: list[str] = field(default_factory=list)  # the images it names that SRC lacks
 
 
 @dataclass
 class Table:
-    path: Path
-    headings: list[str]  # in a file without a header, the columns' numbers, from 1
-    rows: list[Row]
+    rows: list[Row] = field(default_factory=list)
+    sheets: list[Sheet] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)  # files that may hold labels or a split
 
-    def cell(self, row: Row, heading: str) -> str:
-        column = self.headings.index(heading)
-        return row.cells[column] if column < len(row.cells) else ""
+    def kept(self, *splits: str) -> list[Row]:
+        """The rows that are not left out; of these splits only, if any are given."""
+        rows = [row for row in self.rows if not row.left_out]
+        return [row for row in rows if row.split in splits] if splits else rows
 
-    def probes(self, heading: str) -> list[str]:
-        """Some of a column's cells, spread over the file."""
-        every = max(1, len(self.rows) // PROBES)
-        return [self.cell(row, heading) for row in self.rows[::every]]
-
-    def useful_headings(self) -> list[str]:
-        """Without empty columns, and without the row numbers that pandas puts first."""
-        used = [each for each in self.headings if any(self.cell(row, each) for row in self.rows)]
-        if len(used) > 2 and used[0] == "Unnamed: 0":
-            return used[1:] if all(map(str.isdecimal, self.probes(used[0]))) else used
-        return used
+    def missing(self) -> list[str]:
+        return [name for sheet in self.sheets for name in sheet.missing]
 
 
-def names_images(path: Path, index: ImageIndex) -> bool:
-    """Whether a CSV is about these images at all, judging by its start."""
-    cells = (cell for row in _read_rows(path) if _width(row) > 1 for cell in row.cells)
-    return any(map(index.find, islice(cells, 200_000)))
-
-
-def read_table(path: Path, index: ImageIndex) -> Table:
-    rows = list(_read_rows(path))
-    if not any(index.find(cell) for row in rows for cell in row.cells):
-        raise ValueError(
-            f"no column of {path} names images in SRC, such as {index.paths[0]!r}. "
-            "It needs two columns or more, between commas, semicolons or tabs"
-        )
-    if header := _header(rows, index):
-        rows = [row for row in rows if row.line > header.line]
-        headings = _distinct_headings(header.cells)
-    else:
-        headings = [str(column + 1) for column in range(min(len(row.cells) for row in rows))]
+def sets_of(rows: Iterable[Row], key: Callable[[Row], object]) -> list[list[Row]]:
+    """The sets of two rows or more that share a key that is not empty."""
+    sets = defaultdict(list)
     for row in rows:
-        if any(row.cells[len(headings) :]):
-            raise ValueError(
-                f"line {row.line} of {path} has more than {len(headings)} cells; "
-                "put quotes around a label that holds the delimiter"
-            )
-    return Table(path, headings, rows)
+        sets[key(row)].append(row)
+    return [members for shared, members in sets.items() if shared and len(members) > 1]
 
 
-def file_column(table: Table, index: ImageIndex, wanted: str | None) -> str:
-    """The column whose values name the most images."""
-    if wanted:
-        return named_column(wanted, table.headings, "--file-column", table.path)
-    headings = [each for each in table.useful_headings() if not is_label_heading(each)]
-    found = {each: list(map(index.find, table.probes(each))) for each in headings}
-    counts = {each: len({images[0] for images in found[each] if images}) for each in headings}
-    # Beside 1.jpg, 2.jpg and so on, any column of numbers names some images.
-    best = [each for each in headings if counts[each] >= max(1, 0.9 * max(counts.values()))]
-    best = [each for each in best if split_suffix(table.probes(each)[0])[1]] or best
-    if best and all(found[each] == found[best[0]] for each in best):
-        return best[0]
-    return only(best, "image names", "--file-column", table.path)
+def stop(cause: str, advice: str) -> NoReturn:
+    raise ValueError(f"{printable(cause)}.\n{printable(advice)}")
 
 
-def _read_rows(path: Path) -> Iterator[Row]:
-    """Those that are not blank. An accent has one form, however each row's author typed it."""
-    line = 1
+def flag(name: str, value: object) -> str:
+    """A flag as it can be pasted into a shell."""
+    return f"--{name}{'=' if str(value).startswith('-') else ' '}{shlex.quote(str(value))}"
+
+
+def say(message: str) -> None:
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            start = list(islice(file, PROBES))
-            delimiter = max(DELIMITERS, key=lambda mark: sum(mark in text for text in start))
-            file.seek(0)
-            # If not strict, an unclosed quote would take all later lines into one cell.
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-            for cells in reader:
-                row = Row(line, tuple(normalize("NFC", cell.strip()) for cell in cells))
-                if any(row.cells):
-                    yield row
-                line = reader.line_num + 1
-    except UnicodeDecodeError:
-        raise ValueError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from None
-    except csv.Error as error:
-        raise ValueError(f"cannot read line {line} of {path}: {error}; check its quotes") from None
+        print(printable(message), flush=True)
+    except BrokenPipeError:  # as after `| head`, which must not cost the work
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _header(rows: Sequence[Row], index: ImageIndex) -> Row | None:
-    """The row of headings, below any title. It comes before the first row that names an image."""
-    above: list[Row] = []
-    for row in rows:
-        if _width(row) > 1 and any(map(is_label_heading, row.cells)):
-            return row
-        if any(map(index.find, row.cells)):
-            break
-        above.append(row)
-    return max(above, key=_width, default=None)
+def printable(text: str) -> str:
+    """Escape what a terminal would obey, or could not encode, in a user's text."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def _distinct_headings(cells: Sequence[str]) -> list[str]:
-    headings: list[str] = []
-    for column, cell in enumerate(cells):
-        heading = cell or f"Unnamed: {column}"  # as pandas reads it, and writes it back
-        headings.append(f"{heading} ({column + 1})" if heading in headings else heading)
-    return headings
-
-
-def _width(row: Row) -> int:
-    return sum(map(bool, row.cells))
+def some(names: Iterable[object], between: str = ", ") -> str:
+    """A list without repeats that is short enough for a message."""
+    listed = list(dict.fromkeys(str(name)[:300] for name in names))
+    more = f" and {len(listed) - 8:,} more" if len(listed) > 8 else ""
+    return between.join(listed[:8]) + more or "nothing"

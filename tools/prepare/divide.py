@@ -1,0 +1,168 @@
+"""Keep SRC's split, or make one as the examples would. Copies and groups stay on one side."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from .flags import Options
+from .shared import fold, image_files
+from .table import Row, Table, flag, say, sets_of, some, stop
+from .words import SUBJECT, matches
+
+SUBJECT_HEADING = rf"(.* )?({SUBJECT})( ?(id|uid|no|nr|num|number|name|code|key|idx))?|.* (id|uid)"
+NEVER_LISTED = ("unreadable: empty", "unreadable: a broken link")  # by the examples
+FOLDER = "folder"  # as a --group-column: the folder that an image is in
+
+
+def assign_groups(table: Table, options: Options) -> None:
+    """Before any image is read: settle the splits' roles, and which images belong together."""
+    _settle_roles(table)
+    columns: dict[str, dict[Row, str]] = defaultdict(dict)
+    for sheet in table.sheets:
+        for heading, cells in sheet.columns.items():
+            columns[fold(heading)].update(pair for pair in zip(sheet.rows, cells) if pair[1])
+    rows = table.kept()
+    columns.setdefault(FOLDER, {row: row.name.rpartition("/")[0] for row in rows})
+    if options.group_column and options.group_column != "none":
+        if fold(options.group_column) not in columns:
+            raise ValueError(f"--group-column {options.group_column} is none of: {some(columns)}")
+        for row in rows:
+            row.group = columns[fold(options.group_column)].get(row, "")
+        for first, *others in sets_of(rows, lambda row: row.group):
+            if other := next((row for row in others if row.split != first.split), None):
+                stop(
+                    f"SRC's own split has {first.group!r} in both {first.split} and {other.split}",
+                    "Pass --group-column none to keep that split, or make a new one with "
+                    "--split-value val=train --split-value test=train",
+                )
+    elif not options.group_column and not table.kept("val"):
+        headings = {fold(each): each for sheet in table.sheets for each in sheet.columns}
+        names = [headings.get(each, each) for each in columns]
+        if subjects := [each for each in names if _are_subjects(each, columns[fold(each)], rows)]:
+            choices = some((flag("group-column", each) for each in subjects), " or ")
+            stop(
+                f"a split must be made, and several images share each {some(subjects)}",
+                f"Pass {choices} to keep those on one side, or else --group-column none",
+            )
+
+
+def divide(table: Table, labelled: Sequence[Row], fraction: float | None) -> None:
+    """`labelled` has the unreadable images too: they count in the examples' hold-out."""
+    classes = {row.label for row in table.kept("train")}
+    for copies in sets_of(table.kept(), lambda row: row.digest):
+        last = max(copies, key=lambda row: ("train", "val", "test").index(row.split))
+        for row in copies:
+            if row.split != last.split:
+                row.left_out = f"a copy of {last.origin}, which is in {last.split}"
+    if gone := classes - {row.label for row in table.kept("train")}:
+        cause = f"every training image of {some(sorted(gone))} is also in validation or test"
+        stop(cause, "Mend the split, or make a new one with --split-value val=train")
+    if not any(row.split == "val" for row in labelled):
+        _hold_out(labelled, fraction or image_files.VAL_FRACTION)
+    elif fraction:
+        say("note: SRC has its own split, so --val-fraction is not used")
+    _leave_out_other_classes(table)
+    if len(classes) < 2 or not table.kept("val"):
+        lost = [f"; {row.origin} is {row.left_out}" for row in labelled if row.left_out]
+        stop(
+            f"SRC needs readable images of two classes or more, and some to validate on{some(lost[:1] or [' '])}".strip(),
+            f"The classes are {some(sorted(classes))}; check --label-column and --group-column",
+        )
+
+
+def _settle_roles(table: Table) -> None:
+    train, val, test = table.kept("train"), table.kept("val"), table.kept("test")
+    if not train and val and test:
+        raise ValueError("SRC has validation and test images, but no training images")
+    if not train:
+        say(f"note: SRC has only {'validation' if val else 'test'} images; dividing those")
+        for row in val or test:
+            row.split = "train"
+    _leave_out_other_classes(table)
+    for split, rows in (("val", val), ("test", test)):
+        labels = sorted({row.label for row in rows})
+        if train and not table.kept(split) and len(labels) > (split == "test"):
+            stop(
+                f"the {split} images are of {some(labels)}, but the training images are of "
+                + some(sorted({row.label for row in train})),
+                f"Match them with --label-value OLD=NEW, or pass --split-value {split}=skip",
+            )
+    if table.kept("test") and not table.kept("val"):
+        say("note: the test split becomes val/, so whatever it chooses is chosen on test data")
+        for row in table.kept("test"):
+            row.split = "val"
+
+
+def _leave_out_other_classes(table: Table) -> None:
+    classes = {row.label for row in table.kept("train")}
+    for row in table.kept():
+        if row.label not in classes:
+            row.left_out = "of a class that training lacks"
+
+
+def _are_subjects(heading: str, cells: dict[Row, str], rows: Sequence[Row]) -> bool:
+    """Whether its ids repeat, and are not just another name for the classes."""
+    pairs = [(cells[row], row.label) for row in rows if row in cells]
+    ids = {cell for cell, _ in pairs}
+    numbered = sum(matches(rf"(.* )?({SUBJECT}) \d+", cell) for cell in ids)
+    if not (matches(SUBJECT_HEADING, heading) or 2 * numbered > len(ids)):
+        return False
+    return 1 < len(ids) < len(pairs) and len(set(pairs)) > len({label for _, label in pairs})
+
+
+def _hold_out(rows: Sequence[Row], fraction: float) -> None:
+    classes: dict[str, dict[str, Row]] = defaultdict(dict)
+    for row in rows:  # the last part decides the side; the others tell apart files of one name
+        if row.left_out not in NEVER_LISTED:
+            classes[row.label][f"{row.origin}/{row.base_name}"] = row
+    for members in classes.values():
+        for name in image_files.held_out(list(members), fraction):
+            members[name].split = "val"
+    readable = [row for row in rows if not row.left_out]
+    _place_clusters(readable)
+    count = sum(row.split == "val" for row in readable)
+    say(f"note: SRC has no validation split, so {count:,} of {len(readable):,} images are held out")
+
+
+def _place_clusters(rows: Sequence[Row]) -> None:
+    """Images that must stay together fill, in the order of a hash, what is left of each share."""
+    clusters = _clusters(rows)
+    wanted: Counter[str] = Counter()
+    for row in (row for cluster in clusters for row in cluster):
+        wanted[row.label] += row.split == "val"
+        row.split = "train"
+    in_train = Counter(row.label for row in rows if row.split == "train")
+    in_val = Counter(row.label for row in rows if row.split == "val")
+    clusters.sort(key=lambda rows: min(row.digest[-16:] for row in rows))
+    for is_last_resort in (False, True):
+        for cluster in sorted(clusters, key=len) if is_last_resort else clusters:
+            counts = Counter(row.label for row in cluster)
+            gain = sum(abs(wanted[x]) - abs(wanted[x] - count) for x, count in counts.items())
+            helps = any(not in_val[x] for x in counts) if is_last_resort else gain > 0
+            if (
+                helps
+                and cluster[0].split == "train"
+                and all(in_train[x] > counts[x] for x in counts)
+            ):
+                wanted.subtract(counts)
+                in_train.subtract(counts)
+                in_val.update(counts)
+                for row in cluster:
+                    row.split = "val"
+
+
+def _clusters(rows: Sequence[Row]) -> list[list[Row]]:
+    """The images that are joined, in any number of steps, by their bytes or their group."""
+    leaders = {row: row for row in rows}
+
+    def leader(row: Row) -> Row:
+        while leaders[row] is not row:
+            leaders[row] = leaders[leaders[row]]
+            row = leaders[row]
+        return row
+
+    for first, *others in sets_of(rows, lambda row: row.digest) + sets_of(
+        rows, lambda row: row.group
+    ):
+        for row in others:
+            leaders[leader(row)] = leader(first)
+    return sets_of(rows, leader)

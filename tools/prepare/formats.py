@@ -1,0 +1,158 @@
+"""Read a table file as lines of text cells, with one library call for each format."""
+
+import csv
+import io
+import json
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from unicodedata import normalize
+
+from .names import IMAGE_NAME
+
+TABLES = (".csv", ".tsv", ".xlsx", ".xlsm", ".jsonl", ".ndjson", ".parquet")
+MAYBE_TABLES = (".txt", ".lst", ".list", ".tab", ".json")  # as often something else
+DELIMITERS = "\t;,|"  # the first wins a tie: a file with semicolons may have decimal commas
+
+
+class Grid(NamedTuple):
+    name: str
+    lines: dict[int, list[str]]  # by number, without the blank ones
+    headings: list[str] | None = None  # None where a header is just a line, if there is one
+
+
+def read_grids(path: Path, name: str) -> list[Grid]:
+    suffix = path.suffix.lower()
+    if suffix in (".xlsx", ".xlsm"):
+        return _read_workbook(path, name)
+    if suffix == ".parquet":
+        from .parquet import read_columns  # pyarrow is optional
+
+        columns = read_columns(path)
+        return [_grid(name, enumerate(zip(*columns.values())), list(columns))]
+    content = decode(path.read_bytes(), name)
+    if suffix not in (".json", ".jsonl", ".ndjson"):
+        return [_grid(name, _split_lines(content, name))]
+    if suffix == ".json" and not re.match(r"\{.*\}\s*\n\s*\{", content):
+        records = _records(parse_json(content, name))
+    else:
+        lines = enumerate(content.split("\n"), 1)
+        records = [parse_json(line, f"line {number} of {name}") for number, line in lines]
+    flat = [flatten(record, "1") for record in records]
+    headings = list(dict.fromkeys(key for record in flat for key in record))
+    return [_grid(name, enumerate((map(each.get, headings) for each in flat), 1), headings)]
+
+
+def decode(raw: bytes, name: str) -> str:
+    from charset_normalizer import from_bytes
+
+    match = from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    if match is None:
+        raise ValueError(f'{name} is not UTF-8, UTF-16 or Windows text; save it as "CSV UTF-8"')
+    return str(match)
+
+
+def parse_json(content: str, name: str) -> Any:
+    try:
+        return json.loads(content.strip() or "null")
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is not JSON: {error}") from None
+
+
+def flatten(value: Any, heading: str) -> dict[str, str]:
+    """The cells of a JSON value. An object within an object gives headings such as meta.label."""
+    if not isinstance(value, dict):
+        return {} if value is None else {heading: text(value)}
+    cells = {}
+    for key, inner in value.items():
+        if isinstance(inner, dict):
+            cells |= {f"{key}.{name}": text(each) for name, each in inner.items()}
+        else:
+            cells[key] = text(inner)
+    return cells
+
+
+def text(value: Any) -> str:
+    """A cell in one spelling, whatever its type, its kind of space or its form of accent."""
+    if value is None or value != value:  # the last is NaN
+        return ""
+    if isinstance(value, list):
+        return "|".join(map(text, value))
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return " ".join(re.sub("[\u200b\ufeff]", "", normalize("NFC", str(value))).split())
+
+
+def _grid(
+    name: str, lines: Iterable[tuple[int, Iterable[Any]]], headings: list[str] | None = None
+) -> Grid:
+    cells = ((number, list(map(text, values))) for number, values in lines)
+    return Grid(name, {number: each for number, each in cells if any(each)}, headings)
+
+
+def _read_workbook(path: Path, name: str) -> list[Grid]:
+    import openpyxl
+
+    try:
+        with warnings.catch_warnings(), path.open("rb") as file:
+            warnings.simplefilter("ignore")  # about styles
+            pages = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
+            for page in pages:
+                page.reset_dimensions()  # some programs record too few rows
+            return [_grid(f"{name}:{page.title}", enumerate(page.values, 1)) for page in pages]
+    except Exception as error:  # from the zip, XML and workbook layers alike
+        raise ValueError(f"cannot read {name} as a workbook: {error}") from error
+
+
+def _records(document: Any) -> list[Any]:
+    """A list of records, or an object that maps images to labels, or labels to their images."""
+    if isinstance(document, dict) and len(document) == 1:
+        (document,) = document.values()
+    if not isinstance(document, dict):
+        rows = document if isinstance(document, list) else []
+        return [_numbered(row) if isinstance(row, list) else row for row in rows]
+    return [
+        {"1": key, **value} if isinstance(value, dict) else _numbered([key, value])
+        for key, values in document.items()
+        for value in (values if isinstance(values, list) else [values])
+    ]
+
+
+def _numbered(values: Sequence[Any]) -> dict[str, Any]:
+    return {str(number): value for number, value in enumerate(values, 1)}
+
+
+def _split_lines(content: str, name: str) -> Iterator[tuple[int, list[str]]]:
+    lines = list(io.StringIO(content, newline=""))
+    start = [line for line in lines[:500] if line.strip()]
+    counts = {mark: sum(mark in line for line in start) for mark in DELIMITERS}
+    delimiter = max(counts, key=counts.__getitem__)
+    if 2 * counts[delimiter] <= len(start):
+        yield from enumerate(_split_at_spaces(lines), 1)
+        return
+    # If not strict, an unclosed quote would take all later lines into one cell.
+    lines = [re.sub(f'" +(?=[{delimiter}\r\n])', '"', line) for line in lines]
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = 1
+    try:
+        for cells in reader:
+            yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"cannot read line {number} of {name}: {error}; check quotes") from None
+
+
+def _split_at_spaces(lines: Sequence[str]) -> list[list[str]]:
+    """A path runs up to its suffix. If lines differ in length, all after the path is one label."""
+    rows, widths = [], set()
+    for line in lines:
+        path = None if re.match(r"\d+\s+\S*/", line) else IMAGE_NAME.match(line)
+        cells = [path[0], *line[path.end() :].split()] if path else line.split()
+        rows.append([cell.strip('"') for cell in cells])
+        widths.add((bool(path), len(cells)))
+    with_paths = {width for has_path, width in widths if has_path}
+    if len(with_paths or {width for _, width in widths if width}) == 1:
+        return rows
+    return [[*cells[:1], " ".join(cells[1:])] for cells in rows]
