@@ -9,7 +9,7 @@ gradient of its own part of every batch, called its shard.
 The idea: a batch's gradient is a sum over its images. So if the ranks add up their gradients, each
 holds the whole batch's, and all take the same step. That sum is an all-reduce. It is written out
 here, on the CPU; DistributedDataParallel does it for you. To show that nothing else is needed, the
-script trains again in one process, and compares the weights. Read minimal.py first.
+script trains its tiny model again in one process, and compares the weights. Read minimal.py first.
 """
 
 from __future__ import annotations
@@ -98,8 +98,8 @@ def train(images: Tensor, labels: Tensor, args: argparse.Namespace, rank: int, r
             optimizer.zero_grad()
             loss.backward()
             for parameter in model.parameters():
-                assert parameter.grad is not None
-                all_reduce(parameter.grad, rank, ranks)
+                if parameter.grad is not None:
+                    all_reduce(parameter.grad, rank, ranks)
             optimizer.step()
 
         total = loss.detach().clone()

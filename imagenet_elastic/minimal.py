@@ -82,7 +82,8 @@ def train(model: nn.Module, data: ImageFolder, args: argparse.Namespace, device:
         optimizer.zero_grad()
         (loss / args.batch_size).backward()  # every image weighs the same, even in uneven shards
         for parameter in model.parameters():  # the job of DistributedDataParallel in train.py
-            dist.all_reduce(parameter.grad)  # sums over the ranks
+            if parameter.grad is not None:
+                dist.all_reduce(parameter.grad)  # sums over the ranks
         optimizer.step()
 
         # The signal reaches the ranks at different times, but they must stop at the same step.
@@ -99,7 +100,7 @@ def train(model: nn.Module, data: ImageFolder, args: argparse.Namespace, device:
 
 
 def describe_job(data: ImageFolder, args: argparse.Namespace) -> dict:
-    """What must stay the same for a step to mean the same batch and the same learning rate."""
+    """What must stay the same for a step to mean the same batch at the same learning rate."""
     files = [(os.path.relpath(path, data.root), Path(path).stat().st_size) for path, _ in data.imgs]
     flags = {name: getattr(args, name) for name in ("image_size", "epochs", "batch_size", "lr")}
     return {"data": hashlib.sha256(repr(files).encode()).hexdigest(), **flags}

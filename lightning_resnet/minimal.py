@@ -76,7 +76,7 @@ class Classifier(pl.LightningModule):
         # Weight decay is for the weight matrices, not for biases or BatchNorm's scales.
         matrices = [parameter for parameter in self.parameters() if parameter.ndim > 1]
         vectors = [parameter for parameter in self.parameters() if parameter.ndim <= 1]
-        groups = [{"params": matrices, "weight_decay": 5e-4}, {"params": vectors}]
+        groups: list[dict] = [{"params": matrices, "weight_decay": 5e-4}, {"params": vectors}]
         optimizer = torch.optim.SGD(groups, self.lr, momentum=0.9, nesterov=True)
 
         total_steps = int(self.trainer.estimated_stepping_batches)
