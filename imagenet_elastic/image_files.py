@@ -223,7 +223,7 @@ def check_bit_depth(images: ImageList) -> None:
         if 0 < max(levels) < 2**bits:
             raise DataError(
                 f"the 16-bit images in {images.root} hold only {bits}-bit levels, so they would be "
-                f"read nearly black.\nScale them: vision-recipes prepare SRC DEST --bit-depth {bits}"
+                f"read too dark.\nScale them: vision-recipes prepare SRC DEST --bit-depth {bits}"
             )
 
 
@@ -356,11 +356,12 @@ class ImageList:
         digest = hashlib.sha256()
         for part in (self._ends, self.labels, self._names):
             digest.update(part.data)
-        for index in self.namesakes() if content else []:
+        for index in self.namesakes if content else []:
             digest.update(hashlib.sha256(self.path(index).read_bytes()).digest())
         return digest.hexdigest()
 
-    def namesakes(self) -> Iterator[int]:
+    @cached_property
+    def namesakes(self) -> list[int]:
         """An image of each class whose files are named as another's are: 1.jpg, 2.jpg...
 
         Only their bytes would show that two such classes have swapped folders.
@@ -368,12 +369,14 @@ class ImageList:
         labels, firsts = np.unique(self.labels, return_index=True)
         first_names = [Path(self.name(index)).name for index in firsts]
         uses = Counter(first_names)
+        chosen = []
         for label in (label for label, name in zip(labels, first_names) if uses[name] > 1):
             for index in np.flatnonzero(self.labels == label).tolist():
                 recorded = self.name(index) in (self.unreadable or {})
                 if not recorded and is_readable(self.path(index)):
-                    yield index
+                    chosen.append(index)
                     break
+        return chosen
 
 
 class Walker:
@@ -555,17 +558,17 @@ class Folder(NamedTuple):
 
 
 def read_folder(root: Path, args: Options, validate: bool = True) -> Folder:
-    """The training and validation images of a data folder. Unless `validate`, the latter are none."""
+    """The images of a data folder to train on and, if `validate`, those to score."""
     root = root.expanduser()
     if not root.is_dir():
         hint = f"; {PREPARE_HINT}" if root.exists() else ""
         raise DataError(f"there is no data folder at {root}{hint}")
     if args.trained_on is None:
-        _refuse_ambiguous(root)
+        refuse_ambiguous(root)
     reader = _Reader(root, args)
-    if args.trained_on and not args.evaluate and not reader.finds(args.trained_on):
-        older = _Reader(root, args, version=1)
-        reader = older if older.finds(args.trained_on) else reader
+    if args.trained_on and not args.evaluate and not reader.lists_saved_images():
+        older = _Reader(root, args, first_rules=True)
+        reader = older if older.lists_saved_images() else reader
     try:
         return reader.for_evaluation() if args.evaluate else reader.for_training(validate)
     finally:
@@ -575,17 +578,17 @@ def read_folder(root: Path, args: Options, validate: bool = True) -> Folder:
 class _Reader:
     """One reading of a data folder.
 
-    A run that began under version 0.1 resumes with `version=1`, if it must to find the same images.
-    That version knew no dev/, and took any name that ends in a tilde for junk.
+    A run that began under version 0.1 may need its `first_rules` to find the same images again:
+    dev/ is not a split, any name that ends in a tilde is junk, and no empty file is listed.
     """
 
-    def __init__(self, root: Path, args: Options, version: int = 2) -> None:
-        self.root, self.args, self.saved = root, args, args.trained_on or {}
-        junk = JUNK if version == 2 else re.compile(f"{JUNK.pattern}|.*~", re.IGNORECASE)
+    def __init__(self, root: Path, args: Options, first_rules: bool = False) -> None:
+        self.root, self.args, self.first_rules = root, args, first_rules
+        self.saved = args.trained_on or {}
+        junk = re.compile(f"{JUNK.pattern}|.*~", re.IGNORECASE) if first_rules else JUNK
         self.walker = Walker(args.skip_bad_images, junk)
         self.note = self.walker.notes.append
-        self.version = version
-        self.splits = find_splits(root, ignored=() if version == 2 else ("dev",))
+        self.splits = find_splits(root, ignored=["dev"] if first_rules else [])
         self.train_folder = self.splits.get("train", root)
         self.val_folder = self.splits.get("val")
         test = self.splits.get("test")
@@ -593,70 +596,15 @@ class _Reader:
             self.val_folder = test  # but not a competition's test images, which have no labels
         self.fraction = 0 if self.val_folder else args.val_fraction
 
-    @cached_property
-    def training(self) -> tuple[ImageList, ImageList, list[str]]:
-        """The training folder: the images to train on, those held out, and the classes."""
-        folder, args = self.train_folder, self.args
-        if self.splits and "train" not in self.splits:
-            raise DataError(_unclear_splits(self.root))
-        self.walker.apart = self._other_splits(folder)
-        if self.fraction:  # a link to a neighbour could put one image on both sides
-            self.walker.apart.append(folder.resolve())
-        if self.saved and self.version == 2:  # a file that has become empty keeps its place
-            empty_at_first = set(self.saved.get("empty", ()))
-            self.walker.keeps_empty = lambda name: name not in empty_at_first
-        unreadable = read_unreadable(args.evaluate.parent if args.evaluate else args.output)
-        classes: list[str] = []
-        held: list[tuple[str, int]] = []
-
-        def samples() -> Iterator[tuple[str, int]]:
-            for class_name, names in self.walker.class_folders(folder):
-                recorded = {name for name in unreadable if name.startswith(f"{class_name}/")}
-                if recorded:  # such an image keeps its place too, even if it has been removed
-                    names = sorted(recorded.union(names), key=_walk_order)
-                if not names:
-                    self.note(f"note: {folder / class_name} holds no images, so it is not a class")
-                    continue
-                chosen = held_out(names, self.fraction)
-                held.extend((name, len(classes)) for name in names if name in chosen)
-                yield from ((name, len(classes)) for name in names if name not in chosen)
-                classes.append(class_name)
-
-        train = ImageList(folder, samples())
-        val = ImageList(folder, held)
-        self.walker.note_others(folder)
-        self.walker.keeps_empty = lambda name: False
-        train.unreadable = val.unreadable = unreadable
-        empty = list(self.walker.skipped)
-        for name, problem in unreadable.items():
-            if not os.path.lexists(folder / name):
-                self.note(f"skipped: {folder / name}, which was unreadable and is gone")
-                self.walker.skipped[name] = problem
-        train.skipped = list(self.walker.skipped.values())
-        self.walker.skipped.clear()
-        last = {classes[label]: name for name, label in sorted(held, key=lambda s: _rank(s[0]))}
-        train.reading = {"empty": empty, "last_held_out": last, "full_depth": not self.saved}
-        return train, val, classes
-
-    def finds(self, saved: Mapping[str, Any]) -> bool:
-        """Whether this reading gives the training images that a checkpoint describes."""
-        try:
-            train = self.training[0]
-        except DataError:
-            return False
-        if saved.get("listing"):
-            return train.digest(content=False) == saved["listing"]
-        if saved.get("digest"):
-            return train.digest() == saved["digest"]
-        return len(train) == saved.get("count")
-
     def for_training(self, validate: bool) -> Folder:
         train, held, classes = self.training
+        self._note_unread(self.val_folder)
         if len(classes) < 2:
             raise DataError(
                 f"{train.root} needs a folder of images for each of two classes or more; it holds "
                 f"{_contents(train.root)}.\n{PREPARE_HINT}"
             )
+        self._check(train)
         if self.fraction:
             self.note(
                 f"note: {len(held):,} of {len(held) + len(train):,} images are held out for "
@@ -665,120 +613,152 @@ class _Reader:
             )
         elif self.args.val_fraction not in (0, VAL_FRACTION):
             self.note("note: the data has its own validation split, so --val-fraction is not used")
-        self._check(train)
-        self._note_unread(self.train_folder, self.val_folder)
         if not validate:
             return Folder(train, ImageList(self.root, []), classes)
-        val = self._split(self.val_folder, classes) if self.val_folder else held
-        if not (self.val_folder or held):
+        if not self.val_folder and not held:
             raise DataError(
                 f"{self.root} needs a folder named val, or a --val-fraction above 0 and two images "
                 f"of a class; it holds {some(subfolders(self.root))}"
             )
-        val.skipped = train.skipped = [*train.skipped, *val.skipped]
+        val = self._split(self.val_folder, classes) if self.val_folder else held
+        val.skipped = train.skipped = train.skipped + val.skipped
         return Folder(train, self._to_score(val, classes, train), classes)
 
     def for_evaluation(self) -> Folder:
         folder = self.splits.get("test") if self.args.split == "test" else self.val_folder
         if folder is None and self.args.split == "test":
             raise DataError(f"--split test needs {self.root / 'test'}, with a folder per class")
+        self._note_unread(folder)
+        silent = _Reader(self.root, self.args)  # for the training images, which are not the point
+        silent.walker.skip_bad = True
+        has_training = "train" in self.splits or folder is None
         classes = self.saved.get("classes")
-        if folder is None:
-            classes = classes or self.training[2]
-            val, train = self._not_trained_on(classes)
+        if not classes:  # weights that come without names
+            classes = silent.training[2] if has_training else subfolders(folder or self.root)
+        if folder:
+            val, train = self._split(folder, classes), silent.training[0] if has_training else None
         else:
-            train = None
-            if "train" in self.splits:  # only for its class names and copies, so in silence
-                other = _Reader(self.root, self.args)
-                other.walker.skip_bad = True
-                train = other.training[0]
-                classes = classes or other.training[2]
-            classes = classes or subfolders(folder)
-            val = self._split(folder, classes)
-        self._note_unread(self.train_folder, folder)
+            val, train = self._unless_trained_on(classes, silent)
         return Folder(None, self._to_score(val, classes, train), list(classes))
 
-    def _not_trained_on(self, classes: Sequence[str]) -> tuple[ImageList, ImageList | None]:
-        """Of a folder of class folders: all, or its hold-out and the rest if the run trained on it."""
-        train, held, _ = self.training
-        names = sorted(
-            (name for part in (train, held) for name, _ in part.samples()), key=_walk_order
-        )
-        sample, count = self.saved.get("sample"), self.saved.get("count") or 0
-        if sample and "last_held_out" in self.saved:
-            scored = self._by_sample(names, sample, count)
-        elif self.finds(self.saved):
-            scored = {name for name, _ in held.samples()}
-        elif len(names) >= count > 0 and not self.args.score_copies:
-            raise DataError(
-                f"this checkpoint cannot tell whether it was trained on part of {train.root}, which "
-                "is not its training folder as that was.\nIf it was not, pass --score-copies."
-            )
-        else:
-            scored = set(names)
-        if len(scored) < len(names):
-            if not scored and not self.args.score_copies:
-                raise DataError(
-                    f"the run trained on the images in {train.root}, and none can be told to be "
-                    "held out.\nName its data folder, or pass --score-copies to score them all."
-                )
-            scored = scored or set(names)
-            self.note(
-                f"note: the run trained on images in {train.root}, so only {len(scored):,} of "
-                f"{len(names):,} are scored"
-            )
-        val = self._labelled(
-            train.root, ((n, n.split("/")[0]) for n in names if n in scored), classes
-        )
-        val.skipped, val.unreadable = train.skipped, train.unreadable
-        return val, ImageList(train.root, ((name, 0) for name in names if name not in scored))
+    @cached_property
+    def training(self) -> tuple[ImageList, ImageList, list[str]]:
+        """The training folder: the images to train on, those held out, and the classes."""
+        folder, args, walker = self.train_folder, self.args, self.walker
+        if self.splits and "train" not in self.splits:
+            raise DataError(_unclear_splits(self.root))
+        walker.apart = [other.resolve() for other in self.splits.values() if other != folder]
+        if self.fraction:  # a link to a neighbour could put one image on both sides
+            walker.apart.append(folder.resolve())
+        if self.saved and not self.first_rules:  # a file that has become empty keeps its place
+            empty_at_first = set(self.saved.get("empty", []))
+            walker.keeps_empty = lambda name: name not in empty_at_first
+        unreadable = read_unreadable(args.evaluate.parent if args.evaluate else args.output)
+        classes: list[str] = []
+        held_samples: list[tuple[str, int]] = []
 
-    def _by_sample(self, names: list[str], sample: Mapping[str, str], count: int) -> set[str]:
-        """Which images to score, judging by a sample of the `count` that the run trained on."""
-        folder, prints = self.train_folder, set(sample.values())
-        sizes = {int(each.split("-")[0]) for each in prints}
-        alike = {
-            name: fingerprint(folder / name) for name in names if _size(folder / name) in sizes
+        def samples() -> Iterator[tuple[str, int]]:
+            for class_name, names in walker.class_folders(folder):
+                recorded = {name for name in unreadable if name.startswith(f"{class_name}/")}
+                if recorded:  # so does an unreadable one that has been removed
+                    names = sorted(recorded.union(names), key=_walk_order)
+                if not names:
+                    self.note(f"note: {folder / class_name} holds no images, so it is not a class")
+                    continue
+                chosen = held_out(names, self.fraction)
+                held_samples.extend((name, len(classes)) for name in names if name in chosen)
+                yield from ((name, len(classes)) for name in names if name not in chosen)
+                classes.append(class_name)
+
+        train = ImageList(folder, samples())
+        held = ImageList(folder, held_samples)
+        walker.note_others(folder)
+        train.reading = {
+            "empty": list(walker.skipped),
+            "held_out": " ".join(_tag(name) for name, _ in held_samples),
+            "depth_checked": not self.saved,
         }
-        found = {name: each for name, each in alike.items() if each in prints}
-        trained_on = count * len(set(found.values())) / len(prints)  # an estimate
-        if 2 * trained_on <= min(count, len(names)):  # another folder, perhaps with a few copies
-            return set(names) if self.args.score_copies else set(names).difference(found)
-        if not any(sample.get(name) == each for name, each in found.items()):
-            return set()  # the files have been renamed, and only names decide the hold-out
-        # Whatever has been added since, the run trained on nothing that ranks below this mark.
-        last = {key: _rank(name) for key, name in self.saved["last_held_out"].items()}
-        return {name for name in names if _rank(name) <= last.get(name.split("/")[0], (b"", ""))}
+        train.unreadable = held.unreadable = unreadable
+        train.skipped = list(walker.skipped.values())
+        for name, problem in unreadable.items():
+            if not os.path.lexists(folder / name):
+                self.note(f"skipped: {folder / name}, which was unreadable and is gone")
+                train.skipped.append(problem)
+        return train, held, classes
+
+    def lists_saved_images(self) -> bool:
+        """Whether this reading gives the training images that the checkpoint describes."""
+        try:
+            train = self.training[0]
+        except DataError:
+            return False
+        if self.saved.get("listing"):
+            return train.digest(content=False) == self.saved["listing"]
+        if self.saved.get("digest"):
+            return train.digest() == self.saved["digest"]
+        return len(train) == self.saved.get("count")
+
+    def _unless_trained_on(
+        self, classes: Sequence[str], silent: _Reader
+    ) -> tuple[ImageList, ImageList]:
+        """What to score of class folders that have no split, and what the run may have seen.
+
+        That is all of them, unless they are the run's training folder, which may have grown.
+        """
+        folder, count = self.train_folder, self.saved.get("count") or 0
+        self.walker.apart = [folder.resolve()] if self.fraction else []
+        pairs = [(name, key) for key, names in self.walker.class_folders(folder) for name in names]
+        seen: list[str] = []
+        if self.saved.get("sample") and "held_out" in self.saved:
+            seen = _find_files(folder, [name for name, _ in pairs], self.saved["sample"].values())
+            estimate = count * len(seen) / len(self.saved["sample"])  # of all that it trained on
+            is_own = 2 * estimate > min(count, len(pairs))  # else it only has a few copies
+            same_names = any(name in self.saved["sample"] for name in seen)
+            held = set(self.saved["held_out"].split()) if same_names else set()
+        elif self.saved and silent.lists_saved_images():
+            is_own, held = True, {_tag(name) for name, _ in silent.training[1].samples()}
+        else:  # without a sample, any folder that is large enough could be it
+            is_own, held = 0 < count <= len(pairs), set()
+        scored = [pair for pair in pairs if _tag(pair[0]) in held] if is_own else pairs
+        if len(scored) < len(pairs) and scored:
+            seen = [name for name, _ in pairs if _tag(name) not in held]
+            self.note(
+                f"note: {folder} is the run's training folder, so only the {len(scored):,} images "
+                "that it held out are used"
+            )
+        elif pairs and not scored and not self.args.score_copies:
+            raise DataError(
+                f"the run may have trained on the images in {folder}, and none is known to be held "
+                "out.\nName the run's data folder as it was, or pass --score-copies to score all."
+            )
+        val = self._labelled(folder, scored or pairs, classes)
+        return val, ImageList(folder, ((name, 0) for name in seen))
 
     def _split(self, folder: Path, classes: Sequence[str]) -> ImageList:
         """A validation or test folder, labelled by place in the training `classes`."""
         if split_named(folder.name) == "test" and not self.args.evaluate:
-            self.note(
-                f"note: validating on {folder}, so whatever it chooses is chosen on test data"
-            )
+            self.note(f"note: validating on {folder}, so any choice is made on test data")
         elif folder.name != "val":
             self.note(f"note: validating on {folder}")
         self.walker.apart = [self.train_folder.resolve()] if "train" in self.splits else []
+        self.walker.keeps_empty, self.walker.skipped = lambda name: False, {}
         if folder.resolve() in self.walker.apart:
             raise DataError(f"{folder} is the training folder, by a link; remove the link")
         known = {fold(name) for name in classes}
-        if any(fold(name) in known for name in subfolders(folder)):
-            groups = self.walker.class_folders(folder)
-            pairs = [(name, class_name) for class_name, names in groups for name in names]
-        else:
-            pairs = self._flat(folder, known)
-        self.walker.note_others(folder)
-        images = self._labelled(folder, pairs, classes)
-        images.skipped = list(self.walker.skipped.values())
-        return images
+        if not any(fold(name) in known for name in subfolders(folder)):
+            return self._labelled(folder, self._flat(folder, known), classes)
+        groups = self.walker.class_folders(folder)
+        pairs = ((name, class_name) for class_name, names in groups for name in names)
+        return self._labelled(folder, pairs, classes)
 
     def _flat(self, folder: Path, known: set[str]) -> list[tuple[str, str]]:
+        """(image, class name) pairs from a label file, sorted by class."""
         file = find_label_file(folder)
         if file is None:
             raise DataError(
-                f"{folder} has no labels: it holds {_contents(folder)}, and no folder of a training "
-                f"class.\nSort it into {folder.name}/<class>/, add {' or '.join(LABEL_FILES)}, or "
-                f"move it away to hold out training images instead. {PREPARE_HINT}"
+                f"{folder} has no labels: it holds {_contents(folder)}, and no folder of a "
+                f"training class.\nSort it into {folder.name}/<class>/, add "
+                f"{' or '.join(LABEL_FILES)}, or move it away. {PREPARE_HINT}"
             )
         labels = read_labels(file, known)
         keys = {name: image_key(name) for name in self.walker.walk(folder)}
@@ -811,7 +791,10 @@ class _Reader:
                 labels[name] = labels[alike[0]]
             return labels[name]
 
-        return ImageList(folder, ((name, label_of(class_name)) for name, class_name in pairs))
+        images = ImageList(folder, ((name, label_of(class_name)) for name, class_name in pairs))
+        images.skipped = list(self.walker.skipped.values())
+        self.walker.note_others(folder)
+        return images
 
     def _to_score(
         self, val: ImageList, classes: Sequence[str], train: ImageList | None
@@ -832,8 +815,8 @@ class _Reader:
             )
         if val.copies:
             self.note(
-                f"note: {val.copies:,} validation images are copies of training images, and are "
-                "not scored (--score-copies scores them)"
+                f"note: {val.copies:,} of {val.copies + len(val):,} validation images are in the "
+                "training set too, and are not scored (--score-copies scores them)"
             )
         absent = sorted(set(classes) - {classes[label] for label in np.unique(val.labels)})
         if absent:
@@ -844,24 +827,19 @@ class _Reader:
         if not images:
             raise DataError(f"{images.root} holds no images in class folders")
         paths = map(images.path, range(len(images)))
-        if self.args.skip_bad_images and not any(map(is_readable, paths)):
+        if (self.args.skip_bad_images or images.skipped) and not any(map(is_readable, paths)):
             raise DataError(f"no image in {images.root} is readable, of {len(images):,}")
-        if not self.saved or (self.args.evaluate and self.saved.get("full_depth")):
+        if not self.saved or (self.args.evaluate and self.saved.get("depth_checked")):
             check_bit_depth(images)
 
-    def _other_splits(self, folder: Path) -> list[Path]:
-        names = subfolders(self.root) if folder != self.root else []
-        others = [name for name in names if split_named(name) in ("val", "test")]
-        return [(self.root / name).resolve() for name in others]
-
-    def _note_unread(self, *read: Path | None) -> None:
-        for folder in (self.root / name for name in subfolders(self.root) if self.splits):
-            if folder not in read and holds_images(folder):
-                hint = "; --evaluate with --split test scores them"
-                labelled_test = folder == self.splits.get("test") and subfolders(folder)
-                self.note(
-                    f"note: the images in {folder} are not used{hint if labelled_test else ''}"
-                )
+    def _note_unread(self, scored: Path | None) -> None:
+        """No folder of images beside the splits is passed over in silence."""
+        for name in subfolders(self.root) if self.splits else []:
+            folder = self.root / name
+            if folder not in (self.train_folder, scored) and holds_images(folder):
+                is_test = folder == self.splits.get("test") and subfolders(folder)
+                hint = "; --evaluate with --split test scores them" if is_test else ""
+                self.note(f"note: the images in {folder} are not used{hint}")
 
 
 def split_named(name: str) -> str | None:
@@ -880,11 +858,11 @@ def find_splits(root: Path, ignored: Sequence[str] = ()) -> dict[str, Path]:
         for name in names:
             if name in folders and name not in ignored:
                 splits.setdefault(split, folders[name])
-    labelled = splits.keys() - {"train"} and find_label_file(splits.get("val", root))
+    labelled = any(find_label_file(splits[split]) for split in splits.keys() - {"train"})
     return splits if labelled or any(map(subfolders, splits.values())) else {}
 
 
-def _refuse_ambiguous(root: Path) -> None:
+def refuse_ambiguous(root: Path) -> None:
     """Stop if the folders that would be read as classes could be splits, or the reverse."""
     splits, folders = find_splits(root), subfolders(root)
     if splits:
@@ -897,11 +875,8 @@ def _refuse_ambiguous(root: Path) -> None:
             )
         return
     words = "|".join(TRAIN_NAMES + VAL_NAMES + TEST_NAMES)
-    alike = [
-        name
-        for name in folders
-        if re.search(rf"(?<![a-z])({words})(set|data)?(?![a-z])", name.lower())
-    ]
+    split_word = re.compile(rf"(?<![a-z])({words})(set|data)?(?![a-z])")  # as in seg_train
+    alike = [name for name in folders if split_word.search(name.lower())]
     never_classes = any(name.lower() in ("val", "validation", *TEST_NAMES) for name in folders)
     inner = Counter(name for folder in folders for name in subfolders(root / folder))
     same_within = sum(count > 1 for count in inner.values()) > 1
@@ -936,6 +911,12 @@ def _rank(name: str) -> tuple[bytes, str]:
     return hashlib.sha256(base.encode(errors="surrogateescape")).digest(), name
 
 
+def _tag(name: str) -> str:
+    """A short stand-in for an image's name, by which a checkpoint lists its hold-out."""
+    composed = unicodedata.normalize("NFC", name)
+    return hashlib.sha256(composed.encode(errors="surrogateescape")).hexdigest()[:12]
+
+
 def _walk_order(name: str) -> tuple[list[str], str]:
     *folders, file = name.split("/")
     return folders, file
@@ -957,6 +938,14 @@ def _without_copies(val: ImageList, train: ImageList) -> ImageList:
     )
     kept.skipped, kept.unreadable, kept.copies = val.skipped, val.unreadable, len(copies)
     return kept
+
+
+def _find_files(folder: Path, names: Iterable[str], fingerprints: Iterable[str]) -> list[str]:
+    """Those of the files that have one of these fingerprints."""
+    wanted = set(fingerprints)
+    sizes = {int(each.partition("-")[0]) for each in wanted}
+    candidates = (name for name in names if _size(folder / name) in sizes)
+    return [name for name in candidates if fingerprint(folder / name) in wanted]
 
 
 def _size(path: str | Path) -> int:

@@ -13,14 +13,13 @@ import random
 import signal
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
-import image_files
 import numpy as np
 import torch
-from image_files import DataError, ImageList, Preprocessing, UnreadableImage
 from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
@@ -33,6 +32,9 @@ from torch.utils.data import (
     default_collate,
 )
 from torchvision.datasets import DatasetFolder
+
+import image_files
+from image_files import DataError, ImageList, Preprocessing, UnreadableImage
 
 CROP_ASPECT = 4 / 3  # the most that one side of a training crop exceeds the other by
 
@@ -138,14 +140,26 @@ def to_input(images: Tensor, device: torch.device, preprocessing: Preprocessing)
     """A batch as the model takes it: on the device, in float32, and normalised if it was uint8."""
     # On Apple's GPUs, BatchNorm's backward pass crashes or is wrong in channels-last.
     layout = torch.contiguous_format if device.type == "mps" else torch.channels_last
+    on_cuda = device.type == "cuda"
     if images.dtype != torch.uint8:
-        return images.to(device, torch.float32, non_blocking=True).contiguous(memory_format=layout)
-    pixels = _padded(images).to(device, non_blocking=device.type == "cuda")[:, : images.shape[1]]
-    inputs = pixels.to(torch.float32, memory_format=layout)
-    # Plain numbers need no copy from the host, as a tensor would.
-    for channel, (mean, std) in enumerate(zip(preprocessing.mean, preprocessing.std)):
-        inputs[:, channel].sub_(255 * mean).div_(255 * std)
-    return inputs
+        inputs = images.to(device, torch.float32, non_blocking=on_cuda)
+        return inputs.contiguous(memory_format=layout)
+    pixels = _padded(images).to(device, non_blocking=on_cuda)
+    count, _, height, width = images.shape
+    inputs = torch.empty(count, height, width, 3, dtype=torch.float32, device=device)
+    for channel in range(3):
+        inputs[..., channel] = pixels[:, channel]
+    # A whole row at a time is several times faster on a CPU than three numbers at a time.
+    mean, std = _row_statistics(tuple(preprocessing.mean), tuple(preprocessing.std), width, device)
+    inputs.flatten(2).sub_(mean).div_(std)
+    return inputs.permute(0, 3, 1, 2).contiguous(memory_format=layout)
+
+
+@lru_cache
+def _row_statistics(mean: tuple, std: tuple, width: int, device: torch.device) -> Tensor:
+    """The mean and std on the scale to 255, repeated for each pixel of a row: (2, 3 * width)."""
+    levels = [[255 * value for value in values] * width for values in (mean, std)]
+    return torch.tensor(levels, dtype=torch.float32, device=device)
 
 
 def _rgbx(image: Image.Image) -> Tensor:
@@ -438,7 +452,7 @@ def describe_data(
         record.update(images.reading, listing=images.digest(content=False))
         if record["listing"] == saved.get("listing"):  # the sample below compares the bytes
             record.update({key: saved[key] for key in ("digest", *images.reading) if key in saved})
-        indices = [*image_files.spread(len(images)), *images.namesakes()]
+        indices = [*image_files.spread(len(images)), *images.namesakes]
         files = {
             name: images.root / name for name in saved.get("sample") or map(images.name, indices)
         }
@@ -457,11 +471,12 @@ def check_same_data(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     changes = {
         "classes": "other classes",
         "count": f"{now['count']:,} images, not {saved.get('count') or 0:,}",
-        "digest": "other file names or labels",
+        "digest": "other files or labels",
+        "listing": "other files or labels",
         "sample": "other pixels under the same names",
     }
     for key, change in changes.items():
-        if saved.get(key) and saved[key] != now[key]:
+        if saved.get(key) and saved[key] != now.get(key):
             raise DataError(
                 f"cannot resume: the training data has changed, and has {change}. "
                 "Restore it, or start a new run with another --output"

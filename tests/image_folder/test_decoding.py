@@ -9,24 +9,22 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from image_folder import MAX_PIXELS, decoding, load_picture
+from image_files import MAX_PIXELS, DataError, UnreadableImage, load_image, to_rgb
 from support import ROOT, environment
 from support.messy_folder import CAT, class_by_colour, put, write
-from support.reading import scan
+from support.reading import evaluate, record, scan
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-def run_with_decoding(code):
-    """A fresh Python with the package's Pillow-only modules, which spares importing torch."""
-    package = ROOT / "imagenet_elastic" / "image_folder"
-    start = (
-        "import sys, types\n"
-        "sys.modules['image_folder'] = types.ModuleType('image_folder')\n"
-        f"sys.modules['image_folder'].__path__ = [{str(package)!r}]\n"
-    )
-    command = [sys.executable, "-c", start + code]
-    return subprocess.run(command, capture_output=True, text=True, env=environment(), timeout=120)
+def run_fresh(code):
+    env = environment(PYTHONPATH=str(ROOT / "imagenet_elastic"))
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, capture_output=True, text=True, env=env, timeout=120)
+
+
+def test_listing_and_decoding_need_no_torch():
+    assert run_fresh("import sys, image_files; print('torch' in sys.modules)").stdout == "False\n"
 
 
 @pytest.mark.parametrize(
@@ -41,7 +39,7 @@ def test_pixels_are_what_a_viewer_shows(state, capsys):
     if state == "palette":
         rgba = np.asarray(Image.open(path).convert("RGBA"), dtype=float)
         expected = 255 + (rgba[..., :3] - 255) * rgba[..., 3:] / 255
-    error = np.abs(np.asarray(load_picture(path)) - expected)
+    error = np.abs(np.asarray(load_image(path)) - expected)
     assert error.mean() < 8 if state in ("greyscale", "exif_rotated", "cmyk") else error.max() <= 1
     assert not capsys.readouterr().err
 
@@ -54,7 +52,9 @@ def test_every_orientation_is_turned_upright_once(suffix, orientation):
     CAT.save(path, exif=exif)
     with Image.open(path) as file:
         expected = ImageOps.exif_transpose(file)
-    image = load_picture(path)
+    with Image.open(path) as file:
+        np.testing.assert_array_equal(to_rgb(file), expected)
+    image = load_image(path)
     np.testing.assert_array_equal(image, expected)
     np.testing.assert_array_equal(ImageOps.exif_transpose(image), expected)
 
@@ -78,36 +78,45 @@ def deep_colour_png(levels):
     ("name", "bits"),
     [("grey.png", 10), ("grey.tif", 12), ("grey.png", 14), ("int32.tif", 8), ("colour.png", 12)],
 )
-def test_few_bits_in_a_deep_file_get_one_warning(name, bits, capsys, monkeypatch):
-    monkeypatch.setattr(decoding, "_depths_warned_of", set())
-    levels = np.asarray(CAT).astype(np.int32 if "int32" in name else np.uint16) << (bits - 8)
-    put(
-        Path(name), deep_colour_png(levels) if "colour" in name else Image.fromarray(levels[..., 0])
-    )
-    load_picture(Path(name))
-    load_picture(Path(name))
-    (warning,) = capsys.readouterr().err.splitlines()
-    assert name in warning and f"{bits}-bit levels" in warning
-    assert f"by {2 ** (16 - bits)}," in warning
+def test_few_bits_in_deep_files_stop_a_new_run_but_no_old_one(name, bits):
+    def deep(shift):
+        levels = np.asarray(CAT).astype(np.int32 if "int32" in name else np.uint16) << shift
+        return deep_colour_png(levels) if "colour" in name else Image.fromarray(levels[..., 0])
+
+    paths = [Path("data", label, f"{label}{number}{name}") for label in "ab" for number in range(5)]
+    for path in paths:
+        put(path, deep(8))
+    put(paths[0], deep(bits - 8))  # one dark image
+    saved = record(scan("data", score_copies=True))
+    for path in paths:
+        put(path, deep(bits - 8))
+    advice = f"vision-recipes prepare SRC DEST --bit-depth {bits}$"
+    with pytest.raises(DataError, match=advice):
+        scan("data", score_copies=True)
+    with pytest.raises(DataError, match=advice):
+        evaluate("data", saved, score_copies=True)
+    old = {"classes": ["a", "b"], "count": 8, "digest": None}
+    resumed = record(scan("data", score_copies=True, trained_on=old), old)
+    assert len(evaluate("data", resumed, score_copies=True).val) == 2
 
 
 def test_a_png_with_a_large_colour_profile_is_read():
     CAT.save("a.png", icc_profile=bytes(3 * 2**20))
-    np.testing.assert_array_equal(load_picture(Path("a.png")), CAT)
+    np.testing.assert_array_equal(load_image(Path("a.png")), CAT)
 
 
 def test_over_the_limit_a_jpeg_is_halved_and_others_are_refused_by_name():
     Image.new("L", (12_000, 9_000), 77).save("phone.jpg")
-    image = load_picture(Path("phone.jpg"))
+    image = load_image(Path("phone.jpg"))
     assert (image.size, image.getpixel((9, 9))) == ((6_000, 4_500), (77, 77, 77))
     Image.new("1", (10_000, MAX_PIXELS // 10_000 + 1)).save("huge.png")
-    with pytest.raises(ValueError, match=r"huge\.png: over the limit"):
-        load_picture(Path("huge.png"))
+    with pytest.raises(UnreadableImage, match=r"huge\.png: over the limit"):
+        load_image(Path("huge.png"))
 
 
 def test_a_jpeg_is_decoded_no_larger_than_its_short_side_needs():
     CAT.resize((400, 320)).save("a.jpg")
-    heights = [load_picture(Path("a.jpg"), wanted).height for wanted in (999, 161, 160, 50, 40, 1)]
+    heights = [load_image(Path("a.jpg"), wanted).height for wanted in (999, 161, 160, 50, 40, 1)]
     assert heights == [320, 320, 160, 80, 40, 40]
 
 
@@ -115,12 +124,12 @@ def test_a_jpeg_is_decoded_no_larger_than_its_short_side_needs():
 @pytest.mark.parametrize("spare_mb", [10, 45])  # too little for the pixels; for libjpeg's tables
 def test_running_out_of_memory_is_not_a_bad_image(spare_mb):
     Image.new("RGB", (3000, 3000)).save("a.jpg", progressive=True, subsampling=0)
-    done = run_with_decoding(
+    done = run_fresh(
         "import resource, psutil\n"
-        "from image_folder.decoding import load_picture\n"
+        "from image_files import load_image\n"
         f"limit = psutil.Process().memory_info().vms + {spare_mb} * 2**20\n"
         "resource.setrlimit(resource.RLIMIT_AS, (limit, limit))\n"
-        "load_picture('a.jpg')"
+        "load_image('a.jpg')"
     )
     assert done.stderr.splitlines()[-1] == "MemoryError: out of memory while reading a.jpg"
 
@@ -129,12 +138,12 @@ def test_a_latin_1_name_is_read_and_can_be_printed():
     root = write(Path("data"))
     for name, content in ((b"caf\xe9.jpg", CAT), (b"vid\xe9.jpg", b""), (b"cass\xe9.jpg", b"?")):
         put(root / "train/cat" / os.fsdecode(name), content)
-    found = scan(root, skip_bad=True)
+    found = scan(root, skip_bad_images=True)
     assert len(found.train) == 26
-    assert found.notes == r"skipped: cannot read data/train/cat/vid\xe9.jpg: empty"
-    assert class_by_colour(load_picture(found.train.path(8))) == "cat"
-    with pytest.raises(ValueError, match=r"cass\\xe9\.jpg: not an image"):
-        load_picture(found.train.path(9))
+    assert found.notes == r"skipped: cannot read data/train/cat/vid\xe9.jpg: empty" + "\n"
+    assert class_by_colour(load_image(found.train.path(8))) == "cat"
+    with pytest.raises(UnreadableImage, match=r"cass\\xe9\.jpg: not an image"):
+        load_image(found.train.path(9))
 
 
 def test_heic_is_read_with_its_library_and_names_it_without():
@@ -145,19 +154,17 @@ def test_heic_is_read_with_its_library_and_names_it_without():
     put(root / "train/cat/a.HEIC", CAT.rotate(90, expand=True), exif=exif.tobytes(), quality=95)
     train = scan(root).train
     assert train.name(8) == "cat/a.HEIC"
-    assert np.abs(np.asarray(load_picture(train.path(8)), dtype=float) - CAT).mean() < 8
+    assert np.abs(np.asarray(load_image(train.path(8)), dtype=float) - CAT).mean() < 8
 
     Path("renamed.jpg").write_bytes(train.path(8).read_bytes())
-    done = run_with_decoding(
+    done = run_fresh(
+        "import sys\n"
         "sys.modules['pillow_heif'] = None\n"
         "from pathlib import Path\n"
-        "from image_folder.decoding import load_picture\n"
-        "from image_folder.walking import Walker\n"
-        "walker = Walker(skip_bad=False)\n"
-        "print(len(list(walker.walk(Path('data/train')))))\n"
-        "walker.report_left_out(Path('data/train'))\n"
-        "load_picture(Path('renamed.jpg'))"
+        "from image_files import list_images, load_image\n"
+        "print(len(list_images(Path('data/train'))))\n"
+        "load_image(Path('renamed.jpg'))"
     )
-    assert done.stdout.startswith("24\n")
+    assert done.stdout.endswith("\n24\n")
     assert "1 .heic; HEIC images need `pip install pillow-heif`" in done.stdout
     assert "pillow-heif" in done.stderr.splitlines()[-1]

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from image_files import DataError
 from support.messy_folder import write
 from support.reading import assert_labelled_by_colour, scan
 
@@ -39,7 +40,7 @@ def test_a_label_file_is_read_however_it_was_saved(label_file, seed):
 )
 def test_a_gap_a_contradiction_or_an_endless_line_is_refused(label_file, edit, cause):
     label_file.write_text("\n".join(edit(label_file.read_text().splitlines())))
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(DataError, match=cause):
         scan("data")
 
 
@@ -49,3 +50,13 @@ def test_listed_images_that_are_missing_are_counted(label_file):
     found = scan("data")
     assert len(found.val) == 7
     assert "warning: 5 of the images that data/val/val_annotations.txt lists" in found.notes
+
+
+@pytest.mark.parametrize("columns", ["{1},{0}", "{2},{0},{1}", '"{1}";{2};"{0}"'])
+def test_kaggles_file_goes_by_its_header(columns):
+    file = write(Path("data"), "flat_val_kaggle") / "LOC_val_solution.csv"
+    rows = [line.split(",") for line in file.read_text().splitlines()]
+    file.write_text("\n".join(columns.format(*row, n or "") for n, row in enumerate(rows)))
+    found = scan("data")
+    assert len(found.val) == 12
+    assert_labelled_by_colour(found.val, found.classes)

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from torchvision import datasets
 
-from image_folder import Scanner
+from image_files import DataError, list_images, median_aspect
 from support.messy_folder import CAT, CLASSES, STATES, put, write
-from support.reading import assert_labelled_by_colour, names, scan
+from support.reading import assert_labelled_by_colour, evaluate, names, scan
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -22,7 +22,6 @@ COUNTS = {
     "class_missing_in_val": (24, 10),
     "empty_class_in_val": (24, 10),
     "three_classes": (12, 6),
-    "train_copy_in_val": (24, 13),
     "no_val": (18, 6),
 }
 NOTES = {
@@ -35,6 +34,7 @@ NOTES = {
     "named_validation": "validation",
     "named_test": "test data",
     "named_testing": "test data",
+    "train_copy_in_val": "1 of 13 validation images are in the training set too",
     "no_val": "6 of 24 images are held out",
 }
 
@@ -56,7 +56,7 @@ def test_an_untidy_folder_is_read_right(state):
 
 @pytest.mark.parametrize("state", REFUSED)
 def test_a_folder_that_would_mislabel_is_refused(state):
-    with pytest.raises((OSError, ValueError), match=REFUSED[state]):
+    with pytest.raises(DataError, match=REFUSED[state]):
         scan(write(Path("data"), state))
 
 
@@ -92,7 +92,7 @@ def test_an_ambiguous_spelling_shows_both():
     root = write(Path("data"))
     (root / "train/eel").rename(root / "train/DOG")
     (root / "val/dog").rename(root / "val/Dog")
-    with pytest.raises(ValueError, match="'Dog', which could be 'DOG' or 'dog'"):
+    with pytest.raises(DataError, match="'Dog', which could be 'DOG' or 'dog'"):
         scan(root)
 
 
@@ -136,13 +136,13 @@ def test_splits_may_be_links_into_one_store_but_not_into_each_other():
     shutil.rmtree(root / "val")
     (root / "train/ant/leak.jpg").unlink()
     (root / "val").symlink_to("train")
-    with pytest.raises(ValueError, match="val is the training folder"):
+    with pytest.raises(DataError, match="val is the training folder"):
         scan(root)
 
 
 def test_a_link_to_itself_is_a_broken_link():
     (write(Path("data")) / "train/cat/knot.jpg").symlink_to("knot.jpg")
-    assert scan("data", skip_bad=True).skipped == [
+    assert scan("data", skip_bad_images=True).val.skipped == [
         "cannot read data/train/cat/knot.jpg: a broken link"
     ]
 
@@ -152,7 +152,7 @@ def test_folders_nested_past_the_limit_are_refused():
     put(deep / "a.png", CAT)
     assert len(scan("data").train) == 25
     (deep / "d").mkdir()
-    with pytest.raises(ValueError, match="cat has folders nested over the limit of 100"):
+    with pytest.raises(DataError, match="cat has folders nested over the limit of 100"):
         scan("data")
 
 
@@ -161,12 +161,40 @@ def test_folders_nested_past_the_limit_are_refused():
 def test_skipping_must_leave_something(split, content):
     for path in write(Path("data")).glob(f"{split}/*/*"):
         path.write_bytes(content)
-    with pytest.raises(ValueError, match=f"data/{split} "):
-        scan("data", skip_bad=True)
+    with pytest.raises(DataError, match=f"data/{split} "):
+        scan("data", skip_bad_images=True)
 
 
 def test_weights_without_names_take_the_training_classes_or_else_validations():
     root = write(Path("data"), "class_missing_in_val")
-    assert Scanner(root, False).class_names() == list(CLASSES)
+    assert evaluate(root, None).classes == list(CLASSES)
     shutil.rmtree(root / "train")
-    assert Scanner(root, False).class_names() == [name for name in CLASSES if name != "bee"]
+    assert evaluate(root, None).classes == [name for name in CLASSES if name != "bee"]
+
+
+@pytest.mark.parametrize(
+    "place", ["train/.NET", "train/cat/.old", "extra", "test/cat", "valid/cat"]
+)
+def test_no_folder_of_images_is_passed_over_in_silence(place):
+    put(write(Path("data")) / place / "a.jpg", CAT)
+    found = scan("data")
+    assert (len(found.train), len(found.val)) == (24, 12)
+    assert f"data/{place}".removesuffix("/cat") in found.notes
+
+
+def test_files_left_out_of_a_prediction_are_counted(capsys):
+    for name in ("b.jpg", "more/a.png"):
+        put(Path("photos", name), CAT)
+    for name in ("1.mov", "more/2.MOV", "notes.txt", ".DS_Store"):
+        put(Path("photos", name), b"other")
+    put(Path("photos/empty.jpg"), b"")
+    assert list_images(Path("photos")) == ["b.jpg", "empty.jpg", "more/a.png"]
+    assert capsys.readouterr().out == "note: other files in photos, left out: 2 .mov, 1 .txt\n"
+
+
+def test_the_median_aspect_is_of_the_long_side_over_the_short():
+    assert median_aspect(Path("absent")) == median_aspect(Path()) == 1
+    for number, size in enumerate([(30, 10), (10, 40), (10, 10), (500, 10), (10, 30)]):
+        put(Path(f"data/{number % 2}/{number}.png"), CAT.resize(size))
+    put(Path("data/0/bad.png"), b"<html>404</html>")
+    assert median_aspect(Path("data")) == 3

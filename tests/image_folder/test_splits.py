@@ -3,9 +3,10 @@ import shutil
 import unicodedata
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from image_folder import Scanner, held_out
+from image_files import DataError, held_out
 from support.messy_folder import CAT, CLASSES, put, write
 from support.reading import assert_labelled_by_colour, names, scan
 
@@ -41,7 +42,7 @@ def test_a_hold_out_follows_the_file_names_alone():
         files
     )
     assert held_out(files[:1]) == held_out(files, 0) == set()
-    with pytest.raises(ValueError, match="--val-fraction"):
+    with pytest.raises(DataError, match="--val-fraction"):
         held_out(files, 20)
 
 
@@ -49,7 +50,7 @@ def test_class_folders_and_train_alone_are_split_alike_by_class(unsplit):
     everything = {path.relative_to(unsplit).as_posix() for path in unsplit.glob("*/*")}
     found = scan(unsplit, val_fraction=0.5)
     assert sorted(names(found.train) + names(found.val)) == sorted(everything)
-    assert found.val.labels.bincount().tolist() == [2] * 6
+    assert np.bincount(found.val.labels).tolist() == [2] * 6
     assert "12 of 24 images are held out" in found.notes
     assert_labelled_by_colour(found.train, found.classes)
     assert_labelled_by_colour(found.val, found.classes)
@@ -58,20 +59,11 @@ def test_class_folders_and_train_alone_are_split_alike_by_class(unsplit):
     assert names(scan("contest", val_fraction=0.5).val) == names(found.val)
 
 
-def test_an_evaluation_gets_the_same_hold_out_in_the_checkpoints_labels(unsplit):
-    classes = list(reversed(CLASSES))
-    val = Scanner(unsplit, False).val(classes)
-    assert names(val) == names(scan(unsplit).val)
-    assert_labelled_by_colour(val, classes)
-    assert Scanner(unsplit, False).class_names() == list(CLASSES)
-
-
-def test_nothing_is_held_out_at_fraction_0_or_from_a_named_folder(unsplit):
-    assert len(Scanner(Path(), False).train(unsplit)[0]) == 24
-    scanner = Scanner(unsplit, False, val_fraction=0)
-    assert len(scanner.train()[0]) == 24
-    with pytest.raises(FileNotFoundError, match="--val-fraction"):
-        scanner.val(CLASSES)
+def test_nothing_is_held_out_at_fraction_0(unsplit):
+    found = scan(unsplit, validate=False, val_fraction=0)
+    assert (len(found.train), len(found.val)) == (24, 0)
+    with pytest.raises(DataError, match="--val-fraction"):
+        scan(unsplit, val_fraction=0)
 
 
 def test_a_fraction_that_is_not_used_gets_a_note():
@@ -91,10 +83,48 @@ def test_a_link_does_not_put_one_image_on_both_sides(unsplit):
     assert "again.jpg" in found.notes
 
 
-def test_classes_may_be_named_like_splits(unsplit):
-    (unsplit / "eel").rename(unsplit / "test_tube")
-    (unsplit / "fox").rename(unsplit / "train")
-    assert scan(unsplit).classes == ["ant", "bee", "cat", "dog", "test_tube", "train"]
+@pytest.mark.parametrize(
+    "renamed",
+    [("test_tube", "train"), ("invalid", "valid"), ("dev", "train"), ("approx~", "~approx~")],
+)
+@pytest.mark.parametrize("others", [0, 4])
+def test_classes_may_be_named_like_splits_or_junk(unsplit, renamed, others):
+    for name in CLASSES[others:4]:
+        shutil.rmtree(unsplit / name)
+    for old, new in zip(("eel", "fox"), renamed):
+        (unsplit / old).rename(unsplit / new)
+    if not others and "train" in renamed:  # these could as well be two splits with no labels
+        with pytest.raises(DataError, match="if they are classes, move them into a new train/"):
+            scan(unsplit)
+        Path("new").mkdir()
+        unsplit = unsplit.rename("new/train").parent
+    assert scan(unsplit).classes == sorted([*CLASSES[:others], *renamed])
+
+
+def test_a_class_named_train_with_folders_of_its_own_is_not_taken_for_the_split(unsplit):
+    (unsplit / "train").mkdir()
+    (unsplit / "eel").rename(unsplit / "train/old")
+    (unsplit / "fox").rename(unsplit / "train/new")
+    with pytest.raises(DataError, match="could be the training split, or a class beside ant"):
+        scan(unsplit)
+    assert scan(unsplit / "train").classes == ["new", "old"]
+    Path("new").mkdir()
+    unsplit.rename("new/train")
+    assert scan("new").classes == [*CLASSES[:4], "train"]
+
+
+def test_dev_is_a_validation_split_and_goes_before_test():
+    root = write(Path("data"))
+    (root / "val").rename(root / "dev")
+    put(root / "test/cat/a.jpg", CAT)
+    found = scan(root)
+    assert (len(found.train), len(found.val), found.val.root) == (24, 12, root / "dev")
+
+
+def test_unlabelled_test_images_beside_the_classes_are_not_a_class(unsplit):
+    put(unsplit / "test/1.jpg", CAT)
+    with pytest.raises(DataError, match="If those are splits"):
+        scan(unsplit)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +140,7 @@ def test_splits_with_other_names_are_not_taken_for_classes(splits):
     source = write(Path("source"))
     for old, new in zip(("train", "val"), splits):
         shutil.copytree(source / old, Path("data", new))
-    with pytest.raises(FileNotFoundError, match=f"{splits[0][:5]}.*name them train and val"):
+    with pytest.raises(DataError, match=f"{splits[0][:5]}.*name them train and val"):
         scan("data")
 
 
@@ -128,6 +158,6 @@ def test_splits_with_other_names_are_not_taken_for_classes(splits):
 def test_other_layouts_are_sent_to_prepare(files):
     for name in files:
         put(Path("data", name), CAT if name.endswith(".jpg") else b"other")
-    with pytest.raises((OSError, ValueError), match="vision-recipes prepare") as refusal:
+    with pytest.raises(DataError, match="vision-recipes prepare") as refusal:
         scan("data")
     assert len(str(refusal.value).splitlines()) <= 2
