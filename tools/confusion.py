@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import heapq
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import mean
 from typing import NamedTuple
 
+from .intervals import Interval, balanced_interval, wilson
 from .run_files import Prediction
 
 KEPT_MISTAKES = 48
@@ -20,6 +22,10 @@ class ClassScore(NamedTuple):
     precision: float | None  # the fraction of its predictions that were right; None without any
     taken_for: str | None  # the commonest wrong prediction for its images
 
+    @property
+    def interval(self) -> Interval | None:
+        return None if self.recall is None else wilson(self.recall, self.images)
+
 
 class Pair(NamedTuple):
     label: str
@@ -28,17 +34,20 @@ class Pair(NamedTuple):
 
 
 class Confusion:
-    """One pass over the predictions. Memory follows the pairs of classes that occur."""
+    """One pass over the predictions. It keeps counts, and each image's confidence."""
 
     def __init__(self, predictions: Iterable[Prediction], classes: Iterable[str] = ()) -> None:
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)  # [label][prediction]
         self.images: Counter[str] = Counter()
         self.predicted: Counter[str] = Counter()
+        self.confidences, self.is_right = array("d"), bytearray()
         worst: list[tuple[float, float, Prediction]] = []  # a heap, with the mildest on top
         for row in predictions:
             self.counts[row.label][row.prediction] += 1
             self.images[row.label] += 1
             self.predicted[row.prediction] += 1
+            self.confidences.append(row.confidence)
+            self.is_right.append(row.prediction == row.label)
             if row.prediction != row.label:
                 # Many confidences round to 1. The loss still tells those apart.
                 heapq.heappush(worst, (row.confidence, row.loss, row))
@@ -53,6 +62,10 @@ class Confusion:
 
     def balanced_accuracy(self) -> float:
         return mean(self.counts[name][name] / images for name, images in self.images.items())
+
+    def balanced_interval(self) -> Interval:
+        classes = [(self.counts[name][name] / size, size) for name, size in self.images.items()]
+        return balanced_interval(classes)
 
     def class_score(self, name: str) -> ClassScore:
         hits, images, predicted = self.counts[name][name], self.images[name], self.predicted[name]

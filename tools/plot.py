@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from .output import write_whole
 from .run_files import printable, read_metrics
 
 # A panel's title, then the metric of its solid line and that of its dashed one.
@@ -75,6 +77,7 @@ def plot(runs: Sequence[Path], output: Path | None) -> None:
         output /= "curves.png"
     elif not output.suffix:
         output = output.with_name(f"{output.name.rstrip('.')}.png")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(output, dpi=110)
+    content = io.BytesIO()
+    figure.savefig(content, format=output.suffix[1:], dpi=110)
+    write_whole(output, content.getvalue())
     print(f"drew {output}")

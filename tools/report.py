@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import base64
 import io
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
 from matplotlib.figure import Figure
 
-from .compare import settings
+from .calibration import Calibration
 from .confusion import Confusion
-from .examples import ROOT
+from .intervals import Interval
+from .output import write_whole
+from .page import data_uri, render, thumbnail
 from .plot import PANELS, draw_panel
-from .run_files import Prediction, RunFiles, printable, read_predictions, read_run
+from .run_files import Prediction, RunFiles, printable, read_predictions, read_run, share_intervals
 
-sys.path.append(str(ROOT / "imagenet_elastic"))  # for its image_folder
-
-THUMBNAIL = 224  # pixels on the long side
 # A key of result.json, then its caption and format at the top of the page.
 HEADLINES = {
     "top1": ("top-1 accuracy", "{:.2f}%"),
@@ -33,15 +29,17 @@ HEADLINES = {
 }
 
 
+class Headline(NamedTuple):
+    caption: str
+    value: str
+    interval: Interval | None
+
+
 class Mistake(NamedTuple):
     row: Prediction
     name: str
     thumbnail: str | None  # a data URI
     problem: str | None  # why there is none
-
-
-def data_uri(kind: str, content: io.BytesIO) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
 def curves(rows: list[dict[str, Any]]) -> dict[str, str]:
@@ -59,23 +57,12 @@ def curves(rows: list[dict[str, Any]]) -> dict[str, str]:
     return drawn
 
 
-def thumbnail(path: Path) -> str:
-    """The image as the examples decode it, before any crop."""
-    from image_folder import load_picture  # not until it is needed: it imports torch
-
-    image, content = load_picture(path, short_side=THUMBNAIL), io.BytesIO()
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
-    image.info.clear()  # a file's comments and colour profile stay out of the page
-    kind = "png" if max(image.size) <= 64 else "jpeg"  # the page would enlarge JPEG's artefacts
-    image.save(content, kind, quality=85)
-    return data_uri(kind, content)
-
-
 def find_image(path: Path, images: Path | None) -> Path | None:
-    """The file at `path`, or else below `images` by as much of the path's end as matches there."""
+    """The file below `images` that matches most of the path's end, or without it, at `path`."""
     places = [path]
     if images:  # never by the file's name alone, which every class may share
-        places += [images.joinpath(*path.parts[start:]) for start in range(1, len(path.parts) - 1)]
+        starts = range(bool(path.anchor), len(path.parts) - 1)
+        places = [images.joinpath(*path.parts[start:]) for start in starts]
     for place in places:
         with suppress(OSError):  # such as a folder of another user's
             if place.is_file():
@@ -105,7 +92,7 @@ def read_confusion(run: RunFiles) -> Confusion | None:
     return confusion
 
 
-def headlines(run: RunFiles, confusion: Confusion | None) -> dict[str, str]:
+def headlines(run: RunFiles, confusion: Confusion | None) -> list[Headline]:
     scores = dict(run.scores)
     if confusion and not scores:
         scores["top1"] = 100 * confusion.hits / confusion.total
@@ -113,9 +100,14 @@ def headlines(run: RunFiles, confusion: Confusion | None) -> dict[str, str]:
         scores["val_count"] = confusion.total
     if confusion and len(confusion.classes) <= 5:
         scores.pop("top5", None)
-    return {
-        text: form.format(scores[key]) for key, (text, form) in HEADLINES.items() if key in scores
-    }
+    intervals = share_intervals(scores)
+    if confusion:
+        intervals["balanced_top1"] = confusion.balanced_interval()
+    return [
+        Headline(caption, form.format(scores[key]), intervals.get(key))
+        for key, (caption, form) in HEADLINES.items()
+        if key in scores
+    ]
 
 
 def notes(run: RunFiles, confusion: Confusion | None, mistakes: list[Mistake]) -> list[str]:
@@ -124,8 +116,8 @@ def notes(run: RunFiles, confusion: Confusion | None, mistakes: list[Mistake]) -
         found.append(f"The run is unfinished: the scores are epoch {run.rows[-1]['epoch']}'s.")
     if confusion is None:
         found.append(
-            "There is no predictions.csv, so no class or image is shown. imagenet_elastic, "
-            "lightning_resnet and dino_linear write one when a run ends, and with --evaluate."
+            "There is no predictions.csv, so no class or image is shown. "
+            "A run writes one when it ends, and so does --evaluate."
         )
     elif run.rows and not run.finished:
         found.append("The classes and the mistakes are from an earlier end of the run.")
@@ -133,25 +125,14 @@ def notes(run: RunFiles, confusion: Confusion | None, mistakes: list[Mistake]) -
         found.append(f"predictions.csv has {confusion.total:,} of the {scored:,} images scored.")
     if skipped := run.scores.get("skipped_pictures"):
         found.append(f"Unreadable images left out of the run: {skipped:,}.")
+    if copies := run.scores.get("unscored_copies"):
+        found.append(f"Images not scored, as they are copies of training images: {copies:,}.")
     if lost := [each.row.path for each in mistakes if each.problem == "not found"]:
         found.append(
             f"Images not found: {len(lost)}, such as {lost[0]}. "
             "If the data folder has moved, name it with --images."
         )
     return found
-
-
-def render(**values: Any) -> str:
-    # Every value is escaped on its way into the page, so that a name is only ever text.
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template("report_template.html").render(values)
 
 
 def report(folder: Path, output: Path | None = None, images: Path | None = None) -> None:
@@ -164,19 +145,19 @@ def report(folder: Path, output: Path | None = None, images: Path | None = None)
     mistakes = [illustrate(row, images) for row in confusion.mistakes] if confusion else []
     remarks = notes(run, confusion, mistakes)
     page = render(
+        "report_template.html",
         run=run,
         headlines=headlines(run, confusion),
         notes=remarks,
         curves=curves(run.rows),
         confusion=confusion,
         mistakes=mistakes,
-        settings=settings(run),
+        calibration=confusion and Calibration(confusion.confidences, confusion.is_right),
     )
     output = output or folder
     if output.is_dir():
         output /= "report.html"
-    output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(page, encoding="utf-8")
+    write_whole(output, page)
     for remark in remarks:
         print(f"note: {printable(remark)}")
     print(f"wrote {output}")

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .intervals import Interval, wilson
+
 FORMAT_VERSION = 1  # the newest run folder that this reads
 # The first release's result.json does not name its example, but each has a flag of its own.
 TELLING_FLAGS = {
@@ -21,9 +23,21 @@ TELLING_FLAGS = {
     "pretrained_weights": "dino_linear",
     "train_data": "caffe2_port",
 }
+# Flags that say where the data is. A run has one or two of them, and the first counts.
+DATA_FLAGS = ("imagenet_data_path", "data_path", "test_data", "train_data", "data", "data_dir")
+# Flags that say where a run keeps its files, how it logs, or how its processes find each other.
+BOOKKEEPING = {
+    *("output", "resume", "given", "cache_dir", "save_model_name", "save_freq"),
+    *("checkpoint_file", "checkpoint_output_dir", "checkpoint_steps", "checkpoint_seconds"),
+    *("log", "log_name", "print_freq", "tensorboard", "wandb"),
+    *("file_store_path", "run_id", "redis_host", "redis_port", "launched_with_address"),
+    *("timeout", "first_iter_timeout", "dist_timeout"),
+}
+# The keys of result.json that are a percentage of the scored images.
+SHARES = ("top1", "top1_tta", "top5", "knn_top1")
 # Control characters, those that reverse the direction of text, and bytes that are not UTF-8.
 UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-# What scorecard.spreadsheet_text does to a cell of predictions.csv.
+# What `spreadsheet_text` does to a cell of predictions.csv.
 FORMULA_GUARD = re.compile(r"^'(?='*\s*[=+\-@])")
 SPELT_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")
 
@@ -31,6 +45,14 @@ SPELT_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")
 def printable(name: object) -> str:
     """A name with its control characters, and any bytes that are not UTF-8, spelt out."""
     return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(name))
+
+
+def setting_text(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(setting_text, value)) or "none"
+    if isinstance(value, float):
+        return str(value).removesuffix(".0")  # a default of 0 equals a typed 0.0
+    return "none" if value is None else printable(value)
 
 
 def numbers(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,6 +80,32 @@ class RunFiles:
         return self.result.get("example") or next(guesses, None)
 
     @property
+    def model(self) -> str | None:
+        """The model's name for people. Older results have none, but their flags tell."""
+        flags = self.flags
+        if self.result.get("model"):
+            return str(self.result["model"])
+        if "widths" in flags:
+            return f"ResNet of widths {setting_text(flags['widths'])}"
+        if "num_layers" in flags:
+            return f"{flags.get('model')}{flags['num_layers']}"
+        if "pretrained_weights" in flags:
+            return f"linear head on {flags['pretrained_weights']}"
+        names = [flags.get("arch") or flags.get("model"), flags.get("weights")]
+        return " from ".join(str(name) for name in names if name) or None
+
+    @property
+    def data(self) -> str | None:
+        """The data, as the command named it."""
+        return next((str(self.flags[flag]) for flag in DATA_FLAGS if self.flags.get(flag)), None)
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """The flags that may change the result. A run that has never ended has recorded none."""
+        flags = self.flags.items()
+        return {name: setting_text(value) for name, value in flags if name not in BOOKKEEPING}
+
+    @property
     def finished(self) -> bool:
         """False also for a resumed run that has trained on past its result.json."""
         if not self.result or not self.rows:
@@ -72,6 +120,13 @@ class RunFiles:
         if self.finished:
             return numbers(self.result)
         return self.rows[-1] if self.rows else {}
+
+
+def share_intervals(scores: Mapping[str, Any]) -> dict[str, Interval]:
+    """The 95% interval of each score that is a percentage of the scored images."""
+    images = scores.get("val_count", 0)
+    known = [key for key in SHARES if images > 0 and 0 <= scores.get(key, -1) <= 100]
+    return {key: wilson(scores[key] / 100, images) for key in known}
 
 
 def read_run(folder: Path) -> RunFiles:

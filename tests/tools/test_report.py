@@ -1,56 +1,36 @@
 import base64
+import csv
 import io
+import json
 import random
 import shutil
 from collections import Counter
-from html.parser import HTMLParser
 from pathlib import Path
-from xml.etree.ElementTree import TreeBuilder
 
 import numpy as np
 import pytest
 from PIL import Image
+from scipy import stats
 from sklearn import metrics
+from sklearn.calibration import calibration_curve
 
-from common.meters import Scores, write_result
+from common.accuracy import spreadsheet_text
 from tools.cli import main
+from tools.intervals import balanced_interval
 from tools.run_files import original_text, read_predictions
 
-from scorecard import Row, Scorecard, spreadsheet_text
-from support import STORED, refusal, result
-
-
-class Page(HTMLParser):
-    """Builds an ElementTree, which also checks that the tags nest."""
-
-    def __init__(self):
-        super().__init__()
-        self.tree = TreeBuilder()
-        self.handle_data = self.tree.data
-
-    def handle_starttag(self, tag, attributes):
-        self.tree.start(tag, dict(attributes))
-        if tag in ("meta", "img"):
-            self.tree.end(tag)
-
-    def handle_endtag(self, tag):
-        assert self.tree.end(tag).tag == tag
+from support import ROOT, STORED, refusal, result, run_python
+from support.pages import assert_self_contained, read_page, table, text
 
 
 def report(*flags):
     main(["report", "run", *flags])
-    page = Page()
-    page.feed(Path("run/report.html").read_text(encoding="utf-8"))
-    return page.tree.close()
+    return read_page(Path("run/report.html"))
 
 
-def text(element):
-    return " ".join("".join(element.itertext()).split())
-
-
-def table(page, name):
-    rows = page.findall(f".//section[@id='{name}']//tr[td]")
-    return [[text(cell) for cell in row] for row in rows]
+def wilson(hits, images):
+    low, high = stats.binomtest(int(hits), int(images)).proportion_ci(method="wilson")
+    return f"{100 * low:.1f} to {100 * high:.1f}"
 
 
 def thumbnails(page):
@@ -60,13 +40,26 @@ def thumbnails(page):
 
 def write_evaluation(classes, labels, answers, paths=None):
     """A run folder as --evaluate leaves it. The later an image, the surer the model."""
-    rows = [Row(i, *pair, i / len(labels), 1) for i, pair in enumerate(zip(labels, answers))]
-    top1 = 100 * metrics.accuracy_score(labels, answers)
-    card = Scorecard(classes, Scores(1, top1, 100, len(rows)), rows)
+    count = len(labels)
+    paths = [Path(path).absolute() for path in paths] if paths else range(count)
+    rows = [
+        [*(spreadsheet_text(str(x)) for x in (path, classes[label], classes[answer])), i / count, 1]
+        for i, (path, label, answer) in enumerate(zip(paths, labels, answers))
+    ]
     Path("run").mkdir()
-    card.write_predictions(Path("run"), paths and paths.__getitem__)
-    record = {**card.as_result(), "checkpoint": "model.pt", "images_per_second": None}
-    write_result(Path("run"), record, {"evaluate": "model.pt"})
+    with Path("run/predictions.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([["path", "label", "prediction", "confidence", "loss"], *rows])
+    recalls = metrics.recall_score(labels, answers, labels=np.unique(labels), average=None)
+    record = {
+        "model": "resnet18 from a file",
+        "top1": 100 * metrics.accuracy_score(labels, answers),
+        "balanced_top1": 100 * recalls.mean(),
+        "top5": 100,
+        "val_count": count,
+        "per_class_top1": dict.fromkeys(classes),
+        "flags": {"evaluate": "model.pt"},
+    }
+    Path("run/result.json").write_text(json.dumps(record))
 
 
 def random_evaluation(classes, images):
@@ -86,11 +79,16 @@ def test_the_tables_are_scikit_learns(classes):
         labels, answers, labels=every, zero_division=np.nan
     )
     rows = table(page, "classes")
-    assert {row[0]: row[1:4] for row in rows} == {
+    assert {row[0]: [row[1], row[2], row[4]] for row in rows} == {
         f"c{i}": [str(counts[i]), *(f"{x:.1%}".replace("nan%", "n/a") for x in fractions)]
         for i, fractions in enumerate(zip(recalls, precisions))
     }
     assert rows[0][0] == f"c{np.nanargmin(recalls)}"
+    assert {row[0]: row[3] for row in rows if row[3]} == {
+        f"c{i}": wilson(matrix[i, i], counts[i]) for i in every[:-1]
+    }
+    assert f"95% interval: {wilson(matrix.trace(), 600)}" in text(page)
+    assert "resnet18 from a file" in text(page)
     assert ("top-5" in text(page)) == (classes > 5)
     if classes <= 20:
         assert [list(map(int, row[1:])) for row in table(page, "matrix")] == matrix[:-1].tolist()
@@ -120,10 +118,7 @@ def test_names_stay_text_and_the_page_needs_nothing_else():
     page = report()
     assert [row[0] for row in table(page, "matrix")] == [*names[:4], r"\u202ecaf\udce9"]
     assert len(thumbnails(page)) == 5
-    attributes = [item for element in page.iter() for item in element.items()]
-    assert page.find(".//script") is None
-    assert not any(name.startswith("on") or name == "href" for name, _ in attributes)
-    assert all(value.startswith("data:") for name, value in attributes if name == "src")
+    assert_self_contained(page)
 
 
 def test_any_name_comes_back_from_its_cell():
@@ -158,6 +153,9 @@ def test_images_that_have_moved(capsys):
     write_evaluation(["a", "b"], [0, 1], [1, 0], paths)
     Path("data").rename("moved")
     assert thumbnails(report()) == [] and "--images" in capsys.readouterr().out
+    for path in paths:  # other files come to lie at the old place
+        Path(path).parent.mkdir(parents=True)
+        Image.new("L", (8, 8), 99).save(path)
     found = thumbnails(report("--images", "moved"))
     assert [image.getpixel((0, 0))[0] for image in found] == [255, 0]
 
@@ -184,7 +182,7 @@ def test_damaged_predictions_are_never_counted_in_silence(capsys):
     path.write_text("\ufeff" + "".join(lines[:8]), encoding="utf-8")  # as Excel saves it
     assert "has 7 of the 10 images" in text(report())
     for content, cause in [
-        ("".join(lines)[:-12], "line 11: 4 cells"),
+        ("".join(lines)[:-3], "line 11: 4 cells"),
         (lines[0] + "0,a,b,sure,1\n", "line 2"),
         (lines[0] + "x" * 200_000, "line 2"),
         ("path;label\n", "header"),
@@ -193,3 +191,55 @@ def test_damaged_predictions_are_never_counted_in_silence(capsys):
         path.write_text(content)
         assert cause in refusal(capsys, main, ["report", "run"])
     assert "no result.json" in refusal(capsys, main, ["report", "."])
+
+
+def test_the_reliability_diagram_and_the_thresholds():
+    labels, answers = random_evaluation(3, 601)
+    is_right, confidences = labels == answers, np.arange(601) / 601
+    page = report()
+    accuracies, means = calibration_curve(is_right, confidences, n_bins=10)
+    dots = [[float(dot.get("cx")), 100 - float(dot.get("cy"))] for dot in page.iter("circle")]
+    np.testing.assert_allclose(dots, 100 * np.column_stack([means, accuracies]), atol=0.01)
+    gap = np.average(abs(accuracies - means), weights=np.histogram(confidences, 10, (0, 1))[0])
+    assert f"is {100 * gap:.1f} points" in text(page)
+    rows = table(page, "confidence")
+    assert len(rows) == 8
+    for threshold, *cells in rows:
+        kept = is_right[confidences >= float(threshold)]
+        shares = [f"{len(kept) / 601:.1%}", f"{kept.mean():.1%}"]
+        assert cells == [str(len(kept)), *shares, wilson(kept.sum(), len(kept))]
+
+
+@pytest.mark.parametrize(
+    "sizes, recalls",
+    [([120, 8], [0.98, 0.6]), ([30] * 10, [0.9] * 10), ([5] * 50 + [500], [0.7] * 51)],
+)
+def test_the_balanced_interval_holds_the_truth_about_95_times_in_100(sizes, recalls):
+    samples = np.random.default_rng(0).binomial(sizes, recalls, (400, len(sizes))) / sizes
+    intervals = [balanced_interval(list(zip(sample.tolist(), sizes))) for sample in samples]
+    assert 0.92 < np.mean([low < 100 * np.mean(recalls) < high for low, high in intervals]) < 0.995
+
+
+@pytest.mark.parametrize("command, name", [("report", "report.html"), ("plot", "curves.png")])
+def test_a_full_disk_leaves_the_earlier_file_whole(command, name, capsys):
+    resource = pytest.importorskip("resource")
+    run = shutil.copytree(STORED / "v1" / "cifar_resnet", Path("run"))
+    main([command, "run"])
+    before = {path: path.read_bytes() for path in run.iterdir()}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+    try:
+        message = refusal(capsys, main, [command, "run"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert name in message
+    assert {path: path.read_bytes() for path in run.iterdir()} == before
+
+
+def test_a_report_with_thumbnails_imports_no_slow_library():
+    Image.new("RGB", (8, 8)).save("image.png")
+    write_evaluation(["a", "b"], [0], [1], ["image.png"])
+    done = run_python("-X importtime -m tools.cli report", Path("run").absolute(), cwd=ROOT)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "PIL" in imported and imported.isdisjoint({"torch", "scipy", "sklearn"})
+    assert len(thumbnails(read_page(Path("run/report.html")))) == 1

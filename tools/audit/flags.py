@@ -1,0 +1,34 @@
+"""The command's flags. This module imports no library, so that --help answers at once."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False
+    parser.description = (
+        "Rank DIR's labels by doubt, list its duplicates, and write a page that shows both. "
+        "It uses dino_linear's features and their cache. DIR is never changed."
+    )
+    flag = parser.add_argument
+    layout = "a folder per class, alone or in train/, val/ and test/"
+    flag("folder", type=Path, metavar="DIR", help=layout)
+    flag(
+        "--output",
+        type=Path,
+        default=Path("audit"),
+        metavar="OUT",
+        help="the folder for labels.csv, duplicates.csv and audit.html (default: %(default)s)",
+    )
+
+    flag = parser.add_argument_group("features, with dino_linear's defaults").add_argument
+    backbone = "the backbone: a file, a model folder or a Hugging Face name"
+    flag("--weights", "--pretrained_weights", metavar="NAME", help=backbone)
+    size = "side of the backbone's input, in px; half the size is about four times as fast"
+    flag("--image-size", type=int, metavar="N", help=size)
+    flag("--cache-dir", "--cache_dir", type=Path, metavar="FOLDER", help="where features are kept")
+    flag("--device", help="auto, cpu, cuda or mps")
+    flag("--precision", help="auto, fp32, bf16 or fp16")
+    flag("--workers", "--num_workers", type=int, metavar="N", help="processes that read images")
