@@ -1,76 +1,40 @@
-"""Measure a run and report it: scores, throughput, the progress line and the run's JSON files."""
+"""Measure a run and report it: throughput, the progress line, and the run's log."""
 
 from __future__ import annotations
 
+import hashlib
 import json
+import os
 import platform
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from torch import Tensor
 from tqdm import tqdm
 
-from .accuracy import topk_hits
+from .accuracy import Scorecard, Scores
 from .locking import atomic_write, read_result
 
 T = TypeVar("T")
 RUN_FORMAT_VERSION = 1  # of metrics.jsonl and result.json
+NO_VALIDATION = {"val_loss": None, "top1": None, "top5": None, "val_count": 0}
 
 
-class Scores(NamedTuple):
-    loss: float
-    top1: float  # percent
-    top5: float  # percent
-    samples: int
-
-    def as_validation(self) -> dict[str, float]:
-        """These scores under the names that metrics.jsonl and result.json use."""
-        return dict(zip(("val_loss", "top1", "top5", "val_count"), self))
-
-    def describe(self, num_classes: int) -> str:
-        """One line. With five classes or fewer, top-5 is always 100%, so it is left out."""
-        top5 = f"  top-5 {self.top5:.2f}%" if num_classes > 5 else ""
-        return f"loss {self.loss:.4f}  top-1 {self.top1:.2f}%{top5}  of {self.samples:,}"
-
-    def __str__(self) -> str:
-        return self.describe(num_classes=sys.maxsize)
+def is_rank_zero() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
 
 
-class ScoreMeter:
-    """Sums of loss, top-1 hits, top-5 hits and samples. Adding to them never waits for a GPU."""
-
-    def __init__(self, device: torch.device, sums: Sequence[float] = (0, 0, 0, 0)) -> None:
-        dtype = torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64
-        self.sums = torch.tensor(sums, dtype=dtype, device=device)
-
-    @torch.no_grad()
-    def add(self, logits: Tensor, labels: Tensor, loss_sum: Tensor | None = None) -> None:
-        """Count one batch. The loss is plain cross-entropy unless its sum is given."""
-        if loss_sum is None:
-            loss_sum = F.cross_entropy(logits.float(), labels, reduction="sum")
-        loss, hits, samples = self.sums.split([1, 2, 1])  # views
-        loss += loss_sum
-        hits += topk_hits(logits, labels)
-        samples += len(labels)
-
-    def total(self) -> ScoreMeter:
-        """A new meter with the sums of all ranks. They must all call this together."""
-        total = ScoreMeter(self.sums.device, self.sums.tolist())
-        if dist.is_available() and dist.is_initialized():
-            dist.all_reduce(total.sums)
-        return total
-
-    def scores(self) -> Scores:
-        loss, top1, top5, samples = self.sums.tolist()
-        divisor = max(samples, 1)
-        return Scores(loss / divisor, 100 * top1 / divisor, 100 * top5 / divisor, round(samples))
+def say(text: str) -> None:
+    """Print once, however many processes the job has."""
+    if is_rank_zero():
+        print(text, flush=True)
 
 
 class Throughput:
@@ -122,15 +86,14 @@ def progress(
     *,
     done: int = 0,
     status: Callable[[], str] = str,
-    show: bool = True,
     every: int | None = None,
 ) -> Iterator[T]:
-    """Yield `items` under a bar on a terminal, and with plain lines in a log.
+    """Yield `items` under a bar on a terminal, and with plain lines in a log. Rank 0 shows them.
 
     A line follows `every` items, or else 15 seconds. `status` is asked only when its text
     is shown, so it may read from a GPU.
     """
-    terminal = sys.stdout.isatty()
+    show, terminal = is_rank_zero(), sys.stdout.isatty()
     hidden = not (show and terminal)
     shown = time.monotonic()
     with tqdm(desc=title, total=total, initial=done, leave=False, disable=hidden) as bar:
@@ -146,65 +109,186 @@ def progress(
                     print(f"{title}  {position}/{total}  {status()}".rstrip(), flush=True)
 
 
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    path = folder / "metrics.jsonl"
-    lines = path.read_bytes().splitlines() if path.exists() else []
-    rows = [_parse_row(line) for line in lines if line.strip()]
-    if None in rows:
-        print(f"note: leaving out a damaged row of {path}", flush=True)
-    return [row for row in rows if row]
+def code_digest(folder: Path) -> str:
+    """Changes with any edit to an example, so that runs of different code can be told apart."""
+    sources = [path.read_bytes().splitlines() for path in sorted(folder.glob("*.py"))]
+    return hashlib.sha256(repr(sources).encode()).hexdigest()[:12]
 
 
-def _parse_row(line: bytes) -> dict[str, Any] | None:
-    with suppress(ValueError):
-        row = json.loads(line)
-        if isinstance(row, dict) and "epoch" in row:
-            return row
-    return None
+class Log(ExitStack):
+    """What a run reports: metrics.jsonl, result.json, predictions.csv, TensorBoard and W&B.
+
+    Its `state()` travels in the checkpoint and comes back as `saved`, so a resumed run continues
+    the same curves, even on a machine that has seen none of them. Only a process with a `folder`
+    writes. `flags` go into result.json, and its "tensorboard" and "wandb" switch those on.
+    """
+
+    def __init__(
+        self,
+        example: str,
+        folder: Path | None,
+        flags: Mapping[str, Any],
+        code: str,
+        device: torch.device,
+        saved: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        saved = saved or {}
+        self.example, self.folder, self.flags = example, folder, flags
+        self.rows: list[dict[str, Any]] = list(saved.get("rows", []))
+        self.code: list[str] = list(saved.get("code", []))  # a digest for each version that ran
+        self.run_id = saved.get("run_id") or uuid.uuid4().hex[:12]
+        self.throughput = Throughput(device)
+        self._earlier_speed = saved.get("images_per_second")
+        self._started = time.monotonic() - saved.get("seconds", 0)
+        self._loggers: list[Callable[[dict[str, Any]], None]] = []
+        if self.code[-1:] != [code]:
+            if self.code:
+                say("note: the code has changed since the checkpoint was saved")
+            self.code.append(code)
+
+    def __enter__(self) -> Log:
+        for name, start in ("tensorboard", self._start_tensorboard), ("wandb", self._start_wandb):
+            if self.flags.get(name) and not find_spec(name):
+                raise ModuleNotFoundError(f"--{name} needs `pip install {name}`")
+            if self.flags.get(name) and self.folder and is_rank_zero():
+                start(self.folder)
+        return self
+
+    def _start_tensorboard(self, folder: Path) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Purging hides what a killed run logged after its last checkpoint.
+        writer = SummaryWriter(str(folder / "tensorboard"), purge_step=self.logged_step + 1)
+
+        def write(row: dict[str, Any]) -> None:
+            for name, value in row.items():
+                if name != "step" and value is not None:
+                    writer.add_scalar(name, value, row["step"])
+            writer.flush()
+
+        self.callback(writer.close)
+        self._loggers.append(write)
+
+    def _start_wandb(self, folder: Path) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # its own crash reports
+        import wandb
+
+        try:
+            run = wandb.init(project=self.example, id=self.run_id, resume="allow", dir=folder)
+        except wandb.Error as error:
+            raise OSError(f"--wandb: {error}") from error
+        run.config.update(json.loads(_json(self.flags)), allow_val_change=True)
+        self.callback(run.finish)
+        self._loggers.append(lambda row: run.log(row, step=row["step"], commit=True))
+
+    @property
+    def logged_step(self) -> int:
+        """The step of the last row. A checkpoint that is further has not been validated."""
+        return self.rows[-1]["step"] if self.rows else 0
+
+    def seconds(self) -> float:
+        """The run's time so far, with that of the earlier parts that it resumed."""
+        return time.monotonic() - self._started
+
+    def images_per_second(self) -> float | None:
+        return self.throughput.overall() or self._earlier_speed
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "rows": self.rows,
+            "code": self.code,
+            "run_id": self.run_id,
+            "seconds": self.seconds(),
+            "images_per_second": self.images_per_second(),
+        }
+
+    def add_epoch(
+        self,
+        epoch: int,
+        epochs: int,
+        step: int,
+        lr: float,
+        train: Scores,
+        val: Scorecard | None,
+        mixed_labels: bool = False,
+    ) -> None:
+        """Record and print an epoch, or the part of one that --max-steps left."""
+        speed = self.throughput.lap()
+        row = {"epoch": epoch, "step": step, "lr": lr, "train_loss": train.loss}
+        if not mixed_labels:  # a mixed image has no one right answer
+            row["train_top1"] = train.top1
+        timing = {"images_per_second": speed or None, "seconds": self.seconds()}
+        whole = {**row, **timing, **(val.scores.as_validation() if val else {})}
+        self.rows = [*(old for old in self.rows if old["epoch"] < epoch), whole]
+        for logger in self._loggers:
+            logger(whole)
+        scores = f"val {val.scores.describe(len(val.classes))}  " if val else ""
+        say(
+            f"epoch {epoch}/{epochs}  train loss {train.loss:.4f}  {scores}"
+            f"{speed:,.1f} images/s  {self.seconds():.0f} s"
+        )
+
+    def write_metrics(self) -> None:
+        """Call it after each save, so that metrics.jsonl is never ahead of the checkpoint."""
+        if self.folder:
+            with atomic_write(self.folder / "metrics.jsonl") as file:
+                file.writelines(map(_json, self.rows))
+
+    def finish(
+        self,
+        val: Scorecard | None,
+        checkpoint: Path,
+        details: Mapping[str, Any],
+        path_of: Callable[[int], Any] | None = None,
+    ) -> dict[str, Any]:
+        """Write predictions.csv, and result.json with `details`. Return that, with `run_folder`."""
+        if not self.folder:
+            return {}
+        libraries = ("torch", "torchvision", "pytorch_lightning", "timm")
+        versions = {
+            name: sys.modules[name].__version__ for name in libraries if name in sys.modules
+        }
+        result = {
+            "format_version": RUN_FORMAT_VERSION,
+            "example": self.example,
+            **(val.as_result() if val else NO_VALIDATION),
+            **details,
+            "seconds": self.seconds(),
+            "images_per_second": self.images_per_second(),
+            "checkpoint": checkpoint.resolve(),
+            "code_digest": "+".join(self.code),
+            "flags": self.flags,
+            "versions": {**versions, "python": platform.python_version()},
+        }
+        if self.rows:
+            self.write_metrics()
+        if val:
+            val.write_predictions(self.folder, path_of)
+            say(val.summary(skipped=details.get("skipped_pictures", 0)))
+        with atomic_write(self.folder / "result.json") as file:
+            file.write(_json(result, indent=2))
+        say(f"run folder: {self.folder}")
+        return {**read_result(self.folder), "run_folder": str(self.folder)}
 
 
-def seconds_until(folder: Path, step: int) -> float:
-    """The time that a run had logged by `step`, from which a resumed run counts on."""
-    rows = [row for row in read_metrics(folder) if row.get("step", 0) <= step]
-    return max((row.get("seconds", 0) for row in rows), default=0)
-
-
-def log_metrics(folder: Path, row: Mapping[str, Any]) -> None:
-    """Add an epoch's row to metrics.jsonl. A resumed run replaces the rows that it repeats."""
-    with (folder / "metrics.jsonl").open("a+b") as file:
-        file.seek(max(0, file.tell() - 4096))  # bytes; the last row is among them
-        *_, line, unfinished = [b"", *file.read().split(b"\n")]
-        last = _parse_row(line)
-        if last and not unfinished and last["epoch"] < row["epoch"]:
-            file.write(_json(row))  # rewriting each time would take quadratic time
-            return
-    earlier = [old for old in read_metrics(folder) if old["epoch"] < row["epoch"]]
-    write_metrics(folder, [*earlier, row])
-
-
-def write_metrics(folder: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    with atomic_write(folder / "metrics.jsonl") as file:
-        file.writelines(map(_json, rows))
-
-
-def write_result(
-    folder: Path, result: Mapping[str, Any], flags: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Write result.json, with the flags and versions behind it. Return that, with `run_folder`."""
-    loaded = [n for n in ("torch", "torchvision", "pytorch_lightning", "timm") if n in sys.modules]
-    versions: dict[str, str] = {name: sys.modules[name].__version__ for name in loaded}
-    versions["python"] = platform.python_version()
-    record = {"format_version": RUN_FORMAT_VERSION, **result, "flags": flags, "versions": versions}
-    earlier = read_result(folder)
-    rerun = earlier.get("checkpoint") == str(result.get("checkpoint"))
-    if rerun and not result.get("images_per_second"):  # a finished run took no step to measure
-        record["images_per_second"] = earlier.get("images_per_second")
-    with atomic_write(folder / "result.json") as file:
-        file.write(_json(record, indent=2))
-    return {**read_result(folder), "run_folder": str(folder)}
+def log_from_folder(folder: Path, step: int) -> dict[str, Any]:
+    """A Log's state at `step`, for the older checkpoints that do not hold one."""
+    path, rows = folder / "metrics.jsonl", []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(KeyError, TypeError, ValueError):  # a kill may have cut the last row short
+            row = json.loads(line)
+            if row["step"] <= step:
+                rows.append(row)
+    return {"rows": rows, "seconds": rows[-1].get("seconds", 0) if rows else 0}
 
 
 def _json(value: Mapping[str, Any], indent: int | None = None) -> bytes:
     """JSON has no NaN or infinity, so they become null."""
-    finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+    finite = json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None)
     return f"{json.dumps(finite, indent=indent)}\n".encode()
+
+
+def _plain(value: Any) -> Any:
+    """A tensor or a NumPy value as numbers, and anything else, such as a path, as text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
