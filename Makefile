@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXAMPLES := cifar_resnet imagenet_elastic lightning_resnet dino_linear caffe2_port
+SHARED := plumbing.py ranks.py seams.py cuda_graph.py image_files.py image_folder.py predict.py export.py
 EXTRAS := imagenet-elastic,lightning-resnet,dino-linear,caffe2-port,dev
 REQUIREMENTS := pyproject.toml $(wildcard requirements-*.txt */requirements.txt)
 # One test per core, and one thread per test: the models in the tests are tiny.
@@ -33,20 +34,15 @@ lint: .venv/dev.done ## Check style and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy common tools benchmarks
-	for example in $(EXAMPLES); do $(BIN)/mypy common $$example || exit 1; done
+	for example in $(EXAMPLES); do MYPYPATH=$$example $(BIN)/mypy $$example/*.py || exit 1; done
 
-# Copies a file or a package, $(1), into each of the folders $(2).
-copy = for folder in $(2); do rm -rf $$folder/$(notdir $(1)) && cp -R $(1) $$folder || exit 1; done
+# Copies the files $(2) of the example $(1) over those of the same names in the other examples.
+copy = for name in $(2); do for copy in $$(ls $(addsuffix /$$name,$(EXAMPLES)) 2>/dev/null); do \
+	cmp -s $(1)/$$name $$copy || cp $(1)/$$name $$copy || exit 1; done; done
 
-sync: ## Copy each held-equal file from its master
-	$(call copy,cifar_resnet/plumbing.py,$(filter-out cifar_resnet,$(EXAMPLES)))
-	$(call copy,cifar_resnet/cuda_graph.py,imagenet_elastic)
-	$(call copy,cifar_resnet/seams.py,imagenet_elastic caffe2_port)
-	$(call copy,cifar_resnet/cifar_files.py,lightning_resnet)
-	$(call copy,imagenet_elastic/image_folder,lightning_resnet dino_linear caffe2_port)
-	$(call copy,imagenet_elastic/scorecard.py,lightning_resnet dino_linear)
-	$(call copy,imagenet_elastic/inference.py,lightning_resnet dino_linear)
-	$(call copy,imagenet_elastic/model_export.py,lightning_resnet dino_linear)
+sync: ## Copy each shared file from its master
+	$(call copy,imagenet_elastic,$(SHARED))
+	$(call copy,cifar_resnet,cifar_files.py)
 
 bench: .venv/dev.done ## Time the examples against plain PyTorch; BENCH="--help" lists the options
 	$(BIN)/python -m benchmarks.bench $(BENCH)

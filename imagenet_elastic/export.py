@@ -24,12 +24,13 @@ sys.path[:0] = [str(Path(__file__).resolve().parent), str(Path(__file__).resolve
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it when imported
 
 import torch
-from predict import WRITTEN_BY, Classifier, is_exported_safetensors, load, new_parser
 
 from common.locking import atomic_write
 
 import plumbing
 from plumbing import UsageError
+from predict import WRITTEN_BY, Classifier, is_exported_safetensors, load, new_parser
+from ranks import SIGTERM_STATUS, Sigterm
 
 FORMAT_VERSION = 1  # of OUT.json
 LIBRARIES = {".onnx": ["onnx", "onnxscript", "onnxruntime"], ".safetensors": ["safetensors"]}
@@ -150,7 +151,7 @@ def export(classifier: Classifier, output: Path) -> None:
         )
     content = to_onnx(classifier) if output.suffix == ".onnx" else to_safetensors(classifier)
     output.parent.mkdir(parents=True, exist_ok=True)
-    with plumbing.Sigterm() as sigterm, atomic_write(output) as file:  # SIGTERM waits for both
+    with Sigterm() as sigterm, atomic_write(output) as file:  # SIGTERM waits for both
         file.write(content)
         file.flush()
         os.fsync(file.fileno())  # a full disk must show before the JSON file is replaced
@@ -158,7 +159,7 @@ def export(classifier: Classifier, output: Path) -> None:
             json_file.write(text.encode())
     print(f"wrote {output} and {json_path}")
     if sigterm.received:
-        raise SystemExit(plumbing.SIGTERM_STATUS)
+        raise SystemExit(SIGTERM_STATUS)
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:

@@ -5,7 +5,7 @@
   TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --standalone --nproc-per-node 2 \\
       --max-restarts 10 train.py DIR
 
-The same command always resumes from the newest checkpoint. README.md shows several nodes.
+The same command again resumes from the newest checkpoint, with any number of processes.
 """
 
 from __future__ import annotations
@@ -13,53 +13,58 @@ from __future__ import annotations
 import math
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-sys.path[:0] = [str(Path(__file__).resolve().parent), str(Path(__file__).resolve().parents[1])]
+HERE = Path(__file__).resolve().parent
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
+from torch.utils.data import Dataset
+from torchvision.transforms import Compose
 
-from common.meters import ScoreMeter, Scores, Throughput, progress  # copy common/ with this folder
+from common.accuracy import Predictions, Scorecard, ScoreMeter
+from common.locking import FolderLock, run_folder
+from common.meters import Log, code_digest, progress, say
 
-from cuda_graph import GraphedStep
-from elastic_architectures import build_arch
-from elastic_cluster import Cluster, replicate
-from elastic_data import EpochPlan, validation_keys
-from elastic_datasets import Datasets, read_image_folder
-from elastic_flags import Config, build_parser, parse_with_defaults
-from elastic_machine import batch_norms, choose_precision, choose_workers, tune
-from elastic_optim import parameter_groups
-from elastic_run import Run
-from image_folder import BAD, DataWait, Preprocessing, normalise, readable
-from plumbing import (
-    CHECK_EVERY,
-    SIGTERM_STATUS,
-    UsageError,
-    agreed_precision,
-    autocast,
-    check_loss,
-    choose_device,
-    safe_printing,
-    short_errors,
-)
-from scorecard import Predictions
-from seams import check_mean_loss, seed_everything, set_learning_rate
+import checkpoint
+import cluster
+import plumbing
+import ranks
+import seams
+import start
+from checkpoint import EXAMPLE, Checkpoint
+from cuda_graph import GraphedStep, uses_graphs
+from data import AUTO_AUGMENT, Data, EpochPlan, batch_mixer, validation_keys
+from flags import RUNS, Config
+from image_files import Preprocessing, read_folder
+from image_folder import Batch, CropAndFlip, ImageDataset, data_digest, to_input
+from model import batch_norms, build_arch, parameter_groups
 
-# The four seams. Changing one of them is the whole edit: see "Make it yours" in README.md.
+# The seams: the functions that you edit to make this example yours. Training, resuming,
+# --evaluate, predict.py and export.py all go through them. EDITS.md has worked examples.
 
 
-def create_datasets(args: Config) -> Datasets:
+def create_datasets(args: Config) -> tuple[Dataset | None, Dataset, Sequence[str]]:
     """Any two Datasets of (image, label), for training and validation, and the class names.
 
-    An image is a tensor (C, H, W). Floats are taken as normalised; uint8 is normalised for you.
+    A PIL image or a uint8 tensor (3, H, W) is normalised for you. Floats are taken as they are.
     """
-    return read_image_folder(args)
+    train, val, classes = read_folder(args.data, args)  # under --evaluate, `train` is None
+    crop_and_flip = CropAndFlip(
+        args.image_size, args.scale, args.hflip, args.vflip, args.interpolation, args.whole_image
+    )
+    augment = [crop_and_flip]  # it gives a uint8 tensor, which torchvision's transforms take
+    if args.auto_augment:
+        augment.append(AUTO_AUGMENT[args.auto_augment]())
+    train_set = ImageDataset(train, Compose(augment)) if train else None
+    return train_set, ImageDataset(val, args.preprocessing.crop), classes
 
 
 def create_model(args: Config, num_classes: int) -> nn.Module:
@@ -69,22 +74,24 @@ def create_model(args: Config, num_classes: int) -> nn.Module:
 
 def create_optimizer(model: nn.Module, args: Config) -> Optimizer:
     """Any optimizer. Each group follows the schedule, and peaks at its own learning rate."""
+    fused = args.device != "mps"  # one kernel for all weights
     if args.optimizer == "adamw":
-        return AdamW(parameter_groups(model, args), fused=True, capturable=True)
-    return SGD(parameter_groups(model, args), momentum=args.momentum, fused=True)
+        return AdamW(parameter_groups(model, args), fused=fused)
+    return SGD(parameter_groups(model, args), momentum=args.momentum, fused=fused)
 
 
 def compute_loss(logits: Tensor, labels: Tensor, args: Config) -> Tensor:
-    """The batch's mean."""
+    """The batch's mean. Under --mixup or --cutmix, the labels are probabilities (N, classes)."""
     return F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing)
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Config:
-    return parse_with_defaults(build_parser(__doc__), argv)
+def extra_metrics(scorecard: Scorecard) -> dict[str, Any]:
+    """More numbers for result.json. `scorecard.rows` has each validation image's answer."""
+    return {}
 
 
 def learning_rate(args: Config, step: int, steps_per_epoch: int) -> float:
-    """The learning rate of step 0, 1, 2..."""
+    """The learning rate of step 0, 1, 2... This schedule has no state for a resume to lose."""
     epochs = step / steps_per_epoch
     if args.lr_schedule == "cosine":
         decay = (1 + math.cos(math.pi * epochs / args.epochs)) / 2
@@ -94,252 +101,318 @@ def learning_rate(args: Config, step: int, steps_per_epoch: int) -> float:
     return args.lr * warm_up * decay
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    # On MPS, a copy that does not block may read freed memory.
-    return tensor.to(device, non_blocking=device.type == "cuda")
-
-
-def to_input(
-    images: Tensor, device: torch.device, preprocessing: Preprocessing | None = None
-) -> Tensor:
-    """A loader's batch as the model takes it: on the device, normalised and in float32."""
-    if images.is_floating_point():
-        return upload(images.float(), device).to(memory_format=torch.channels_last)
-    images = upload(images, device).to(memory_format=torch.channels_last)
-    return preprocessing.normalise(images) if preprocessing else normalise(images)
-
-
-def uses_graphs(args: Config, device: torch.device, world_size: int) -> bool:
-    return device.type == "cuda" and world_size == 1 and not args.no_cuda_graphs
-
-
 class Trainer:
-    """The training loop, from one micro-batch in `learn` up to the whole run in `fit`."""
+    """The training loop, from one `step` up to the whole run in `fit`.
 
-    def __init__(self, run: Run, device: torch.device) -> None:
-        self.run, self.args, self.cluster, self.device = run, run.args, run.cluster, device
-        args, model = run.args, run.model
-        outputs = run.checkpoint["model"]["outputs"]
-        check_mean_loss(compute_loss, args, outputs, device)
-        self.optimizer = create_optimizer(model, args)
-        self.scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-        run.adopt_optimizer(self.optimizer, self.scaler)
+    Each process of the job, called a rank, has a Trainer with its own copy of the model. A step
+    trains on one global batch. Each rank takes a shard of it, in micro-batches of up to -b images.
+    """
 
-        self.blank = run.train.blank[None]  # a batch of one black image
-        self.forward: Any = model
-        self.no_sync: Any = nullcontext
-        if self.cluster.world_size > 1:
-            self.forward = replicate(model, to_input(self.blank, device))
-            self.no_sync = self.forward.no_sync
-        if args.compile:
-            self.forward = torch.compile(self.forward)
-        self.graphed = None
-        if uses_graphs(args, device, self.cluster.world_size):
-            self.graphed = GraphedStep(self.learn, self.optimizer)
-
-        model.train()
-        self.norms = [norm for norm in batch_norms(model) if norm.training]
-        self.full_batch = min(args.global_batch_size, len(run.train))
-        self.labels_to_balance = run.train.labels() if args.balance_classes else None
-        self.meter = ScoreMeter(device)
-        self.throughput = Throughput(device)
-        self.data_wait = DataWait("--workers", run.say)
-        self.waited = 0.0  # seconds of this epoch spent waiting for data
-
-    def learn(
+    def __init__(
         self,
-        images: Tensor,
-        labels: Tensor,
-        rate: Tensor | float,
-        first: bool = True,
-        last: bool = True,
-    ) -> tuple[Tensor, Tensor]:
-        """Add a micro-batch's gradient, and update the weights if it is the `last` of its step."""
-        if first:
-            self.optimizer.zero_grad()
-        for norm in self.norms:  # one image has no statistics: use the running ones
-            norm.training = len(labels) > 1
-        with nullcontext() if last else self.no_sync():
-            with autocast(self.device, self.args.precision):
+        args: Config,
+        model: nn.Module,
+        data: Data,
+        state: Checkpoint,
+        log: Log,
+        locks: list[FolderLock],
+    ) -> None:
+        self.args, self.model, self.data, self.device = args, model, data, data.device
+        self.state, self.log, self.locks = state, log, locks  # `state.step` is the position
+        self.steps_per_epoch = data.steps_per_epoch
+        self.full_batch = min(args.global_batch_size, len(data.train_set))
+        self.mix = batch_mixer(args, state.model["outputs"])
+        self.graphs = uses_graphs(args.cuda_graphs, self.device, "up to 3 times as fast")
+        self.sigterm = ranks.Sigterm()
+        self.saved_at = time.monotonic()
+
+        self.optimizer = create_optimizer(model, args)
+        seams.adopt_optimizer(self.optimizer, model, args.lr, state.optimizer)
+        # In fp16, small gradients would round to zero unless the loss is scaled up first.
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=args.precision == "fp16")
+        self.scaler.load_state_dict(state.scaler or self.scaler.state_dict())
+        say(f"optimizer: {seams.describe_optimizer(self.optimizer, args.lr)}")
+
+    def step(self, micro_batches: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Add up the gradients of this rank's micro-batches, and update the weights once."""
+        self.optimizer.zero_grad()
+        for images, labels in micro_batches:
+            with plumbing.autocast(self.device, self.args.precision):
                 logits = self.forward(images)
-            if not isinstance(logits, Tensor):
-                raise UsageError("in training too, create_model's model must return only logits")
-            logits = logits[: len(labels)].float()
-            if len(labels):
-                loss_sum = compute_loss(logits, labels, self.args) * len(labels)
-            else:
-                loss_sum = logits.sum()  # zero, yet its backward pass joins the other ranks'
-            # DDP averages over the ranks. Undoing that gives every image the same weight, whatever
-            # the shards, and also in an epoch's short last batch.
-            self.scaler.scale(loss_sum * (self.cluster.world_size / self.full_batch)).backward()
-        if last:
-            set_learning_rate(self.optimizer, rate)
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-        return logits.detach(), loss_sum.detach()
-
-    def step(self, step: int, parts: int, batches: Iterator[Any]) -> None:
-        """One optimizer step, for which this rank has `parts` micro-batches."""
-        seed_everything(self.args.seed, step, self.cluster.rank, 1)  # for dropout
-        rate = learning_rate(self.args, step, self.run.steps_per_epoch)
-        passes = max(parts, 1)  # a rank with an empty shard passes a blank
-        for part in range(passes):
-            images, labels = self.fetch(batches if parts else None)
-            # Each shape would need a graph, with memory of its own. Only the full batch gets one.
-            if self.graphed and len(labels) == self.full_batch:
-                logits, loss_sum = self.graphed(images, labels, rate)
-            else:
-                first, last = part == 0, part == passes - 1
-                logits, loss_sum = self.learn(images, labels, rate, first, last)
+            loss = compute_loss(logits.float(), labels, self.args)
+            loss_sum = loss * len(labels)
+            # Backward averages over the ranks. With this factor every image has the same weight,
+            # whatever the sizes of the shards, and also in an epoch's short last batch.
+            factor = ranks.world_size() / self.full_batch
+            self.scaler.scale(loss_sum * factor).backward()
             self.meter.add(logits, labels, loss_sum)
+        self.scaler.unscale_(self.optimizer)  # from here on, the gradients have their true size
+        if self.args.clip_grad:
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.args.clip_grad)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
 
-    def fetch(self, batches: Iterator[Any] | None) -> tuple[Tensor, Tensor]:
-        """The next micro-batch. With no image, a blank without a label keeps DDP in step."""
-        images, labels = self.blank, torch.zeros(0, dtype=torch.int64)
-        if batches:
-            asked = time.perf_counter()
-            images, labels = readable(next(batches), self.run.skipped)
-            self.waited += time.perf_counter() - asked
-        if len(labels) == 0:
-            images = self.blank
-        return to_input(images, self.device, self.args.preprocessing), upload(labels, self.device)
+    def micro_batches(
+        self, batches: Iterator[Batch], count: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """This rank's `count` micro-batches of a step, with the model made ready for each."""
+        averaged = False
+        for number in range(1, count + 1):
+            images, labels = self.to_device(next(batches))
+            if len(labels) == 0:  # all were unreadable
+                continue
+            averaged = number == count
+            with ExitStack() as settings:
+                if not averaged and ranks.world_size() > 1:  # the ranks talk once a step
+                    settings.enter_context(self.forward.no_sync())
+                if len(labels) == 1:  # one image has no statistics, so use the running ones
+                    settings.enter_context(seams.evaluating(*batch_norms(self.model)))
+                yield images, labels
+        if not averaged:
+            # A rank with no image runs one at zero loss, so that it still joins the average.
+            with seams.evaluating(self.model):
+                self.scaler.scale(self.forward(self.data.sample).sum() * 0).backward()
 
-    def train_steps(self, epoch: int, steps: range) -> None:
+    def to_device(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        images = to_input(batch.images, self.device, self.args.preprocessing)
+        labels = batch.labels.to(self.device, non_blocking=self.device.type == "cuda")
+        return self.mix(images, labels) if self.mix and len(labels) else (images, labels)
+
+    def train_epoch(self, epoch: int, steps: range) -> None:
         """Take these steps of an epoch, and save whenever that is due."""
-        run, args, cluster = self.run, self.args, self.cluster
-        plan = EpochPlan(
-            count=len(run.train),
-            seed=args.seed,
-            epoch=epoch,
-            global_batch_size=args.global_batch_size,
-            micro_batch_size=args.batch_size,
-            rank=cluster.rank,
-            world_size=cluster.world_size,
-            labels=self.labels_to_balance,
-        )
-        batches = self.data_wait.watch(run.batches(run.train, plan.keys(steps), self.device))
-        self.meter = ScoreMeter(self.device, run.carried_sums())
+        args, throughput = self.args, self.log.throughput
+        plan = EpochPlan.for_this_rank(args, self.data, epoch)
+        batches = self.data.train.batches(plan.keys(steps))
+        self.forward = seams.replicate(self.model, self.data.sample)
+        # If the epoch was stopped midway, one rank carries its sums on.
+        self.meter = ScoreMeter(self.device, self.state.train_sums if ranks.rank() == 0 else None)
+        graphed = None
+        if self.graphs:
+            graphed = GraphedStep(lambda *batch: self.step([batch]), self.optimizer)
 
-        run.model.train()
-        self.throughput.start()
+        throughput.start()
         for step in self.with_progress(epoch, steps):
-            self.step(step, len(plan.micro_batches(step)), batches)
-            run.position.step = step + 1
-            self.throughput.step(len(plan.global_batch(step)))
-            if step % CHECK_EVERY == 0:
-                check_loss(self.meter.total().scores().loss, f"by step {step + 1}")
-            # Signals and clocks differ between ranks, so they vote.
-            stop, due = cluster.anyone(cluster.signalled, run.save_is_due())
+            plumbing.seed_everything(args.seed, step, ranks.rank(), 1)  # for dropout and mixup
+            seams.set_learning_rate(self.optimizer, learning_rate(args, step, self.steps_per_epoch))
+            count = len(plan.micro_batches(step))
+            if graphed and count == 1:  # a graph holds a step of one micro-batch
+                for images, labels in self.micro_batches(batches, count):
+                    graphed(images, labels)
+            else:
+                self.step(self.micro_batches(batches, count))
+            self.state.step = step + 1
+            throughput.step(len(plan.global_batch(step)))
+
+            if step % plumbing.CHECK_EVERY == 0:
+                plumbing.check_finite(self.meter.total().scores().loss, step + 1)
+            stop, due = ranks.anyone(self.sigterm.received, self.save_is_due())
             if stop or due:
-                self.throughput.stop()
-                self.save(stop=stop)
-                self.throughput.start()
-        self.throughput.stop()
+                throughput.stop()
+                self.save(then_exit=stop)
+                throughput.start()
+        throughput.stop()
 
     def with_progress(self, epoch: int, steps: range) -> Iterator[int]:
         """Yield the steps under a progress bar, or between the lines of a log."""
-        run, started = self.run, time.perf_counter()
-        self.waited = 0.0
+        started, waited_before = time.perf_counter(), self.data.train.waited
 
         def status() -> str:
-            scores = self.meter.scores().describe(len(run.classes))
-            taken = run.position.step - steps.start
+            scores = self.meter.scores().describe(len(self.data.classes))
+            taken = self.state.step - steps.start
             seconds = (time.perf_counter() - started) / taken
-            return f"{scores}  step {seconds:.2f} s  data wait {self.waited / taken:.2f} s"
+            waited = (self.data.train.waited - waited_before) / taken
+            return f"{scores}  step {seconds:.2f} s  data wait {waited:.2f} s"
 
-        return progress(
-            steps,
-            f"epoch {epoch}/{self.args.epochs}",
-            run.steps_per_epoch,
-            done=steps.start % run.steps_per_epoch,
-            status=status,
-            show=self.cluster.rank == 0,
-            every=self.args.print_freq,
-        )
+        title, done = f"epoch {epoch}/{self.args.epochs}", steps.start % self.steps_per_epoch
+        every = self.args.print_freq
+        return progress(steps, title, self.steps_per_epoch, done=done, status=status, every=every)
 
-    def fit(self) -> Scores | None:
-        """Take the run's remaining steps, and return the last validation's scores."""
-        run, scores = self.run, None
-        for epoch, steps in run.epochs():
-            self.train_steps(epoch, steps)
-            run.synchronise(self.meter)
-            try:
-                scores = validate(run, self.device)
-            except BaseException:  # a bad image, a lost peer or Ctrl-C must not cost the epoch
-                run.write(**self.optimizer_state())
-                raise
-            if self.cluster.anyone(self.cluster.signalled)[0]:
-                self.save(stop=True)  # the restart validates this epoch again
+    def fit(self) -> Scorecard:
+        """Take the run's remaining steps, validate after each epoch, and return the last scores."""
+        args, state, scorecard = self.args, self.state, None
+        last_step = min(args.epochs * self.steps_per_epoch, args.max_steps or sys.maxsize)
+        last_epoch = math.ceil(max(last_step, state.step) / self.steps_per_epoch)
+        with self.sigterm:
+            for epoch in range(state.epochs_done + 1, last_epoch + 1):
+                end = min(epoch * self.steps_per_epoch, last_step)
+                self.train_epoch(epoch, range(state.step, end))
+                scorecard = self.end_epoch(epoch)
+        return scorecard or validate(self.model, self.data, args)
 
-            rate = learning_rate(self.args, run.position.step - 1, run.steps_per_epoch)
-            train_scores = self.meter.total().scores()
-            best = run.end_epoch(epoch, rate, self.throughput.lap(), train_scores, scores)
-            self.save(best=best)
-            run.report_epoch(scores)
-        return scores
+    def end_epoch(self, epoch: int) -> Scorecard:
+        """Validate, log and save an epoch, or the part of one that --max-steps left."""
+        args, state = self.args, self.state
+        self.synchronise()
+        try:
+            scorecard = validate(self.model, self.data, args, lambda: self.sigterm.received)
+        except BaseException:  # a bad image, a lost peer or Ctrl-C must not cost the epoch
+            self.write()
+            raise
+        if ranks.anyone(self.sigterm.received)[0]:
+            self.save(then_exit=True)  # the restart validates this epoch again
+        plumbing.check_scores(scorecard.scores)
 
-    def optimizer_state(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}
+        rate = learning_rate(args, state.step - 1, self.steps_per_epoch)
+        rate = seams.logged_learning_rate(self.optimizer, rate)
+        train = self.meter.total().scores()
+        self.log.add_epoch(epoch, args.epochs, state.step, rate, train, scorecard, bool(self.mix))
+        best = False
+        if state.step == epoch * self.steps_per_epoch:
+            best = scorecard.scores.top1 > state.best_acc1
+            state.best_acc1 = max(scorecard.scores.top1, state.best_acc1)
+            state.epochs_done, state.train_sums = epoch, None
+        state.skipped = self.data.skipped()
+        self.write(best)
+        return scorecard
 
-    def save(self, best: bool = False, stop: bool = False) -> None:
-        """All ranks call this together. With `stop` it ends the process, as SIGTERM asked."""
-        run = self.run
-        run.log.images_per_second = self.throughput.overall() or run.log.images_per_second
-        run.save(self.meter, best, **self.optimizer_state())
-        if stop:
-            self.cluster.anyone(True)  # one worker's exit makes torchrun end the rest: let all save
-            run.say(f"SIGTERM: saved at step {run.position.step}")
-            raise SystemExit(SIGTERM_STATUS)
+    def save_is_due(self) -> bool:
+        steps, seconds = self.args.checkpoint_steps, self.args.checkpoint_seconds
+        by_steps = steps is not None and self.state.step % steps == 0
+        return by_steps or time.monotonic() - self.saved_at > seconds
+
+    def save(self, then_exit: bool) -> None:
+        """Save in mid-epoch. All ranks call this together."""
+        self.synchronise()
+        self.write()
+        if then_exit:
+            ranks.exit_after_saving(self.state.step)
+
+    def synchronise(self) -> None:
+        """Give every rank the same state to save. A run that has diverged stops here, unsaved."""
+        ranks.sync_buffers(self.model)
+        total = self.meter.total()
+        plumbing.check_finite(total.scores().loss, self.state.step, self.model)
+        self.state.train_sums = total.sums.tolist()
+        self.state.skipped = self.data.skipped()
+
+    def write(self, best: bool = False) -> None:
+        """Write this node's checkpoint. That needs no other rank, so it outlasts a lost one."""
+        if cluster.is_first_on_node():
+            for lock in self.locks:
+                lock.claim()
+            self.state.state_dict = self.model.state_dict()
+            self.state.optimizer = seams.optimizer_state(self.optimizer)
+            self.state.scaler = self.scaler.state_dict()
+            self.state.log = self.log.state()
+            checkpoint.write(self.state, self.args.checkpoint_file, best)
+            self.log.write_metrics()
+        self.saved_at = time.monotonic()
 
 
 @torch.no_grad()
-def validate(run: Run, device: torch.device) -> Scores:
-    """Score every image once. The bare model does it: DDP would expect equal batch counts."""
-    args, cluster = run.args, run.cluster
-    cluster.sync_buffers(run.model)
-    run.model.eval()
-    predictions = Predictions(run.classes, device)
-    keys = validation_keys(len(run.val), args.batch_size, cluster.rank, cluster.world_size)
-    batches = zip(run.batches(run.val, keys, device), keys)
-    for batch, indices in progress(batches, "validation", len(keys), show=cluster.rank == 0):
-        images, labels = readable(batch, run.skipped)
-        if len(labels):
-            with autocast(device, args.precision):
-                logits = run.model(to_input(images, device, args.preprocessing))
-            was_read = batch[1] != BAD
-            predictions.add(torch.tensor(indices)[was_read], logits, upload(labels, device))
-        if cluster.signalled:  # ranks with fewer batches wait below, so each can leave by itself
-            break
-    run.scorecard = predictions.scorecard(cluster.gather)
-    return run.scorecard.scores
+def validate(
+    model: nn.Module, data: Data, args: Config, interrupted: Callable[[], bool] = lambda: False
+) -> Scorecard:
+    """Score every validation image once. The ranks share the batches, and merge their answers."""
+    predictions = Predictions(data.classes, data.device)
+    keys = validation_keys(len(data.val_set), args.batch_size, ranks.rank(), ranks.world_size())
+    with seams.evaluating(model):
+        for images, labels, indices in progress(data.val.batches(keys), "validation", len(keys)):
+            if len(labels):
+                with plumbing.autocast(data.device, args.precision):
+                    logits = model(to_input(images, data.device, args.preprocessing))
+                predictions.add(indices, logits, labels.to(data.device))
+            if interrupted():
+                break
+    return predictions.scorecard(ranks.gather)
 
 
-@safe_printing()
+def train(typed: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """Resume the run in the run folder, or else start one there."""
+    paths = Config(**typed)
+    with ExitStack() as stack:
+        locks = stack.enter_context(cluster.locked(paths.output, paths.checkpoint_file.parent))
+        saved = cluster.find_run(paths.output, paths.checkpoint_file)
+        args, pretrained = start.resumed_config(typed, saved) if saved else start.new_config(typed)
+        data = stack.enter_context(Data(create_datasets, args, device))
+        if saved:
+            if result := start.result_if_finished(args, typed, saved, data, code_digest(HERE)):
+                return result
+            model = start.restored_model(create_model, args, saved)
+        else:
+            model, args = start.new_model(create_model, args, typed, pretrained, data)
+        args = start.fit_to_machine(model, args, data)
+        state = start.state_to_train(args, typed, saved, data)
+
+        start.announce(args, data, state)
+        log = stack.enter_context(open_log(args, device, state.log, cluster.is_first_on_node()))
+        scorecard = Trainer(args, model, data, state, log, locks).fit()
+        say_if_earlier_was_better(log, scorecard, state, args)
+        return finish(log, scorecard, args, data, state, args.checkpoint_file)
+
+
+def evaluate(typed: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """Score the checkpoint that --evaluate names. The results get a run folder of their own."""
+    saved = checkpoint.read(typed["evaluate"])
+    args = start.evaluation_config(typed, saved)
+    with ExitStack() as stack:
+        data = stack.enter_context(Data(create_datasets, args, device))
+        model = start.restored_model(create_model, args, saved)
+        args = start.fit_to_machine(model, args, data)
+        if ranks.rank() == 0:
+            folder = run_folder(args.output, RUNS / "evaluations", "*.pth.tar", False, EXAMPLE)
+            args = replace(args, output=stack.enter_context(folder))
+
+        start.announce(args, data, saved)
+        log = open_log(args, device, {"code": saved.log.get("code", [])}, ranks.rank() == 0)
+        return finish(log, validate(model, data, args), args, data, saved, typed["evaluate"])
+
+
+def open_log(args: Config, device: torch.device, saved: dict[str, Any], writes: bool) -> Log:
+    folder = args.output if writes else None
+    return Log(EXAMPLE, folder, plumbing.values_of(args), code_digest(HERE), device, saved)
+
+
+def say_if_earlier_was_better(log: Log, last: Scorecard, state: Checkpoint, args: Config) -> None:
+    best = next((row for row in log.rows if row["top1"] == state.best_acc1), None)
+    if best and best["top1"] > last.scores.top1:
+        path = args.checkpoint_file.with_name(checkpoint.BEST_NAME)
+        say(f"note: epoch {best['epoch']} scored better, {best['top1']:.2f}%, and is in {path}")
+
+
+def finish(
+    log: Log, scorecard: Scorecard, args: Config, data: Data, state: Checkpoint, path: Path
+) -> dict[str, Any]:
+    """Write predictions.csv and result.json for the checkpoint at `path`."""
+    plumbing.check_scores(scorecard.scores)
+    details = {
+        **extra_metrics(scorecard),
+        "model": f"{args.arch} from {args.weights}" if args.weights else args.arch,
+        "step": state.step,
+        "data_digest": data_digest(state.trained_on),
+        "skipped_pictures": len(data.skipped()),
+        "unscored_copies": data.unscored_copies,
+    }
+    return log.finish(scorecard, path, details, data.val_path)
+
+
+def load_classifier(
+    path: Path, typed: dict[str, Any]
+) -> tuple[nn.Module, list[str] | None, Preprocessing]:
+    """For predict.py and export.py: the model of a checkpoint, or of published weights."""
+    return start.load_classifier(create_model, path, typed, code_digest(HERE))
+
+
+def parse_args(argv: Sequence[str] | None = None) -> dict[str, Any]:
+    """The flags that were typed, with the run's two paths. The rest depend on the checkpoint."""
+    typed = plumbing.typed_flags(Config, __doc__, argv, usage="DIR [flags]")
+    if "data" not in typed:
+        raise plumbing.UsageError("name the folder of images: train.py DIR [flags]")
+    if "evaluate" not in typed:
+        # Two jobs with a --checkpoint-file each must not meet in the default run folder.
+        output = typed["checkpoint_file"].parent if "checkpoint_file" in typed else RUNS
+        typed.setdefault("output", output)
+        typed.setdefault("checkpoint_file", typed["output"] / checkpoint.NAME)
+    return typed
+
+
+@plumbing.short_errors()
+@plumbing.safe_printing()
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     """Train or evaluate. Return what result.json holds, with the run folder as `run_folder`."""
-    args, cluster = parse_args(argv), Cluster()
-    with short_errors():
-        device = choose_device(args.device, cluster.local_rank)
-    tune(device)
-    if args.workers is None:
-        args.workers = choose_workers(device, cluster.local_size)
-    with (
-        short_errors(OSError, FloatingPointError),
-        cluster.connected(device, args.dist_backend, args.dist_timeout),
-        Run(args, cluster, create_datasets, create_model) as run,
-    ):
-        precision = choose_precision(args.precision, device, run.model)
-        args.precision = agreed_precision(cluster.gather(precision))
-        run.announce(device)
-        run.model.to(device)
-        scores = None
-        if not args.evaluate:
-            with cluster.deferring_sigterm():
-                scores = Trainer(run, device).fit()
-            cluster.signalled = False  # the last checkpoint is written, so finishing is as quick
-        if scores is None:
-            scores = validate(run, device)
-        return run.finish(scores)
+    typed = parse_args(argv)
+    with cluster.joined(Config(**typed)) as device:
+        return evaluate(typed, device) if "evaluate" in typed else train(typed, device)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,11 @@ import pytest
 from support import load_script, messy_folder, words
 from support.cifar import write_cifar
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["WANDB_MODE"] = "offline"
+
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport():

@@ -1,6 +1,5 @@
 """What the tests of all examples use."""
 
-import importlib.util
 import json
 import os
 import socket
@@ -11,18 +10,18 @@ from pathlib import Path
 import pytest
 import torch
 
+from tools.isolation import example_module
+
 ROOT = Path(__file__).resolve().parents[2]
 STORED = ROOT / "tests" / "stored"  # a tiny file of each released format
 
 
 def load_script(path):
-    """Import an example's script under a name of its own, since five are called `train`."""
-    name = path.replace("/", "_")[: -len(".py")]
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, ROOT / path)
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-    return sys.modules[name]
+    """Import a file such as dino_linear/train.py with its own siblings, whose names all five share.
+
+    Each example has its own copy of the shared files, so patch those through this function too.
+    """
+    return example_module(*path.removesuffix(".py").split("/"))
 
 
 def words(*parts):

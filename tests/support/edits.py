@@ -1,6 +1,6 @@
-"""Apply the edits of a README's "Make it yours" section, as printed, to a fresh copy.
+"""Apply the edits of an example's EDITS.md, as printed, to a fresh copy.
 
-An edit is a `### Title` and then a ```diff block. A line `--- FILE` names the file, and `@@` parts
+An edit is a `## Title` and then a ```diff block. A line `--- FILE` names the file, and `@@` parts
 the hunks. A hunk's context and removed lines must stand in that file exactly once.
 """
 
@@ -15,11 +15,13 @@ from tools.examples import copy
 from . import ROOT
 
 
-def readme_edits(example):
+def documented_edits(example):
     """Each edit's diff, by its title."""
-    readme = (ROOT / example / "README.md").read_text()
-    section = readme.partition("\n## Make it yours\n")[2].partition("\n## ")[0]
-    return dict(re.findall(r"^### ([^\n]+)\n.*?^```diff\n(.*?)^```", section, re.M | re.S))
+    sections = (ROOT / example / "EDITS.md").read_text().split("\n## ")[1:]
+    diffs = {
+        text.partition("\n")[0]: re.findall(r"```diff\n(.*?)```", text, re.S) for text in sections
+    }
+    return {title: "".join(found) for title, found in diffs.items() if found}
 
 
 def apply_diff(diff, project):
