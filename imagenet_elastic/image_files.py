@@ -635,11 +635,14 @@ class _Reader:
         classes = self.saved.get("classes")
         if not classes:  # weights that come without names
             classes = silent.training[2] if has_training else subfolders(folder or self.root)
-        if folder:
-            val, train = self._split(folder, classes), silent.training[0] if has_training else None
-        else:
-            val, train = self._unless_trained_on(classes, silent)
-        return Folder(None, self._to_score(val, classes, train), list(classes))
+        if folder is None:
+            val, seen = self._unless_trained_on(classes, silent)
+            return Folder(None, self._to_score(val, classes, seen), list(classes))
+        train = silent.training[0] if has_training else None
+        val = self._to_score(self._split(folder, classes), classes, train)
+        if not self.args.score_copies and self._sampled(folder, val.samples()):
+            raise DataError(_may_be_trained_on(folder))  # the data has been split anew
+        return Folder(None, val, list(classes))
 
     @cached_property
     def training(self) -> tuple[ImageList, ImageList, list[str]]:
@@ -647,7 +650,8 @@ class _Reader:
         folder, args, walker = self.train_folder, self.args, self.walker
         if self.splits and "train" not in self.splits:
             raise DataError(_unclear_splits(self.root))
-        walker.apart = [other.resolve() for other in self.splits.values() if other != folder]
+        others = [name for name in subfolders(self.root) if split_named(name) in ("val", "test")]
+        walker.apart = [(self.root / name).resolve() for name in others if self.splits]
         if self.fraction:  # a link to a neighbour could put one image on both sides
             walker.apart.append(folder.resolve())
         if self.saved and not self.first_rules:  # a file that has become empty keeps its place
@@ -708,31 +712,37 @@ class _Reader:
         folder, count = self.train_folder, self.saved.get("count") or 0
         self.walker.apart = [folder.resolve()] if self.fraction else []
         pairs = [(name, key) for key, names in self.walker.class_folders(folder) for name in names]
-        seen: list[str] = []
-        if self.saved.get("sample") and "held_out" in self.saved:
-            seen = _find_files(folder, [name for name, _ in pairs], self.saved["sample"].values())
-            estimate = count * len(seen) / len(self.saved["sample"])  # of all that it trained on
-            is_own = 2 * estimate > min(count, len(pairs))  # else it only has a few copies
-            same_names = any(name in self.saved["sample"] for name in seen)
-            held = set(self.saved["held_out"].split()) if same_names else set()
+        sample, seen = self.saved.get("sample"), self._sampled(folder, pairs)
+        allowed: set[str] | None = None  # the tags of the images to score, unless it is all
+        if sample and "held_out" in self.saved:
+            estimate = count * len(seen) / len(sample)  # of all here that the run trained on
+            same_names = any(name in sample for name in seen)
+            if 2 * estimate > min(count, len(pairs)):  # the run's own folder
+                allowed = set(self.saved["held_out"].split()) if same_names else set()
+            elif len(seen) > 1 and count > len(sample):  # another, with more copies than were seen
+                allowed = set()
         elif self.saved and silent.lists_saved_images():
-            is_own, held = True, {_tag(name) for name, _ in silent.training[1].samples()}
-        else:  # without a sample, any folder that is large enough could be it
-            is_own, held = 0 < count <= len(pairs), set()
-        scored = [pair for pair in pairs if _tag(pair[0]) in held] if is_own else pairs
-        if len(scored) < len(pairs) and scored:
-            seen = [name for name, _ in pairs if _tag(name) not in held]
+            allowed = {_tag(name) for name, _ in silent.training[1].samples()}
+        elif 0 < count <= len(pairs):  # without a sample, any folder this large could be its own
+            allowed = set()
+        scored = [pair for pair in pairs if allowed is None or _tag(pair[0]) in allowed]
+        if allowed and scored:
+            seen = [name for name, _ in pairs if _tag(name) not in allowed]
             self.note(
                 f"note: {folder} is the run's training folder, so only the {len(scored):,} images "
                 "that it held out are used"
             )
         elif pairs and not scored and not self.args.score_copies:
-            raise DataError(
-                f"the run may have trained on the images in {folder}, and none is known to be held "
-                "out.\nName the run's data folder as it was, or pass --score-copies to score all."
-            )
+            raise DataError(_may_be_trained_on(folder))
         val = self._labelled(folder, scored or pairs, classes)
         return val, ImageList(folder, ((name, 0) for name in seen))
+
+    def _sampled(self, folder: Path, pairs: Iterable[tuple[str, object]]) -> list[str]:
+        """Those of the images that have the bytes of one in the checkpoint's training sample."""
+        wanted = set((self.saved.get("sample") or {}).values())
+        sizes = {int(each.partition("-")[0]) for each in wanted}
+        candidates = (name for name, _ in pairs if _size(folder / name) in sizes)
+        return [name for name in candidates if fingerprint(folder / name) in wanted]
 
     def _split(self, folder: Path, classes: Sequence[str]) -> ImageList:
         """A validation or test folder, labelled by place in the training `classes`."""
@@ -892,6 +902,13 @@ def _unclear_splits(root: Path) -> str:
     )
 
 
+def _may_be_trained_on(folder: Path) -> str:
+    return (
+        f"the run may have trained on images in {folder}, and cannot tell which.\n"
+        "Name the run's data folder as it was, or pass --score-copies to score them all."
+    )
+
+
 def held_out(names: Sequence[str], fraction: float = VAL_FRACTION) -> set[str]:
     """Those of one class's files that go to validation. Two files or more give both sides some.
 
@@ -938,14 +955,6 @@ def _without_copies(val: ImageList, train: ImageList) -> ImageList:
     )
     kept.skipped, kept.unreadable, kept.copies = val.skipped, val.unreadable, len(copies)
     return kept
-
-
-def _find_files(folder: Path, names: Iterable[str], fingerprints: Iterable[str]) -> list[str]:
-    """Those of the files that have one of these fingerprints."""
-    wanted = set(fingerprints)
-    sizes = {int(each.partition("-")[0]) for each in wanted}
-    candidates = (name for name in names if _size(folder / name) in sizes)
-    return [name for name in candidates if fingerprint(folder / name) in wanted]
 
 
 def _size(path: str | Path) -> int:

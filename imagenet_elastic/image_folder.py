@@ -304,7 +304,8 @@ class _Fetcher(Dataset):
     def __getitem__(self, keys: Iterable[Any]) -> tuple[Batch, int, list[DataError]]:
         """The batch, which may have a fourth channel; how many channels count; and the errors."""
         images: list[Tensor] = []
-        labels, indices, errors = [], [], []
+        indices: list[int] = []
+        labels, errors = [], []
         with generators_restored():
             for key in keys:
                 draw, index = key if isinstance(key, (tuple, list)) else (0, int(key))

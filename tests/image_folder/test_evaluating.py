@@ -90,7 +90,14 @@ def test_a_folder_that_may_have_been_trained_on_is_scored_only_on_request(run):
     for path in list(renamed.glob("*/*")):
         path.rename(path.with_name(f"new_{path.name}"))
     whole = scan(write(Path("split")))
+    mixed = class_folders("mixed", range(100, 130))
+    for name in names(run.train)[:10]:
+        shutil.copy(Path("data", name), mixed / name)
+    shutil.copytree("data", "resplit/val")
+    class_folders("resplit/train", [200])
     cases = [
+        (mixed, saved, 100),
+        ("resplit", saved, 60),
         (renamed, saved, 60),
         (class_folders("data", [20]), without_sample(saved), 63),
         ("split/train", record(whole), 24),
