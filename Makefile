@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXAMPLES := cifar_resnet imagenet_elastic lightning_resnet dino_linear caffe2_port
-SHARED := plumbing.py ranks.py seams.py cuda_graph.py image_files.py image_folder.py predict.py export.py
+SHARED := plumbing.py ranks.py harness.py cuda_graph.py image_files.py image_folder.py predict.py export.py
 EXTRAS := imagenet-elastic,lightning-resnet,dino-linear,caffe2-port,dev
 REQUIREMENTS := pyproject.toml $(wildcard requirements-*.txt */requirements.txt)
 # One test per core, and one thread per test: the models in the tests are tiny.

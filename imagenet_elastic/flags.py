@@ -1,8 +1,8 @@
 """Every flag, declared once: its name, its default, and what a resume does with it.
 
-A flag is part of the recipe unless it says otherwise: it is saved in the checkpoint, inherited by
-a resume, --evaluate, predict.py and export.py, and refused if a resume contradicts it. A resume may
-change one that is KEPT, and one that is FREE holds for this command only.
+Unless it says otherwise, a flag is FIXED, as part of the recipe: it is saved in the checkpoint,
+inherited by a resume, --evaluate, predict.py and export.py, and refused if a resume contradicts it.
+A resume inherits one that is KEPT, but may change it. One that is FREE holds for one command.
 """
 
 from __future__ import annotations
@@ -105,7 +105,7 @@ class Config:
     seed: int = flag(0, "random seed of the weights, the order and the augmentation", type=WHOLE)
 
     output: Path = flag(None, f"the run folder (default: {RUNS})", title="the run", resume=FREE)
-    resume: bool = flag(False, "take the recipe from the run; a stopped run resumes even without this", resume=FREE)
+    resume: bool = flag(False, "mean the run in --output, even if it is finished; a stopped one resumes without this", resume=FREE)
     evaluate: Path | None = flag(None, "score this checkpoint and stop", resume=FREE)
     split: str = flag("val", "the split that --evaluate scores", choices=["val", "test"], resume=FREE)
     max_steps: int | None = flag(None, "save, validate and stop after step N", type=COUNT, resume=FREE)

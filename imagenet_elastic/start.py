@@ -22,11 +22,11 @@ import weights
 from checkpoint import Checkpoint
 from data import Data, describe_augmentation
 from flags import NEW_HEAD_LR_FACTOR, TALL, Config, resolve
+from harness import choose_memory_format
 from image_files import Preprocessing, median_aspect
 from image_folder import follows
 from model import batch_norms, build_arch, is_timms, timm_config
 from plumbing import FIXED, KEPT, UsageError
-from seams import choose_memory_format
 from weight_files import HUB_FILES
 from weights import Pretrained
 

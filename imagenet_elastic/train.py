@@ -6,6 +6,7 @@
       --max-restarts 10 train.py DIR
 
 The same command again resumes from the newest checkpoint, with any number of processes.
+torchrun needs that variable to restart them; without it, they look for their dead predecessors.
 """
 
 from __future__ import annotations
@@ -35,9 +36,9 @@ from common.meters import Log, code_digest, progress, say
 
 import checkpoint
 import cluster
+import harness
 import plumbing
 import ranks
-import seams
 import start
 from checkpoint import EXAMPLE, Checkpoint
 from cuda_graph import GraphedStep, uses_graphs
@@ -122,27 +123,34 @@ class Trainer:
         self.steps_per_epoch = data.steps_per_epoch
         self.full_batch = min(args.global_batch_size, len(data.train_set))
         self.mix = batch_mixer(args, state.model["outputs"])
-        self.graphs = uses_graphs(args.cuda_graphs, self.device, "up to 3 times as fast")
+        self.graphs = uses_graphs(args.cuda_graphs, self.device, gain="up to 3 times as fast")
+        # Each epoch renews these two. With several ranks, the first is the model inside
+        # DistributedDataParallel (DDP), whose backward pass averages the ranks' gradients.
+        self.ddp_model: Any = model
+        self.meter = ScoreMeter(self.device)
         self.sigterm = ranks.Sigterm()
         self.saved_at = time.monotonic()
 
         self.optimizer = create_optimizer(model, args)
-        seams.adopt_optimizer(self.optimizer, model, args.lr, state.optimizer)
+        harness.adopt_optimizer(self.optimizer, model, args.lr, state.optimizer)
         # In fp16, small gradients would round to zero unless the loss is scaled up first.
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=args.precision == "fp16")
         self.scaler.load_state_dict(state.scaler or self.scaler.state_dict())
-        say(f"optimizer: {seams.describe_optimizer(self.optimizer, args.lr)}")
+        say(f"optimizer: {harness.describe_optimizer(self.optimizer, args.lr)}")
 
     def step(self, micro_batches: Iterable[tuple[Tensor, Tensor]]) -> None:
-        """Add up the gradients of this rank's micro-batches, and update the weights once."""
+        """Add up the gradients of this rank's micro-batches, and update the weights once.
+
+        Under --cuda-graphs, Python runs this only for an epoch's first steps: see cuda_graph.py.
+        """
         self.optimizer.zero_grad()
         for images, labels in micro_batches:
             with plumbing.autocast(self.device, self.args.precision):
-                logits = self.forward(images)
+                logits = self.ddp_model(images)
             loss = compute_loss(logits.float(), labels, self.args)
             loss_sum = loss * len(labels)
-            # Backward averages over the ranks. With this factor every image has the same weight,
-            # whatever the sizes of the shards, and also in an epoch's short last batch.
+            # DDP divides by the number of ranks. Undoing that gives each image the weight
+            # 1 / full_batch, however the batch is split. A short last batch is a smaller step.
             factor = ranks.world_size() / self.full_batch
             self.scaler.scale(loss_sum * factor).backward()
             self.meter.add(logits, labels, loss_sum)
@@ -152,26 +160,33 @@ class Trainer:
         self.scaler.step(self.optimizer)
         self.scaler.update()
 
+    def step_of_one_batch(self, images: Tensor, labels: Tensor) -> None:
+        self.step([(images, labels)])
+
     def micro_batches(
         self, batches: Iterator[Batch], count: int
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """This rank's `count` micro-batches of a step, with the model made ready for each."""
-        averaged = False
+        """This rank's `count` micro-batches of a step.
+
+        The forward and backward pass of `step` run during the `yield`, and so inside `settings`.
+        """
+        has_joined = False
         for number in range(1, count + 1):
             images, labels = self.to_device(next(batches))
             if len(labels) == 0:  # all were unreadable
                 continue
-            averaged = number == count
             with ExitStack() as settings:
-                if not averaged and ranks.world_size() > 1:  # the ranks talk once a step
-                    settings.enter_context(self.forward.no_sync())
+                if number == count:
+                    has_joined = True
+                elif ranks.world_size() > 1:  # only the last backward pass talks to other ranks
+                    settings.enter_context(self.ddp_model.no_sync())
                 if len(labels) == 1:  # one image has no statistics, so use the running ones
-                    settings.enter_context(seams.evaluating(*batch_norms(self.model)))
+                    settings.enter_context(harness.evaluating(*batch_norms(self.model)))
                 yield images, labels
-        if not averaged:
-            # A rank with no image runs one at zero loss, so that it still joins the average.
-            with seams.evaluating(self.model):
-                self.scaler.scale(self.forward(self.data.sample).sum() * 0).backward()
+        if not has_joined:
+            # The other ranks wait for this one's gradient, so it runs a spare image at zero loss.
+            with harness.evaluating(self.model):
+                self.scaler.scale(self.ddp_model(self.data.sample).sum() * 0).backward()
 
     def to_device(self, batch: Batch) -> tuple[Tensor, Tensor]:
         images = to_input(batch.images, self.device, self.args.preprocessing)
@@ -183,17 +198,20 @@ class Trainer:
         args, throughput = self.args, self.log.throughput
         plan = EpochPlan.for_this_rank(args, self.data, epoch)
         batches = self.data.train.batches(plan.keys(steps))
-        self.forward = seams.replicate(self.model, self.data.sample)
+        self.ddp_model = harness.replicate(self.model, self.data.sample)
         # If the epoch was stopped midway, one rank carries its sums on.
         self.meter = ScoreMeter(self.device, self.state.train_sums if ranks.rank() == 0 else None)
         graphed = None
         if self.graphs:
-            graphed = GraphedStep(lambda *batch: self.step([batch]), self.optimizer)
+            graphed = GraphedStep(self.step_of_one_batch, self.optimizer)
 
         throughput.start()
         for step in self.with_progress(epoch, steps):
-            plumbing.seed_everything(args.seed, step, ranks.rank(), 1)  # for dropout and mixup
-            seams.set_learning_rate(self.optimizer, learning_rate(args, step, self.steps_per_epoch))
+            # For dropout and mixup. The 1 keeps these seeds apart from the augmentation's.
+            plumbing.seed_everything(args.seed, step, ranks.rank(), 1)
+            harness.set_learning_rate(
+                self.optimizer, learning_rate(args, step, self.steps_per_epoch)
+            )
             count = len(plan.micro_batches(step))
             if graphed and count == 1:  # a graph holds a step of one micro-batch
                 for images, labels in self.micro_batches(batches, count):
@@ -208,7 +226,7 @@ class Trainer:
             stop, due = ranks.anyone(self.sigterm.received, self.save_is_due())
             if stop or due:
                 throughput.stop()
-                self.save(then_exit=stop)
+                self.save_midway(then_exit=stop)
                 throughput.start()
         throughput.stop()
 
@@ -242,18 +260,18 @@ class Trainer:
     def end_epoch(self, epoch: int) -> Scorecard:
         """Validate, log and save an epoch, or the part of one that --max-steps left."""
         args, state = self.args, self.state
-        self.synchronise()
+        self.agree_on_state()
         try:
             scorecard = validate(self.model, self.data, args, lambda: self.sigterm.received)
         except BaseException:  # a bad image, a lost peer or Ctrl-C must not cost the epoch
-            self.write()
+            self.write_checkpoint()
             raise
         if ranks.anyone(self.sigterm.received)[0]:
-            self.save(then_exit=True)  # the restart validates this epoch again
+            self.save_midway(then_exit=True)  # the restart validates this epoch again
         plumbing.check_scores(scorecard.scores)
 
         rate = learning_rate(args, state.step - 1, self.steps_per_epoch)
-        rate = seams.logged_learning_rate(self.optimizer, rate)
+        rate = harness.logged_learning_rate(self.optimizer, rate)
         train = self.meter.total().scores()
         self.log.add_epoch(epoch, args.epochs, state.step, rate, train, scorecard, bool(self.mix))
         best = False
@@ -262,7 +280,7 @@ class Trainer:
             state.best_acc1 = max(scorecard.scores.top1, state.best_acc1)
             state.epochs_done, state.train_sums = epoch, None
         state.skipped = self.data.skipped()
-        self.write(best)
+        self.write_checkpoint(best)
         return scorecard
 
     def save_is_due(self) -> bool:
@@ -270,14 +288,14 @@ class Trainer:
         by_steps = steps is not None and self.state.step % steps == 0
         return by_steps or time.monotonic() - self.saved_at > seconds
 
-    def save(self, then_exit: bool) -> None:
+    def save_midway(self, then_exit: bool) -> None:
         """Save in mid-epoch. All ranks call this together."""
-        self.synchronise()
-        self.write()
+        self.agree_on_state()
+        self.write_checkpoint()
         if then_exit:
             ranks.exit_after_saving(self.state.step)
 
-    def synchronise(self) -> None:
+    def agree_on_state(self) -> None:
         """Give every rank the same state to save. A run that has diverged stops here, unsaved."""
         ranks.sync_buffers(self.model)
         total = self.meter.total()
@@ -285,13 +303,13 @@ class Trainer:
         self.state.train_sums = total.sums.tolist()
         self.state.skipped = self.data.skipped()
 
-    def write(self, best: bool = False) -> None:
+    def write_checkpoint(self, best: bool = False) -> None:
         """Write this node's checkpoint. That needs no other rank, so it outlasts a lost one."""
         if cluster.is_first_on_node():
             for lock in self.locks:
                 lock.claim()
             self.state.state_dict = self.model.state_dict()
-            self.state.optimizer = seams.optimizer_state(self.optimizer)
+            self.state.optimizer = harness.optimizer_state(self.optimizer)
             self.state.scaler = self.scaler.state_dict()
             self.state.log = self.log.state()
             checkpoint.write(self.state, self.args.checkpoint_file, best)
@@ -306,7 +324,7 @@ def validate(
     """Score every validation image once. The ranks share the batches, and merge their answers."""
     predictions = Predictions(data.classes, data.device)
     keys = validation_keys(len(data.val_set), args.batch_size, ranks.rank(), ranks.world_size())
-    with seams.evaluating(model):
+    with harness.evaluating(model):
         for images, labels, indices in progress(data.val.batches(keys), "validation", len(keys)):
             if len(labels):
                 with plumbing.autocast(data.device, args.precision):
@@ -318,11 +336,11 @@ def validate(
 
 
 def train(typed: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    """Resume the run in the run folder, or else start one there."""
-    paths = Config(**typed)
+    """Resume the run in the run folder, or else start one. `typed` is the command line's flags."""
+    folder, path = typed["output"], typed["checkpoint_file"]
     with ExitStack() as stack:
-        locks = stack.enter_context(cluster.locked(paths.output, paths.checkpoint_file.parent))
-        saved = cluster.find_run(paths.output, paths.checkpoint_file)
+        locks = stack.enter_context(cluster.locked(folder, path.parent))
+        saved = cluster.find_run(folder, path)
         args, pretrained = start.resumed_config(typed, saved) if saved else start.new_config(typed)
         data = stack.enter_context(Data(create_datasets, args, device))
         if saved:
@@ -331,14 +349,14 @@ def train(typed: dict[str, Any], device: torch.device) -> dict[str, Any]:
             model = start.restored_model(create_model, args, saved)
         else:
             model, args = start.new_model(create_model, args, typed, pretrained, data)
-        args = start.fit_to_machine(model, args, data)
         state = start.state_to_train(args, typed, saved, data)
+        args = start.fit_to_machine(model, args, data)  # after that, so that "auto" is saved
 
         start.announce(args, data, state)
         log = stack.enter_context(open_log(args, device, state.log, cluster.is_first_on_node()))
         scorecard = Trainer(args, model, data, state, log, locks).fit()
         say_if_earlier_was_better(log, scorecard, state, args)
-        return finish(log, scorecard, args, data, state, args.checkpoint_file)
+        return finish(log, scorecard, args, data, state, path)
 
 
 def evaluate(typed: dict[str, Any], device: torch.device) -> dict[str, Any]:
@@ -365,8 +383,8 @@ def open_log(args: Config, device: torch.device, saved: dict[str, Any], writes: 
 
 def say_if_earlier_was_better(log: Log, last: Scorecard, state: Checkpoint, args: Config) -> None:
     best = next((row for row in log.rows if row["top1"] == state.best_acc1), None)
-    if best and best["top1"] > last.scores.top1:
-        path = args.checkpoint_file.with_name(checkpoint.BEST_NAME)
+    path = args.checkpoint_file.with_name(checkpoint.BEST_NAME)  # a new node may lack it
+    if best and best["top1"] > last.scores.top1 and path.exists():
         say(f"note: epoch {best['epoch']} scored better, {best['top1']:.2f}%, and is in {path}")
 
 
