@@ -14,10 +14,10 @@ from scipy import stats
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
-from common.accuracy import spreadsheet_text
 from tools.cli import main
 from tools.intervals import balanced_interval
 from tools.run_files import original_text, read_predictions
+from tools.spreadsheet import spreadsheet_text
 
 from support import ROOT, STORED, refusal, result, run_python
 from support.pages import assert_self_contained, read_page, table, text
@@ -87,7 +87,7 @@ def test_the_tables_are_scikit_learns(classes):
     assert {row[0]: row[3] for row in rows if row[3]} == {
         f"c{i}": wilson(matrix[i, i], counts[i]) for i in every[:-1]
     }
-    assert f"95% interval: {wilson(matrix.trace(), 600)}" in text(page)
+    assert f"95% CI {wilson(matrix.trace(), 600)}" in text(page)
     assert "resnet18 from a file" in text(page)
     assert ("top-5" in text(page)) == (classes > 5)
     if classes <= 20:

@@ -1,0 +1,34 @@
+"""Images as points on a sphere, and each one's nearest others."""
+
+from __future__ import annotations
+
+import numpy as np
+from sklearn.decomposition import PCA
+from sklearn.neighbors import NearestNeighbors
+from sklearn.preprocessing import normalize
+
+DIMENSIONS = 256  # more cost time, and find no more
+COMPANY = 3  # neighbours that make an image ordinary, so that two odd ones cannot hide each other
+
+
+def embed(features: np.ndarray) -> np.ndarray:
+    """Centred, reduced and of length 1, so that one regularisation suits every backbone."""
+    reduction = PCA(min(DIMENSIONS, *features.shape), random_state=0)
+    with np.errstate(invalid="ignore"):  # identical images have no variance to explain
+        return normalize(reduction.fit_transform(features))
+
+
+def nearest(points: np.ndarray, indices: np.ndarray, count: int) -> np.ndarray:
+    """For each of `indices`, its `count` nearest points, nearest first, and never itself."""
+    count = min(count, len(points) - 1)
+    search = NearestNeighbors(n_neighbors=count + 1, algorithm="brute").fit(points)
+    found = search.kneighbors(points[indices], return_distance=False)
+    # Among equal points, an image need not be the first of its own neighbours.
+    itself_last = np.argsort(found == indices[:, None], axis=1, kind="stable")
+    return np.take_along_axis(found, itself_last, axis=1)[:, :count]
+
+
+def typicality(points: np.ndarray) -> np.ndarray:
+    """Each image's mean cosine with its nearest few. Images unlike any other have the lowest."""
+    neighbours = nearest(points, np.arange(len(points)), COMPANY)
+    return np.mean([(points * points[column]).sum(axis=1) for column in neighbours.T], axis=0)
