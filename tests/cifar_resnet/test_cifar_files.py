@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import cifar_files
-from cifar_files import BATCHES, load_cifar
+from support import load_script
 from support.cifar import records, write_cifar
 
+cifar_files = load_script("cifar_resnet/cifar_files.py")
+load_cifar = cifar_files.load_cifar
 ROWS = records(7, seed=3)
 
 
@@ -44,7 +45,7 @@ def python3_pickle(protocol):
 
 def write_batches(folder, content, suffix=""):
     folder.mkdir(parents=True, exist_ok=True)
-    for stem in BATCHES["train"] + BATCHES["test"]:
+    for stem in [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]:
         (folder / f"{stem}{suffix}").write_bytes(content)
 
 
@@ -65,7 +66,7 @@ def host(tmp_path, monkeypatch):
         body, status, requests = archive, 200, 0
 
         def do_GET(self):
-            Handler.requests += 1
+            Handler.requests += "Method" not in self.headers  # torchvision first seeks redirects
             time.sleep(0.2)  # lets a second downloader arrive
             self.send_response(self.status)
             self.send_header("Content-Length", str(len(archive)))
@@ -74,10 +75,10 @@ def host(tmp_path, monkeypatch):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        url = f"http://127.0.0.1:{server.server_port}/cifar-10-python.tar.gz"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(cifar_files, "URL", url)
-        monkeypatch.setattr(cifar_files, "MD5", hashlib.md5(archive).hexdigest())
+        monkeypatch.setattr(cifar_files, "HOST", f"http://127.0.0.1:{server.server_port}")
+        edition = cifar_files.CIFAR10._replace(md5=hashlib.md5(archive).hexdigest())
+        monkeypatch.setitem(load_cifar.__kwdefaults__, "edition", edition)
         yield Handler
         server.shutdown()
 
@@ -109,7 +110,7 @@ def test_a_failed_download_says_what_to_put_where_and_leaves_nothing(fault, host
     whole = host.body
     host.status = 503 if fault == "status" else 200
     host.body = {"cut": whole[:-9], "changed": whole[::-1]}.get(fault, whole)
-    with pytest.raises(OSError, match=r"Save http.* as data/cifar-10-python\.tar\.gz"):
+    with pytest.raises(OSError, match=r"not in data.*\nSave http.*/cifar-10-python\.tar\.gz"):
         load_cifar(Path("data"), "test")
     assert {path.name for path in Path("data").iterdir()} <= {".lock"}
     host.status, host.body = 200, whole

@@ -1,9 +1,6 @@
 """A mock of CUDA graphs for a CPU. Like the real ones, it replays operators and no Python."""
 
-import random
-import warnings
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,13 +16,6 @@ def reads_back(operator, args):
     return bool(
         {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operator.tags}
     )
-
-
-class WarnOfReadBacks(TorchDispatchMode):
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if reads_back(operator, args):
-            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
-        return operator(*args, **(kwargs or {}))
 
 
 class Graph(TorchDispatchMode):
@@ -75,23 +65,19 @@ def recording(graph, capture_error_mode):
             storage.copy_(content)
 
 
-def mock_cuda_graphs(monkeypatch):
-    """Let GraphedStep run on CPU tensors. Return the list of the graphs that it will make."""
-    graphs, watcher = [], WarnOfReadBacks()
+def mock_cuda_graphs(monkeypatch, script):
+    """Let --cuda-graphs work on a CPU in `script`, the module that imports `uses_graphs`.
+
+    Return the list of the graphs that it will make. The CPU's random generator stands for the
+    GPU's, which a replay does advance.
+    """
+    graphs = []
 
     def new_graph():
         graphs.append(Graph())
         return graphs[-1]
 
-    def set_sync_debug_mode(mode):
-        watcher.__enter__() if mode == "warn" else watcher.__exit__(None, None, None)
-
-    card = SimpleNamespace(total_memory=100)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", new_graph)
     monkeypatch.setattr(torch.cuda, "graph", recording)
-    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", set_sync_debug_mode)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
-    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: 1)
-    # Here the CPU's generator stands for the GPU's, which a replay does advance.
-    monkeypatch.setattr("cuda_graph._host_random_state", random.getstate)
+    monkeypatch.setattr(script, "uses_graphs", lambda asked, device, gain: bool(asked))
     return graphs
