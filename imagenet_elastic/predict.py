@@ -24,19 +24,19 @@ sys.path[:0] = [str(Path(__file__).resolve().parent), str(Path(__file__).resolve
 
 import numpy as np
 import torch
-from image_files import Preprocessing, UnreadableImage, list_images, load_image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from common.accuracy import spreadsheet_text
 
+import image_files
 import plumbing
+from image_files import SKIP_HINT, ImageList, Preprocessing, UnreadableImage, load_image
 from plumbing import UsageError, at_least
 
 with redirect_stdout(sys.stderr):  # these two are yours to edit, and may print
     import flags
-
     import train
 
 WRITTEN_BY = "vision-recipes export"  # stands in the header of export.py's .safetensors files
@@ -83,6 +83,7 @@ def load(checkpoint: Path, typed: dict[str, Any]) -> Classifier:
             "or label images with `vision-recipes predict MODEL.onnx IMAGES`"
         )
     typed = {name: value for name, value in typed.items() if name in flags.PREDICT_FLAGS}
+    typed = plumbing.known_values(flags.Config, typed)
     return Classifier(*train.load_classifier(checkpoint, typed))
 
 
@@ -93,12 +94,16 @@ def is_exported_safetensors(path: Path) -> bool:
         return WRITTEN_BY.encode() in file.read(200)
 
 
-def find_images(places: list[Path]) -> Iterator[Path]:
+def find_images(places: list[Path]) -> list[Path]:
+    paths = []
     for place in places:
-        paths = [place / name for name in list_images(place)] if place.is_dir() else [place]
-        if not paths or not place.exists():
+        names = image_files.list_images(place) if place.is_dir() else [""]
+        if not names or not place.exists():
             raise UsageError(f"there is no image at {place}")
-        yield from paths
+        paths += [place / name for name in names]
+    samples = ((str(path.absolute()), 0) for path in paths)
+    image_files.check_bit_depth(ImageList(paths[0].parent, samples))
+    return paths
 
 
 def read_batch(preprocessing: Preprocessing, paths: list[Path]) -> tuple[list, Tensor, list[str]]:
@@ -123,7 +128,7 @@ def predict(classifier: Classifier, paths: list[Path], args: argparse.Namespace)
     for readable, pixels, problems in tqdm(batches, unit="batch", leave=False, disable=None):
         for problem in problems:
             if not args.skip_bad_images:
-                raise UsageError(f"{problem}; remove it, or pass --skip-bad-images")
+                raise UsageError(f"{problem}; {SKIP_HINT}")
             tqdm.write(f"skipped: {problem}")
         if not readable:
             continue
@@ -182,7 +187,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(output, io.TextIOWrapper):
         output.reconfigure(encoding="utf-8", newline="")  # a CSV's, whatever the system's are
     with plumbing.short_errors(), redirect_stdout(sys.stderr):
-        paths = list(find_images(args.images))
+        paths = find_images(args.images)
         classifier = load(args.checkpoint, plumbing.typed_values(args))
         count = 0
         try:

@@ -1,16 +1,23 @@
-"""Run or copy an example, make its data, and judge its runs."""
+"""Run or copy an example, make its data, judge its runs and ship its models."""
 
 from __future__ import annotations
 
 import argparse
 import io
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
-from .examples import EXAMPLES, copy, run
+from . import door, examples
+from .audit import flags as audit_flags
+from .examples import EXAMPLES
 from .prepare import flags as prepare_flags
+
+RUN = "a run folder or a checkpoint"
 
 
 def parse_args(argv: Sequence[str]) -> argparse.Namespace:
@@ -26,66 +33,132 @@ def parse_args(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(
         dest="command", metavar="COMMAND", required=True, prog="vision-recipes"
     )
+
+    def command(name: str, summary: str, usage: str | None = None) -> argparse.ArgumentParser:
+        usage = usage and f"%(prog)s {usage}"
+        return commands.add_parser(name, help=summary, usage=usage, allow_abbrev=False)
+
     for name, summary in EXAMPLES.items():
-        commands.add_parser(name, help=summary)
-    flag = commands.add_parser("copy", help="start a project from an example").add_argument
+        command(name, summary)
+    flag = command("copy", "start a project from an example").add_argument
     flag("example", choices=EXAMPLES, metavar="EXAMPLE", help="one of %(choices)s")
     flag("destination", type=Path, metavar="DEST", help="a new or empty folder")
     flag("--lean", action="store_true", help="leave out the IPU and Horovod files")
-    prepare_flags.add_flags(commands.add_parser("prepare", help="sort a data set into folders"))
-    flag = commands.add_parser("sample-data", help="write digits to train on").add_argument
+
+    flag = command("sample-data", "write digits to train on").add_argument
     flag("folder", type=Path, metavar="DIR", help="the folder to write them to")
-    flag = commands.add_parser("plot", help="draw the learning curves of runs").add_argument
-    flag("runs", type=Path, nargs="+", metavar="RUN", help="a run folder")
-    flag(
-        "--output",
-        type=Path,
-        metavar="FILE",
-        help="the PNG, SVG or PDF file to write (default: curves.png, inside a single RUN)",
-    )
-    flag = commands.add_parser("compare", help="tabulate runs' flags and scores").add_argument
-    flag("runs", type=Path, nargs="+", metavar="RUN", help="a run folder")
-    flag = commands.add_parser("report", help="write a page on a run and its mistakes").add_argument
+    prepare_flags.add_flags(command("prepare", "sort a data set into folders"))
+    audit_flags.add_flags(command("audit", "find wrong labels and duplicates"))
+
+    flag = command("report", "write a page on a run and its mistakes").add_argument
     flag("run", type=Path, metavar="RUN", help="the folder of a run or an evaluation")
     flag("--output", type=Path, metavar="FILE", help="the page to write (default: RUN/report.html)")
     flag("--images", type=Path, metavar="DIR", help="where the run's data folder has moved to")
+    flag = command("compare", "tabulate runs' flags and scores").add_argument
+    flag("runs", type=Path, nargs="+", metavar="RUN", help="a run folder")
+    flag = command("plot", "draw the learning curves of runs").add_argument
+    flag("runs", type=Path, nargs="+", metavar="RUN", help="a run folder")
+    curves = "the PNG, SVG or PDF file to write (default: curves.png, inside a single RUN)"
+    flag("--output", type=Path, metavar="FILE", help=curves)
+
+    flag = command("evaluate", "score a run on a data set", "RUN DIR [flags]").add_argument
+    flag("run", type=Path, metavar="RUN", help=RUN)
+    flag("data", type=Path, metavar="DIR", help="the data, in a layout that the example reads")
+    flag("flags", nargs=argparse.REMAINDER, help="of the example's train.py, such as --split test")
+    flag = command("predict", "label images", "RUN IMAGE_OR_FOLDER... [flags]").add_argument
+    flag("run", type=Path, metavar="RUN", help=f"{RUN}, or an exported .onnx file")
+    flag("flags", nargs=argparse.REMAINDER, help="such as --format csv; RUN --help lists them")
+    flag = command("export", "write a model as ONNX or safetensors", "RUN OUT [flags]").add_argument
+    flag("run", type=Path, metavar="RUN", help=RUN)
+    flag("flags", nargs=argparse.REMAINDER, help="of the example; RUN --help lists them")
+
+    flag = command("quantize", "make an exported model smaller and faster").add_argument
+    flag("model", type=Path, metavar="MODEL.onnx", help="a model that `export` wrote")
+    flag("data", type=Path, metavar="DIR", help="an image folder, to calibrate and to score on")
+    flag("output", type=Path, metavar="OUT.onnx", help="the int8 model to write")
+    most = "refuse a model whose top-1 is more points lower than this (default: %(default)s)"
+    flag("--max-drop", type=float, default=2.0, metavar="POINTS", help=most)
+    held = "held out for scoring if DIR has no val/, as in training (default: %(default)s)"
+    flag("--val-fraction", type=float, default=0.2, metavar="X", help=held)
+    flag("--skip-bad-images", action="store_true", help="name unreadable files, and continue")
     return parser.parse_args(argv)
+
+
+def run_command(args: argparse.Namespace) -> Callable[[], object] | None:
+    """Run a command, or give the call of an example's script that does it.
+
+    A command imports its libraries only when called, so that --help answers at once.
+    """
+    match args.command:
+        case "copy":
+            examples.copy(args.example, args.destination, args.lean)
+        case "sample-data":
+            from .sample_data import write_sample_data
+
+            write_sample_data(args.folder)
+        case "prepare":
+            from .prepare.command import prepare
+
+            prepare(prepare_flags.Options.from_args(args))
+        case "audit":
+            from .audit.command import audit
+
+            audit(args)
+        case "report":
+            from .report import report
+
+            report(args.run, args.output, args.images)
+        case "compare":
+            from .compare import compare
+
+            compare(args.runs)
+        case "plot":
+            from .plot import plot
+
+            plot(args.runs, args.output)
+        case "evaluate":
+            return door.evaluate(args.run, args.data, args.flags)
+        case "predict" if args.run.suffix == ".onnx":
+            from .predict_onnx import predict
+
+            predict(args.run, args.flags)
+        case "predict" | "export":
+            return door.ship(args.command, args.run, args.flags)
+        case "quantize":
+            from .quantize import quantize
+
+            quantize(args)
+    return None
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """End on a mistake with a message, and on a signal by an exception, which tidies up."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if in_main_thread:  # no other may set handlers
+        before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
+    except (OSError, ValueError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    finally:
+        if in_main_thread:
+            signal.signal(signal.SIGTERM, before)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be in any encoding
-    try:
+    with short_errors():
         if argv and argv[0].partition("/")[0] in EXAMPLES:
-            run(argv[0], argv[1:])
-        args = parse_args(argv)
-        # A command imports its libraries only when called, so that --help answers at once.
-        if args.command == "copy":
-            copy(args.example, args.destination, args.lean)
-        elif args.command == "prepare":
-            from .prepare.command import prepare
-
-            prepare(prepare_flags.Options.from_args(args))
-        elif args.command == "sample-data":
-            from .sample_data import write_sample_data
-
-            write_sample_data(args.folder)
-        elif args.command == "compare":
-            from .compare import compare
-
-            compare(args.runs)
-        elif args.command == "report":
-            from .report import report
-
-            report(args.run, args.output, args.images)
-        else:
-            from .plot import plot
-
-            plot(args.runs, args.output)
-    except (OSError, ValueError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise SystemExit(2) from None
+            examples.run(argv[0], argv[1:])
+        script = run_command(parse_args(argv))
+    if script:
+        script()  # it tells its users' mistakes from its bugs by itself
 
 
 if __name__ == "__main__":

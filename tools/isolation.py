@@ -51,8 +51,9 @@ class Loader(SourceFileLoader):
         before = sys.path.copy()
         try:
             super().exec_module(module)
-        finally:
-            sys.path[:] = before  # a script puts its folder first, which would hide the program's
+        finally:  # a script puts its folders first, where they would hide the program's modules
+            known = {*before, str(ROOT), str(ROOT / folder)}
+            sys.path[:] = before + [place for place in sys.path if place not in known]
 
 
 class Finder:

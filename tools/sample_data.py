@@ -6,7 +6,6 @@ Kaynak, 1998; UCI Machine Learning Repository, CC BY 4.0), enlarged from 8 x 8 t
 
 from __future__ import annotations
 
-import runpy
 import shutil
 from pathlib import Path
 
@@ -14,7 +13,8 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from .examples import ROOT, missing
+from .examples import missing
+from .isolation import example_module
 
 CLASSES = [str(digit) for digit in range(10)]
 MARKER = "digits.txt"  # tells our own earlier output from somebody's real data
@@ -67,7 +67,7 @@ def write_cifar_layout(folder: Path, train: Split, test: Split, classes: list[st
 
 
 def write_databases(folder: Path) -> None:
-    make_db = runpy.run_path(str(ROOT / "caffe2_port" / "make_db.py"))["main"]
+    make_db = example_module("caffe2_port", "make_db").main
     for split in ("train", "val"):
         shutil.rmtree(folder / f"{split}_lmdb", ignore_errors=True)
         make_db([str(folder / split), str(folder / f"{split}_lmdb"), "--raw"])

@@ -3,6 +3,7 @@
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -10,8 +11,8 @@ from PIL import Image, ImageOps
 from torch import nn
 from torchvision import transforms
 
-from image_folder import Preprocessing
-from support import ROOT
+from image_files import Preprocessing
+from support import ROOT, load_script, words
 
 CLASSES = ["ant", "bee", "cat"]
 PREPROCESSING = Preprocessing(16, 19, "bicubic", (0.5, 0.4, 0.3), (0.2, 0.3, 0.4))
@@ -22,6 +23,15 @@ def small_model(outputs=3):
     torch.manual_seed(0)
     layers = [nn.Conv2d(3, 4, 4, stride=4), nn.BatchNorm2d(4), nn.Flatten(), nn.Dropout()]
     return nn.Sequential(*layers, nn.Linear(64, outputs))
+
+
+def ship(script, *arguments, model=None, classes=CLASSES):
+    """Run predict.py or export.py on a model, through the function that an example gives them."""
+    loaded = (model or small_model(), classes, PREPROCESSING)
+    with mock.patch.object(
+        load_script("imagenet_elastic/train.py"), "load_classifier", return_value=loaded
+    ):
+        load_script(f"imagenet_elastic/{script}.py").main(words(*arguments))
 
 
 def write_noise(path, width=30, height=23, seed=0, mode="RGB", orientation=1):
@@ -50,7 +60,8 @@ def torchvision_logits(model, paths, preprocessing=PREPROCESSING):
 
 
 def manual_snippet():
-    return re.search(r"```python\n(.*?)```", (ROOT / "docs/own-images.md").read_text(), re.S)[1]
+    section = (ROOT / "docs/tools.md").read_text().partition("## Without PyTorch")[2]
+    return re.search(r"```python\n(.*?)```", section, re.S)[1]
 
 
 def run_snippet(image):

@@ -1,5 +1,7 @@
+import errno
 import os
 import re
+import signal
 import site
 import subprocess
 from pathlib import Path
@@ -7,64 +9,16 @@ from pathlib import Path
 import pytest
 
 from tools.cli import main
-from tools.copy_readme import fit_readme
-from tools.examples import EXAMPLES
+from tools.examples import EXAMPLES, fit_page
 
-from support import ROOT, run_python
+from support import ROOT, refusal, run_python
 
-BACK_END_FILES = re.compile(r"\w*ipu\w*\.py|train_horovod|\w+_instances\.py|requirements-ipu")
-README = """# demo
-
-Run `python demo/train.py`, read [the loop](train.py#L1), [meters](../common/meters.py) and
-[the limits](../docs/limits.md#size), or see [results](#results) and [IPUs](#on-ipus).
-
-| File | Job |
-|---|---|
-| `train_ipu.py` | IPUs |
-| `train.py` | the loop |
-
-## On IPUs
-
-```sh
-# not a heading
-poprun
-```
-
-### Their limits
-
-None.
-
-## Results
-
-- One item, which names
-  `train_ipu.py` later.
-- Another.
-
-```python
-x = table["a"](b)
-```
-
-## Copy it
-
-Gone.
+PAGE = """Run `python demo/train.py` into runs/demo/1. Read [the loop](train.py#L1),
+[meters](../common/meters.py), [the limits](../docs/limits.md#size) and [this](train_ipu.py).
 """
-LEAN_README = """# demo
-
-Run `python train.py`, read [the loop](train.py#L1), [meters](common/meters.py) and
-the limits (vision-recipes' docs/limits.md), or see [results](#results) and IPUs.
-
-| File | Job |
-|---|---|
-| `train.py` | the loop |
-
-## Results
-
-- Another.
-
-```python
-x = table["a"](b)
-```
-
+LEAN_PAGE = """Run `python train.py` into runs/demo/1. Read [the loop](train.py#L1),
+[meters](common/meters.py), [the limits] (vision-recipes' docs/limits.md#size) and \
+[this] (vision-recipes' demo/train_ipu.py).
 """
 
 
@@ -78,26 +32,52 @@ def copys_tests(*flags, status=0):
     return run_python("-S -m pytest -q", *flags, cwd="project", env=libraries, status=status).stdout
 
 
-def test_a_readme_is_fitted_to_the_copy():
-    files = ["train.py", "common/meters.py"]
-    assert fit_readme(README, "demo", files, ["train_ipu.py"]) == LEAN_README
-    whole = fit_readme(README, "demo", [*files, "train_ipu.py"], [])
-    assert "[IPUs](#on-ipus)" in whole and "# not a heading\npoprun" in whole
+def test_a_page_is_fitted_to_the_copy():
+    assert fit_page(PAGE, "demo", ["train_ipu.py"]) == LEAN_PAGE
+    assert "[this](train_ipu.py)" in fit_page(PAGE, "demo", [])
 
 
 @pytest.mark.parametrize("lean", [False, True], ids=["whole", "lean"])
 @pytest.mark.parametrize("example", EXAMPLES)
-def test_a_copy_has_its_code_and_a_readme_that_tells_of_no_other(example, lean):
+def test_a_copy_has_its_code_and_pages_with_no_broken_link(example, lean):
     main(["copy", example, "project", *["--lean"] * lean])
     project, expected = Path("project"), code_files(ROOT / example)
-    readme = (project / "README.md").read_text(encoding="utf-8")
     if lean:
-        expected = {name for name in expected if not BACK_END_FILES.search(name)}
-        assert not BACK_END_FILES.search(f"{readme} {list(project.iterdir())}")
+        expected = {name for name in expected if not re.search("ipu|horovod", name)}
+        assert not re.search("ipu|horovod", " ".join(path.name for path in project.iterdir()))
     own = {name for name in code_files(project) if not name.startswith(("common/", "tests/"))}
     assert own == expected
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", re.sub(r"```.*?```", "", readme, flags=re.S))
-    assert [link for link in links if ".." in link or not (project / link).exists()] == []
+    for page in ("README.md", "EDITS.md"):
+        prose = re.sub(r"```.*?```", "", (project / page).read_text(encoding="utf-8"), flags=re.S)
+        links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+        assert [link for link in links if ".." in link or not (project / link).exists()] == []
+
+
+@pytest.mark.parametrize("existed", [False, True])
+@pytest.mark.parametrize("fault", ["full disk", "SIGTERM"])
+def test_a_copy_is_whole_or_absent(fault, existed, monkeypatch):
+    if existed:
+        Path("project").mkdir()
+    write_bytes = Path.write_bytes
+
+    def write_until_the_tests(path, content):
+        write_bytes(path, content)
+        if path.name == "conftest.py" and fault == "SIGTERM":
+            signal.raise_signal(signal.SIGTERM)
+        elif path.name == "conftest.py":
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", write_until_the_tests)
+    with pytest.raises(SystemExit, match="143" if fault == "SIGTERM" else "2"):
+        main(["copy", "cifar_resnet", "project"])
+    assert list(Path().rglob("*")) == [Path("project")] * existed
+
+
+def test_a_copy_replaces_nothing(capsys):
+    Path("notes.txt").write_text("mine")
+    for destination in (".", "notes.txt"):
+        assert "not empty" in refusal(capsys, main, ["copy", "cifar_resnet", destination])
+    assert list(Path().iterdir()) == [Path("notes.txt")]
 
 
 def test_git_ignores_runs_and_keeps_the_code():

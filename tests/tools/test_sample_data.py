@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from c2_databases import Database
+from c2_input import parse
 from sklearn.datasets import load_digits
 
 from tools.cli import main
 
-from c2_databases import Database
-from c2_input import parse
 from cifar_files import load_cifar
 from support import load_script, refusal, result, words
 from support.cifar import assert_folder_holds, write_cifar

@@ -4,27 +4,30 @@ import json
 import os
 import random
 import shutil
+import signal
 import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torchvision import transforms
 from torchvision.models import VisionTransformer
 from torchvision.models.resnet import BasicBlock, ResNet
 
-import model_export
-from image_folder import Preprocessing, load_picture
-from support import ROOT, STORED, assert_identical, refusal, words
+from tools.models import import_onnxruntime
+
+from image_files import Preprocessing, load_image
+from support import ROOT, STORED, assert_identical, load_script, refusal
 from support.shipping import (
     CLASSES,
     PREPROCESSING,
     manual_snippet,
     run_snippet,
+    ship,
     small_model,
     torchvision_logits,
     write_noise,
@@ -32,8 +35,7 @@ from support.shipping import (
 
 
 def export(output, model=None, classes=CLASSES, checkpoint="checkpoint.pt"):
-    args = model_export.new_parser("").parse_args(words(checkpoint, output))
-    model_export.export(args, lambda _: (model or small_model(), classes, PREPROCESSING))
+    ship("export", checkpoint, output, model=model, classes=classes)
 
 
 def files():
@@ -69,7 +71,7 @@ def test_onnx_gives_pytorch_s_answers_at_any_batch_size(network, capfd, recwarn)
     onnx.checker.check_model(content)
     assert os.fsencode(ROOT) not in content
 
-    session = onnxruntime.InferenceSession(content)
+    session = import_onnxruntime().InferenceSession(content)
     ends = [*session.get_inputs(), *session.get_outputs()]
     assert [(end.name, end.type, end.shape) for end in ends] == [
         ("pixels", "tensor(uint8)", ["batch", 16, 16, 3]),
@@ -77,7 +79,7 @@ def test_onnx_gives_pytorch_s_answers_at_any_batch_size(network, capfd, recwarn)
         ("probabilities", "tensor(float)", ["batch", 3]),
     ]
     paths = [write_noise(f"{seed}.png", 16, 16, seed) for seed in range(5)]
-    pixels = np.stack([load_picture(path) for path in paths])
+    pixels = np.stack([load_image(path) for path in paths])
     expected = torchvision_logits(model, paths, PREPROCESSING._replace(resize=16))[:, :3]
     for count in (1, 5):
         logits, probabilities = session.run(None, {"pixels": pixels[:count]})
@@ -110,7 +112,8 @@ def test_version_1_is_what_is_written_and_the_snippet_reads_it(exported):
     model.load_state_dict(load_file("model.safetensors"))
     expected = torchvision_logits(model, [image]).softmax(1)[0]
     np.testing.assert_allclose(run_snippet(image)["probabilities"], expected, atol=1e-5)
-    export("model.safetensors")  # it is known as an export, which may be replaced
+    export("model.safetensors")  # each is known as an export, which may be replaced
+    export("model.onnx")
 
 
 def test_the_manual_s_snippet_has_the_validation_s_pixels_and_answers(exported, capsys):
@@ -128,11 +131,12 @@ def test_the_manual_s_snippet_has_the_validation_s_pixels_and_answers(exported, 
         }
         Path("model.json").write_text(json.dumps({**about, **view}))
         preprocessing = Preprocessing(16, mean=about["mean"], std=about["std"], **view)
-        pixels = preprocessing.val_transform()(load_picture(image))[None]
-        expected = model(preprocessing.normalise(pixels)).softmax(1)[0].detach()
+        crop = preprocessing.crop(load_image(image))
+        normalised = transforms.Normalize(about["mean"], about["std"])(transforms.ToTensor()(crop))
+        expected = model(normalised[None]).softmax(1)[0].detach()
 
         variables = run_snippet(image)
-        np.testing.assert_array_equal(variables["pixels"], pixels.permute(0, 2, 3, 1))
+        np.testing.assert_array_equal(variables["pixels"], np.asarray(crop)[None])
         np.testing.assert_allclose(variables["probabilities"], expected, atol=1e-5)
         assert capsys.readouterr().out.split()[0] == CLASSES[expected.argmax()]
 
@@ -150,8 +154,10 @@ def test_the_manual_s_snippet_imports_only_what_it_says():
         ("model.pt", "ends in .onnx or .safetensors"),
         (".", "ends in .onnx or .safetensors"),
         ("folder.onnx", "must be a file"),
-        ("input.safetensors", "the checkpoint itself"),
-        ("link.onnx", "the checkpoint itself"),
+        ("link.onnx", "link.onnx exists"),
+        ("other.onnx", "other.onnx exists"),
+        ("beside.onnx", "beside.onnx exists"),
+        ("empty.onnx", "empty.onnx exists"),
         ("result.onnx", "a run's results"),
         ("config.onnx", "config.json exists"),
         ("backbone.safetensors", "backbone.safetensors exists"),
@@ -159,13 +165,19 @@ def test_the_manual_s_snippet_imports_only_what_it_says():
     ],
 )
 def test_nothing_but_an_export_is_replaced(output, cause, capsys):
-    export("input.safetensors")
-    os.link("input.safetensors", "link.onnx")
+    torch.save({"weight": torch.ones(1)}, "checkpoint.pt")
+    os.link("checkpoint.pt", "link.onnx")
+    Path("empty.onnx").touch()
+    other = onnx.load(STORED / "v1/export/model.onnx")
+    other.graph.input[0].name = "input"
+    for name in ("other.onnx", "beside.onnx"):
+        onnx.save(other, name)
+    shutil.copy(STORED / "v1/export/model.json", "beside.json")
     save_file({"weight": torch.ones(1)}, "backbone.safetensors", {"format": "pt"})
     Path("config.json").write_text('{"format_version": 1, "classes": []}')
     Path("folder.onnx").mkdir()
     before = files()
-    assert cause in refusal(capsys, export, output, checkpoint="input.safetensors")
+    assert cause in refusal(capsys, export, output)
     assert files() == before
 
 
@@ -224,8 +236,16 @@ def test_a_full_disk_leaves_the_earlier_export(whole_files, monkeypatch, capsys)
     assert files() == before
 
 
+def test_sigterm_leaves_a_whole_export_and_no_hidden_file(exported, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        export("model.safetensors")
+    assert sorted(files()) == ["model.json", "model.safetensors"]
+    assert_identical(load_file("model.safetensors"), dict(small_model().state_dict()))
+
+
 def test_a_missing_library_and_too_large_a_model_are_named(monkeypatch, capsys):
-    monkeypatch.setattr(model_export, "MAX_ONNX_BYTES", 1000)
+    monkeypatch.setattr(load_script("imagenet_elastic/export.py"), "MAX_ONNX_BYTES", 1000)
     assert "2 GB" in refusal(capsys, export, "model.onnx")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert "pip install onnx onnxscript onnxruntime" in refusal(capsys, export, "model.onnx")

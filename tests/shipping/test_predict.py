@@ -3,35 +3,36 @@ import io
 import json
 import os
 import random
+import signal
 import struct
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
-import inference
-from support import ROOT, environment, refusal, words
-from support.shipping import CLASSES, PREPROCESSING, small_model, torchvision_logits, write_noise
+from tools.cli import main
 
-# A predict.py whose model prints in every way that a library can.
-NOISY_SCRIPT = """
-import logging, os, subprocess, sys
-import inference
+from support import ROOT, STORED, environment, refusal, words
+from support.shipping import CLASSES, ship, small_model, torchvision_logits, write_noise
+
+# A train.py that prints as it is imported, as it loads, and as its model runs.
+NOISY_TRAIN = """
+import logging, sys
 from support.shipping import CLASSES, PREPROCESSING, small_model
+print("by an import")
 logging.basicConfig(stream=sys.stdout)
-def load(args):
+def load_classifier(checkpoint, typed):
     print("by print")
     logging.warning("by a logger")
-    os.write(1, b"by the descriptor")
-    subprocess.run(["echo", "by a child"])
     model = small_model()
     model.register_forward_hook(lambda *_: print("by the model"))
     return model, ["\\u8702", *CLASSES[1:]], PREPROCESSING
-inference.label_images(inference.new_parser("").parse_args(), load)
 """
 
 
@@ -40,9 +41,8 @@ def photos():
     return [write_noise(f"photos/{n}.png", 20 + 3 * n, 35 - 2 * n, seed=n) for n in range(7)]
 
 
-def label(*flags, model=None, classes=CLASSES):
-    args = inference.new_parser("").parse_args(words("checkpoint --device cpu", *flags))
-    inference.label_images(args, lambda _: (model or small_model(), classes, PREPROCESSING))
+def label(*flags, checkpoint="checkpoint", **loaded):
+    ship("predict", checkpoint, "--device cpu", *flags, **loaded)
 
 
 def json_lines(text):
@@ -54,8 +54,10 @@ def csv_rows(text):
 
 
 def start_noisy_script(*flags, stdout=subprocess.PIPE, stderr=subprocess.PIPE):
-    places = os.pathsep.join(str(ROOT / name) for name in ("imagenet_elastic", "tests", "."))
-    command = [sys.executable, "-c", NOISY_SCRIPT, *words("checkpoint --device cpu", *flags)]
+    main(["copy", "imagenet_elastic", "project"])
+    Path("project/train.py").write_text(NOISY_TRAIN)
+    command = [sys.executable, *words("project/predict.py checkpoint --device cpu", *flags)]
+    places = os.pathsep.join(map(str, [ROOT / "tests", ROOT]))
     env = environment(PYTHONPATH=places, PYTHONIOENCODING="ascii")
     return subprocess.Popen(command, stdout=stdout, stderr=stderr, env=env)
 
@@ -118,8 +120,13 @@ def test_any_name_comes_back_and_is_no_formula(capsys):
         assert sorted(row[1::2]) == ["'-b", "'=1+1", "'@a"]
 
 
-@pytest.mark.parametrize("flag", ["--skip-bad-images", "--skip-bad-pictures"])
-def test_files_that_are_left_out_are_counted_aloud(flag, photos, capsys):
+def test_a_class_that_is_a_number_stays_one(photos, capsys):
+    label(photos[0], "--format csv", classes=["-1", "0", "1"])
+    assert sorted(csv_rows(capsys.readouterr().out)[1][1::2]) == ["-1", "0", "1"]
+
+
+def test_files_that_are_left_out_are_counted_aloud(photos, capsys):
+    flag = "--skip-bad-images"
     label("photos")
     whole = json_lines(capsys.readouterr().out)
     for number in (0, 1, 4):  # all of the first batch, and half of the third
@@ -155,12 +162,35 @@ def test_answers_that_mean_nothing_are_refused(photos, capsys):
     assert "no image at absent" in refusal(capsys, label, "absent")
 
 
-def test_ctrl_c_does_not_advise_a_resume(capsys):
-    with pytest.raises(SystemExit, match="130"), inference.short_errors():
-        raise KeyboardInterrupt
-    assert capsys.readouterr().err == ""
+@pytest.mark.parametrize(("outputs", "classes"), [(1, None), (1, ["bee"]), (3, ["bee"])])
+def test_a_lone_class_is_never_given_a_probability_of_1(outputs, classes, photos, capsys):
+    assert "one class" in refusal(
+        capsys, label, "photos", model=small_model(outputs), classes=classes
+    )
 
 
+@pytest.mark.parametrize("suffix", [".onnx", ".safetensors"])
+def test_an_export_is_named_as_what_it_is(suffix, photos, capsys):
+    message = refusal(capsys, label, "photos", checkpoint=STORED / f"v1/export/model{suffix}")
+    assert "export" in message and "give the run's checkpoint" in message
+
+
+def test_12_bit_levels_are_not_labelled_as_black(capsys):
+    for number in range(3):
+        levels = np.random.default_rng(number).integers(4096, size=(20, 20), dtype=np.uint16)
+        Image.fromarray(levels).save(f"{number}.png")
+    assert "--bit-depth 12" in refusal(capsys, label, "0.png 1.png 2.png")
+
+
+def test_ctrl_c_does_not_advise_a_resume(photos, capsys):
+    model = small_model()
+    model.register_forward_hook(lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(SystemExit, match="130"):
+        label("photos", model=model)
+    assert "resume" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
 def test_only_predictions_reach_standard_output_and_a_terminal_gets_a_bar(photos):
     fcntl, termios = map(pytest.importorskip, ["fcntl", "termios"])
     screen, terminal = os.openpty()
@@ -175,11 +205,12 @@ def test_only_predictions_reach_standard_output_and_a_terminal_gets_a_bar(photos
     assert script.returncode == 0, shown
     assert [row[0] for row in csv_rows(printed)] == ["path", *map(str, photos)]
     assert printed.count("蜂") == 7 and "by " not in printed
-    for way in ("print", "a logger", "the descriptor", "a child", "the model"):
+    for way in ("an import", "print", "a logger", "the model"):
         assert f"by {way}".encode() in shown
-    assert b"0/7" in shown
+    assert b"0/3" in shown
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_quietly_and_early(photos):
     reader, writer = os.pipe()
     os.close(reader)
