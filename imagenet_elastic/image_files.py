@@ -575,6 +575,15 @@ def read_folder(root: Path, args: Options, validate: bool = True) -> Folder:
         reader.walker.print_notes()
 
 
+def read_split(folder: Path, classes: Sequence[str], args: Options) -> ImageList:
+    """Every image of one folder beside the training folder, labelled by the training `classes`."""
+    reader = _Reader(folder.parent, args)
+    try:
+        return reader._to_score(reader._split(folder, classes), classes, train=None)
+    finally:
+        reader.walker.print_notes()
+
+
 class _Reader:
     """One reading of a data folder.
 
