@@ -30,7 +30,7 @@ NOTES = {
     "class_case_differs": "'Dog'",
     "flat_val_tiny": "val_annotations.txt",
     "flat_val_kaggle": "LOC_val_solution.csv",
-    "stray_picture": "1 outside any class folder",
+    "stray_image": "1 outside any class folder",
     "named_validation": "validation",
     "named_test": "test data",
     "named_testing": "test data",

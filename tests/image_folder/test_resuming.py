@@ -1,4 +1,5 @@
 import shutil
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -209,8 +210,14 @@ def test_a_mended_image_is_read_again_and_validations_are_not_recorded():
     assert (batch.labels.tolist(), skipped) == (before.train.labels.tolist(), set())
 
 
-def test_the_record_holds_only_plain_values(folder):
-    saved = record(scan(folder / "train"))
+def test_the_record_holds_plain_values_in_the_documented_form(folder):
+    found = scan(folder / "train")
+    saved = record(found)
+    tags = [sha256(name.encode()).hexdigest()[:12] for name in names(found.val)]
+    assert saved["held_out"].split() == tags
+    content = found.train.path(0).read_bytes()
+    fingerprint = f"{len(content)}-{sha256(content).hexdigest()[:32]}"
+    assert saved["sample"][found.train.name(0)] == fingerprint
     torch.save(saved, "saved.pt")
     assert torch.load("saved.pt", weights_only=True) == saved
 
