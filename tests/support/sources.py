@@ -1,13 +1,16 @@
 """Tiny data sets in the layouts that `vision-recipes prepare` reads, and a view of its output."""
 
+import csv
 import io
 import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 from PIL import Image
 
 from tools.cli import main
 
+import image_files
 from support import words
 
 
@@ -47,7 +50,26 @@ def listing(folder="."):
 
 def files(root):
     found = (path for path in Path(root).rglob("*") if path.is_file())
-    return {path.relative_to(root).as_posix(): path.read_bytes() for path in found}
+    named = {path.relative_to(root).as_posix(): path for path in found}
+    return {name: path.read_bytes() for name, path in named.items() if name != "manifest.csv"}
+
+
+def manifest(root="out"):
+    """Its rows, by their source."""
+    with Path(root, "manifest.csv").open(encoding="utf-8-sig", newline="") as file:
+        return {row["source"]: row for row in csv.DictReader(file)}
+
+
+def as_the_examples_see(root):
+    """(split, class) by each image's bytes."""
+    args = SimpleNamespace(val_fraction=0.2, skip_bad_images=True, split="val", score_copies=True)
+    args.evaluate = args.output = args.trained_on = None
+    folder = image_files.read_folder(Path(root), args)
+    return {
+        images.path(index).read_bytes(): (split, folder.classes[label])
+        for split, images in (("train", folder.train), ("val", folder.val))
+        for index, label in enumerate(images.labels.tolist())
+    }
 
 
 def places(root="out"):

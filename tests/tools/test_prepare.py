@@ -7,7 +7,9 @@ import random
 import re
 import shutil
 import signal
+import struct
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -18,21 +20,21 @@ from PIL import Image, ImageOps
 from tools.prepare import images
 from tools.prepare.names import class_folders
 
-from image_folder import JUNK, Scanner
-from support import ROOT, messy_folder, refusal, run_python
-from support.sources import files, image, labels, listing, places, prepare, write
+from image_files import is_junk
+from support import ROOT, STORED, messy_folder, refusal, run_python
+from support.sources import (
+    as_the_examples_see,
+    files,
+    image,
+    labels,
+    listing,
+    manifest,
+    places,
+    prepare,
+    write,
+)
 
 UNSPLIT = {f"{name}/{n}.png": image(n + 50 * i) for i, name in enumerate("ab") for n in range(10)}
-
-
-def as_the_examples_see(root):
-    scanner = Scanner(Path(root), skip_bad=True, say=lambda note: None)
-    train, classes = scanner.train()
-    return {
-        pictures.path(index).read_bytes(): (split, classes[label])
-        for split, pictures in (("train", train), ("val", scanner.val(classes)))
-        for index, label in enumerate(pictures.labels.tolist())
-    }
 
 
 def under(folder, contents):
@@ -59,7 +61,7 @@ def test_an_unreadable_file_moves_no_other_across_the_split(capsys):
     seen = as_the_examples_see("src")
     assert places() == {content: seen[content] for content in UNSPLIT.values()}
     printed = capsys.readouterr().out
-    assert "unreadable files, left out: 12" in printed
+    assert "left out, unreadable: 12" in printed
     assert "a/cut3.jpg: " in printed and "b/empty.jpg: empty" in printed
 
 
@@ -90,26 +92,41 @@ def test_unlabelled_test_images_are_counted_and_left_out(heap, capsys):
     write("src", {**under("train", UNSPLIT), **extra})
     prepare()
     assert places() == as_the_examples_see(write("plain", UNSPLIT))
-    assert "images without a label, left out: 1" in capsys.readouterr().out
+    assert "left out, no label: 1" in capsys.readouterr().out
 
 
-def test_a_third_split_is_left_out_aloud(capsys):
-    write("src", {**under("train", UNSPLIT), "val/a/v.png": image(200), "test/a/t.png": image(201)})
+def test_a_third_split_is_kept_and_dest_can_be_prepared_again():
+    held = {"val/a/v.png": image(200), "test/a/t.png": image(201)}
+    write("src", {**under("train", UNSPLIT), **held})
     prepare()
-    assert files("out") == {**under("train", UNSPLIT), "val/a/v.png": image(200)}
-    assert "left out src/test" in capsys.readouterr().out
+    prepare(source="out", destination="again")
+    assert files("out") == files("again") == files("src")
 
 
-def test_images_are_linked_and_those_of_one_name_stay_apart():
+@pytest.mark.parametrize(("flags", "links"), [("", 1), ("--link", 2)])
+def test_images_are_copied_unless_links_are_asked_for(flags, links):
     twins = {"a/x/0.png": image(200), "a/y/0.png": image(201), "a/0.PNG": image(202)}
-    write("src", {**UNSPLIT, **twins})
+    write("src", {**UNSPLIT, **twins, "b/no suffix": image(204)})
     Path("src/b/link.png").symlink_to(write("store", {"real": image(203)}).resolve() / "real")
     before = files("src")
-    prepare()
+    prepare(flags)
     assert files("src") == before
     assert labels() == {content: name[0] for name, content in before.items()}
-    written = list(Path("out").glob("*/*/*"))
-    assert all(path.stat().st_nlink == 2 and not path.is_symlink() for path in written)
+    written = list(Path("out").glob("*/*/*.[pP]*"))
+    assert len(written) == len(before)
+    assert all(path.stat().st_nlink == links and not path.is_symlink() for path in written)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reflinks are made on Linux only")
+def test_a_reflink_is_used_where_the_disk_has_them(monkeypatch, capsys):
+    def clone(target, request, source):
+        assert request == 0x40049409  # FICLONE in linux/fs.h
+        target.write(os.read(source, 1 << 20))
+
+    monkeypatch.setattr("fcntl.ioctl", clone)
+    prepare(source=write("src", UNSPLIT))
+    assert places() == as_the_examples_see("src")
+    assert "20 copied by reflink" in capsys.readouterr().out
 
 
 def test_they_are_copied_where_links_cannot_be_made(monkeypatch, capsys):
@@ -117,7 +134,7 @@ def test_they_are_copied_where_links_cannot_be_made(monkeypatch, capsys):
         raise OSError(errno.EXDEV, "Invalid cross-device link")
 
     monkeypatch.setattr(os, "link", across_disks)
-    prepare(source=write("src", UNSPLIT))
+    prepare("--link", source=write("src", UNSPLIT))
     assert places() == as_the_examples_see("src")
     assert "20 copied" in capsys.readouterr().out
 
@@ -151,24 +168,112 @@ def test_size_does_not_change_the_split():
     assert {name.replace("bmp", "png") for name in files("out")} == files("small").keys()
 
 
-def test_identical_files_are_reported(capsys):
-    copies = {"train/b/copy.png": UNSPLIT["a/1.png"], "val/a/leak.png": UNSPLIT["a/2.png"]}
-    write("src", {**under("train", UNSPLIT), **copies, "train/a/again.png": UNSPLIT["a/3.png"]})
+def write_deep_png(path, levels):
+    """Pillow cannot write 16-bit colour."""
+
+    def chunk(kind, content):
+        return (
+            struct.pack(">I", len(content))
+            + kind
+            + content
+            + struct.pack(">I", zlib.crc32(kind + content))
+        )
+
+    height, width = levels.shape[:2]
+    header = struct.pack(">IIBBBBB", width, height, 16, 2 * (levels.ndim == 3), 0, 0, 0)
+    lines = b"".join(b"\0" + line.astype(">u2").tobytes() for line in levels)
+    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(lines)) + chunk(b"IEND", b"")
+    write(".", {path: b"\x89PNG\r\n\x1a\n" + chunks})
+
+
+@pytest.mark.parametrize("shape", [(6, 8), (6, 8, 3)])
+def test_deep_images_are_scaled_by_one_depth(shape, capsys):
+    draw = np.random.default_rng(0)
+    deep = {f"{'ab'[n % 2]}/{n}.png": draw.integers(0, 4096 >> n, shape) for n in range(6)}
+    for name, levels in deep.items():
+        write_deep_png(f"src/{name}", levels)
+    write("src", {"a/plain.png": image(1)})
+    assert "Pass --bit-depth 12" in refusal(capsys, prepare)
+    assert "Pass --bit-depth 12" in refusal(capsys, prepare, "--bit-depth 10")
+    prepare("--bit-depth 12")
+    written = {name: Path("out", row["destination"]) for name, row in manifest().items()}
+    assert written["a/plain.png"].read_bytes() == image(1)
+    for name, levels in deep.items():
+        expected = np.broadcast_to(np.atleast_3d(levels), (6, 8, 3)) * 255 / 4095
+        np.testing.assert_array_equal(Image.open(written[name]), expected.round())
+    assert len(as_the_examples_see("out")) == 7
+
+
+def test_the_manifest_accounts_for_every_image(capsys):
+    more = {
+        "train/b/copy.png": UNSPLIT["a/1.png"],
+        "val/a/leak.png": UNSPLIT["a/2.png"],
+        "val/eel/e.png": image(200),
+        "train/a/cut.png": image(201)[:40],
+        "test/t.png": image(202),
+        "old/a/o.png": image(203),
+    }
+    write("src", {**under("train", UNSPLIT), **more})
+    prepare("--ignore old")
+    rows = manifest()
+    assert rows.keys() == files("src").keys()
+    moved = {row["destination"]: files("src")[name] for name, row in rows.items() if row["split"]}
+    assert moved == files("out")
+    assert {name: row["note"].partition(":")[0] for name, row in rows.items() if row["note"]} == {
+        "train/a/1.png": "identical files under two labels",
+        "train/b/copy.png": "identical files under two labels",
+        "train/a/2.png": "a copy",
+        "val/eel/e.png": "of a class that training lacks",
+        "train/a/cut.png": "unreadable",
+        "test/t.png": "no label",
+        "old/a/o.png": "passed over by --ignore",
+    }
+    assert "  train/a/1.png (a) = train/b/copy.png (b)\n" in capsys.readouterr().out
+
+
+def test_the_manifest_is_text_to_a_spreadsheet():
+    write("src", {name.replace("a/", "=1+1/"): content for name, content in UNSPLIT.items()})
     prepare()
-    assert (
-        "identical files under two labels, kept: 1\n"
-        "  train/a/1.png (train, a) = train/b/copy.png (train, b)\n"
-        "identical files in both splits, kept: 1\n"
-        "  train/a/2.png (train, a) = val/a/leak.png (val, a)\n"
-    ) in capsys.readouterr().out
+    assert manifest()["'=1+1/0.png"]["label"] == "'=1+1"
 
 
-def test_a_long_list_goes_into_a_file(capsys):
+def test_the_stored_manifest_is_still_what_is_written_and_is_no_table_of_labels():
+    stored = (STORED / "v1" / "manifest" / "manifest.csv").read_bytes()
+    held = {"val/a/v.png": UNSPLIT["a/0.png"], "val/b/cut.png": "no"}
+    few = {name: UNSPLIT[name] for name in ("a/0.png", "a/1.png", "b/0.png")}
+    prepare(source=write("src", {**under("train", few), **held}))
+    assert Path("out/manifest.csv").read_bytes() == stored
+    Path("out/train/b").rename("out/train/c")  # the folders count, not the manifest's labels
+    prepare(source="out", destination="again")
+    assert files("again") == files("out")
+
+
+def test_a_long_list_is_cut_short(capsys):
     write("src", {**UNSPLIT, **{f"b/bad{n}\x1b\udce9.jpg": "no" for n in range(25)}})
     prepare()
     printed = capsys.readouterr().out
-    assert "and 5 more, in out/problems.txt" in printed and "\x1b" not in printed
-    assert Path("out/problems.txt").read_text().count("not an image") == 25
+    assert "and 5 more, in out/manifest.csv" in printed and "\x1b" not in printed
+    assert [row["note"] for row in manifest().values()].count("unreadable: not an image") == 25
+
+
+def test_copies_move_no_other_image_across_the_split():
+    copies = {f"a/{n} (1).png": UNSPLIT[f"a/{n}.png"] for n in range(5)}
+    write("src", {**UNSPLIT, **copies})
+    prepare()
+    sides = {}
+    for name, content in files("out").items():
+        assert sides.setdefault(content, name.split("/")[0]) == name.split("/")[0]
+    seen = as_the_examples_see("src")
+    assert all(sides[content] == seen[content][0] for content in sides.keys() - copies.values())
+
+
+def test_a_validation_set_that_is_a_copy_of_a_class_is_refused(capsys):
+    write("src", {**under("train", UNSPLIT), **under("val", UNSPLIT)})
+    advice = "--split-value val=train --split-value test=train"
+    assert advice in refusal(capsys, prepare)
+    prepare(advice)
+    assert len(files("out/val")) == 8
+    assert not {*files("out/val").values()} & {*files("out/train").values()}
 
 
 def test_any_labels_get_distinct_folders_that_the_examples_read():
@@ -179,7 +284,7 @@ def test_any_labels_get_distinct_folders_that_the_examples_read():
     assert (names["a_b"], names["a/b"]) == ("a_b", "a_b (2)")
     assert len({name.casefold() for name in names.values()}) == len(names)
     for name in names.values():
-        assert not JUNK.fullmatch(name) and not re.match(r"CON(\.|$)|.*[. ]$", name)
+        assert not is_junk(name) and not re.match(r"CON(\.|$)|.*[. ]$", name)
         Path(name).mkdir()
     assert listing() == sorted(names.values())
 
@@ -209,10 +314,10 @@ def test_bad_places_are_refused_and_nothing_changes(source, destination, cause, 
 def fail_at_image(number, action, monkeypatch):
     store = images.store
 
-    def failing(sample, folder, current, size):
-        if current == number:
+    def failing(row, content, target, options):
+        if target.name == str(number):
             action()
-        return store(sample, folder, current, size)
+        return store(row, content, target, options)
 
     monkeypatch.setattr(images, "store", failing)
 
@@ -231,7 +336,7 @@ def test_a_full_disk_leaves_nothing(existing, monkeypatch, capsys):
         assert "out: No space left" in refusal(capsys, prepare)
     assert sorted(Path().rglob("*")) == before
     prepare()
-    assert listing("out") == ["train", "val"]
+    assert listing("out") == ["manifest.csv", "train", "val"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -254,12 +359,17 @@ def test_a_running_job_is_respected_and_a_killed_one_cleared_up(capsys):
     assert listing() == ["out", "src"]
 
 
-def test_help_imports_no_heavy_library():
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [("--help", {"torch", "numpy", "PIL"}), ("src out", {"torch", "pandas", "openpyxl"})],
+)
+def test_no_heavy_library_is_imported(arguments, unwanted):
+    write("src", {**UNSPLIT, "labels.csv": "".join(f"{x},{x[0]}\n" for x in UNSPLIT)})
     code = "import sys, runpy, atexit; atexit.register(lambda: print(*sys.modules));"
-    Path("help.py").write_text(code + "runpy.run_module('tools.cli', run_name='__main__')")
-    printed = run_python("help.py prepare --help", env={"PYTHONPATH": str(ROOT)}).stdout.split()
-    assert "--label-column" in printed
-    assert not {"torch", "numpy", "PIL", "pyarrow"} & set(printed)
+    Path("run.py").write_text(code + "runpy.run_module('tools.cli', run_name='__main__')")
+    printed = run_python("run.py prepare", arguments, env={"PYTHONPATH": str(ROOT)}).stdout.split()
+    assert "tools.prepare.flags" in printed
+    assert not {"pyarrow", *unwanted} & set(printed)
 
 
 @pytest.mark.slow

@@ -3,15 +3,25 @@
 import csv
 import os
 import random
+import re
 from pathlib import Path
 
 import pytest
 
-from tools.prepare.image_index import ImageIndex
+from tools.prepare.join import Index
+from tools.prepare.table import Row
 
-from image_folder import Scanner
 from support import refusal
-from support.sources import files, image, labels, listing, places, prepare, write
+from support.sources import (
+    as_the_examples_see,
+    files,
+    image,
+    labels,
+    listing,
+    places,
+    prepare,
+    write,
+)
 
 LABELS = ["cat", "dog"] * 5
 RIGHT = {image(n): label for n, label in enumerate(LABELS)}
@@ -66,7 +76,7 @@ def test_kaggles_test_images_have_the_same_names_and_no_labels(name, capsys):
     prepare()
     assert labels() == {image(n): str(n % 2) for n in range(10)}
     assert len(files("out/val")) == 2
-    assert "images without a label, left out: 10" in capsys.readouterr().out
+    assert "left out, no label: 10" in capsys.readouterr().out
 
 
 def test_a_csv_for_each_split_and_no_image_from_the_wrong_one(capsys):
@@ -88,9 +98,9 @@ def test_a_split_column_is_kept(heading, train, val, capsys):
     text += table("", "{n},{label}," + val, range(4, 9))
     text += "9,dog,holdout\n"
     write("src", {**images_in("train"), "train.csv": text})
-    prepare()
+    assert "no known split (holdout)" in refusal(capsys, prepare)
+    prepare("--split-value holdout=skip")
     assert places() == {image(n): ("train" if n < 4 else "val", LABELS[n]) for n in range(9)}
-    assert "left out 1 rows of src/train.csv: 'holdout'" in capsys.readouterr().out
 
 
 def test_a_validation_label_that_training_lacks(capsys):
@@ -98,22 +108,26 @@ def test_a_validation_label_that_training_lacks(capsys):
     write("src", {**images_in("all"), **tables, "val.csv": "id,label\n8,cat\n9,eel\n"})
     prepare()
     assert files("out/val") == {"cat/8.png": image(8)}
-    assert "left out 1 validation images of 'eel'" in capsys.readouterr().out
+    assert "of a class that training lacks: 1\n  all/9.png" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("tables", "cause", "flags"),
     [
-        ({"a.csv": table("id,breed,age", "{n},{label},3")}, "breed, age", "--label-column BREED"),
+        (
+            {"a.csv": table("id,breed,age", "{n},{label},3")},
+            "(such as 'cat') or 'age'",
+            "--label-column BREED",
+        ),
         (
             {"a.csv": table("id,label,class", "{n},{label},3")},
-            "label, class",
+            "(such as 'cat') or 'class'",
             "--label-column label",
         ),
         ({"a.csv": table("id,rank,label", "{n},{other},{label}")}, "id, rank", "--file-column id"),
         (
             {"a.csv": table("id,label", "{n},{label}"), "b.csv": table("id,label", "{n},{odd}")},
-            "a.csv, b.csv",
+            "a.csv and b.csv",
             "--labels a.csv",
         ),
     ],
@@ -129,10 +143,10 @@ def test_an_ambiguity_names_the_flag_that_settles_it(tables, cause, flags, capsy
 @pytest.mark.parametrize(
     ("more", "cause"),
     [
-        (b"3,cat\n", "two labels, 'dog' and 'cat' (lines 5 and 12"),
-        (b"3,dog, large\n", "line 12 of src/labels.csv has more than 2 cells"),
-        (b'3,"dog\n4,cat\n', "line 12 of src/labels.csv: unexpected end of data"),
-        (b"3,caf\xe9\n", "not UTF-8"),
+        (b"3,cat\n", "images/3.png has several labels, 'dog' and 'cat', in labels.csv"),
+        (b"3,dog, large\n", "line 12 of labels.csv has more than 2 cells"),
+        (b'3,"dog\n4,cat\n', "line 12 of labels.csv: unexpected end of data"),
+        (b"3,\x81\x8d\x00\n", "not UTF-8"),
         (b"3," + b"x" * 200_000, "field limit"),
         (b"twin,cat\n", "could mean any of a/twin.png, images/twin.png"),
     ],
@@ -149,11 +163,11 @@ def test_a_faulty_table_is_refused_by_line(more, cause, capsys):
 def test_a_csv_beside_class_folders(capsys):
     write("src", {f"{label}/{n}.png": image(n) for n, label in enumerate(LABELS)})
     write("src", {"about.csv": table("file,clean,noisy", "{n}.png,{label},{odd}")})
-    prepare()
+    assert "--layout folders or --label-column noisy" in refusal(capsys, prepare)
+    prepare("--layout folders")
     assert labels() == RIGHT
     write("src", {"about.csv": "file,fault\n1.png,blurred\n2.png,dark\n"})
-    assert "--layout folders" in refusal(capsys, prepare, destination="again")
-    prepare("--layout folders", destination="again")
+    prepare(destination="again")
     assert labels("again") == RIGHT
 
 
@@ -173,28 +187,26 @@ def test_labels_are_only_text_and_never_merge(capsys):
     with Path("src/labels.csv").open("w", newline="") as file:
         more = [("blank.png", ""), ("../secret.png", "dog")]
         csv.writer(file).writerows([("file", "label"), *rows, *more])
-    prepare()
+    prepare("--skip-missing --labels-as-written")
 
     assert listing() == ["out", "secret.png", "src"]
     written = labels()
     assert written.keys() == {image(n) for n in range(len(rows))}
     folders = [written[image(n)] for n in range(len(rows))]
     assert folders[::2] == folders[1::2]
-    scanner = Scanner(Path("out"), skip_bad=False)
-    train, classes = scanner.train()
-    assert classes == sorted(folders[::2])
-    assert train.labels.tolist() == scanner.val(classes).labels.tolist() == list(range(len(odd)))
-    assert "the label 'dog' is the class 'dog (2)'" in capsys.readouterr().out
+    assert len(set(folders)) == len(odd)
+    assert as_the_examples_see("out") == places()
+    assert re.search(r"^dog \(2\) .*\(the label 'dog'\)$", capsys.readouterr().out, re.M)
 
 
-def test_an_accent_has_one_form_and_other_slips_get_a_warning(capsys):
+def test_an_accent_has_one_form_and_other_slips_are_asked_about(capsys):
     spelt = ["café", "cafe\u0301", "café", "dog", "dog", "DOG", "dog.", "eel", "eel", "eel"]
     rows = "".join(f"{n},{label}\n" for n, label in enumerate(spelt))
     write("src", {**images_in("images"), "labels.csv": f"id,label\n{rows}"})
-    prepare()
-    assert [labels()[image(n)] for n in range(3)] == ["café"] * 3
-    printed = capsys.readouterr().out
-    assert printed.count("warning") == 1 and "'DOG', 'dog', 'dog.' are separate classes" in printed
+    advice = "--label-value DOG=dog --label-value dog.=dog"
+    assert advice in refusal(capsys, prepare)
+    prepare(advice)
+    assert [labels()[image(n)] for n in range(10)] == ["café"] * 3 + ["dog"] * 4 + ["eel"] * 3
 
 
 def test_the_index_finds_what_a_search_of_all_paths_finds():
@@ -205,10 +217,11 @@ def test_the_index_finds_what_a_search_of_all_paths_finds():
         return "/".join(draw.choices(parts, k=draw.randint(1, 3)))
 
     paths = {f"top/{stem()}.png" for _ in range(60)}
-    index = ImageIndex(list(paths))
+    index = Index(map(Row, paths))
     for cell in (stem() for _ in range(300)):
         expected = sorted(path for path in paths if path.endswith(f"/{cell}.png"))
-        assert sorted(index.find(cell)) == sorted(index.find(f"{cell}.PNG")) == expected
+        for written in (cell, f"{cell}.PNG") if expected else ():
+            assert sorted(row.name for row in index.find(written, "", [])[0]) == expected
 
 
 def test_a_test_image_never_stands_in_for_a_missing_one(capsys):

@@ -45,11 +45,12 @@ def test_parquet_with_class_names_and_a_hidden_test_set(capsys):
     write_parquet("data/train-00001-of-00002.parquet", range(5, 10))
     write_parquet("data/test-00000-of-00001.parquet", range(10, 13), label=[-1] * 3)
     write_parquet("data/extra-00000-of-00001.parquet", range(13, 15))
-    prepare()
+    assert "data/extra-00000" in refusal(capsys, prepare)
+    prepare("--split-value other=skip")
     assert labels() == RIGHT
     assert len(files("out/val")) == 2 and all(name.endswith(".png") for name in files("out"))
     printed = capsys.readouterr().out
-    assert "without a label, left out: 3" in printed and "data/extra-00000" in printed
+    assert "no label: 3" in printed and "data/extra-00000" in printed
 
 
 @pytest.mark.parametrize("pattern", ["{}-00000-of-00001.parquet", "default/{}/0000.parquet"])
@@ -66,6 +67,7 @@ def test_parquet_keeps_its_split(pattern):
     [
         (None, ["0", "1"]),
         (["crane", "crane"], ["crane (0)", "crane (1)"]),
+        (["None", "a|b"], ["None", "a_b"]),
         (["", ".."], ["(0)", "_.._"]),
     ],
 )
@@ -79,8 +81,8 @@ def test_parquet_columns_can_be_chosen(capsys):
     raw = [image(n) for n in range(10)]
     kinds = [NAMES[n % 2] for n in range(10)]
     write_parquet("a.parquet", range(10, 20), None, label=None, raw=raw, kind=kinds, age=[1] * 10)
-    assert "image, raw; choose with --file-column" in refusal(capsys, prepare)
-    assert "kind, age; choose with --label-column" in refusal(capsys, prepare, "--file-column raw")
+    assert "--file-column image or --file-column raw" in refusal(capsys, prepare)
+    assert "--label-column kind or" in refusal(capsys, prepare, "--file-column raw")
     prepare("--file-column raw --label-column kind")
     assert labels() == RIGHT
 
@@ -93,17 +95,17 @@ def test_a_path_in_parquet_is_never_opened_or_written(capsys):
     )
     prepare()
     assert labels() == RIGHT and secret.read_bytes() == image(100)
-    assert "unreadable files, left out: 2" in capsys.readouterr().out
+    assert "left out, unreadable: 2" in capsys.readouterr().out
 
 
 def test_faulty_parquet_is_refused(capsys, monkeypatch):
     write_parquet("small/train.parquet", range(4), label=[0, 1, 0, 7])
-    assert "row 3 has label 7, but there are 2 classes" in refusal(capsys, prepare)
+    assert "train.parquet has the label 7, but there are 2 classes" in refusal(capsys, prepare)
     write_parquet("large/train.parquet", range(4))
     assert "each of large, small" in refusal(capsys, prepare)
     os.truncate("src/large/train.parquet", 500)
     assert "cannot read src/large/train.parquet" in refusal(capsys, prepare)
-    monkeypatch.delitem(sys.modules, "tools.prepare.from_parquet")
+    monkeypatch.delitem(sys.modules, "tools.prepare.parquet")
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert "pip install pyarrow" in refusal(capsys, prepare)
     assert listing() == ["src"]
@@ -141,9 +143,9 @@ def test_members_may_come_in_any_order_and_some_alone(capsys):
     random.Random(0).shuffle(members)
     write_tar("src/shard.tar", dict(members))
     write("folders", {f"{NAMES[n % 2]}/{n}.png": image(n) for n in range(10)})
-    prepare()
+    prepare("--skip-missing")
     printed = capsys.readouterr().out
-    assert "without a label, left out: 1" in printed and "labels without an image: 1" in printed
+    assert "no label: 1" in printed and "labels without an image: 1" in printed
     prepare(source="folders", destination="expected")
     assert files("out") == files("expected")
 
@@ -160,7 +162,7 @@ def test_a_members_name_is_only_text(capsys):
         tar.addfile(link)
     prepare(destination="deep/er/out")
     assert labels("deep/er/out") == {image(n): NAMES[n % 2] for n in range(len(keys))}
-    assert len(files(".")) == len(keys) + 1
+    assert len(files(".")) == len(keys) + 2  # with the shard and the manifest
     assert "link.png in shard.tar: empty, or a link" in capsys.readouterr().out
 
 
@@ -182,10 +184,10 @@ def test_a_shard_that_is_cut_anywhere_is_refused_or_read_whole(name, capsys):
 @pytest.mark.parametrize(
     ("members", "cause"),
     [
-        (samples(range(4), txt="photograph ID"), "no two images have the same label"),
-        (samples(range(4), json='{"a": 1, "b": 2}'), "any of a, b; choose with --label-column"),
-        (samples(range(4), json='{"label": [1, 2]}'), "must hold one label"),
-        (samples(range(4), json="{"), "'0.json' in src/a.tar is not JSON"),
+        (samples(range(4), txt="photograph ID"), "--label-column txt"),
+        (samples(range(4), json='{"a": 1, "b": 2}'), "--label-column a or --label-column b"),
+        (samples(range(4), json='{"label": [1, 2]}'), "several labels"),
+        (samples(range(4), json="{"), "0.json in a.tar is not JSON"),
         (samples(range(4), cls="NAME", jpg="mask"), "--file-column"),
         (samples(range(4)), "unpack the archive"),
     ],

@@ -6,17 +6,21 @@ from collections.abc import Collection
 from unicodedata import normalize
 
 from .flags import Options
-from .table import Table, flag, some, stop
+from .table import Table, flags, some, stop
 
-NO_VALUE = re.compile(r"(?i:#?n/a|<?na>?|nan|null|nat|\\n|undefined)|None|[-?.]+|#[A-Z/0]+[!?]")
+NO_VALUE = re.compile(
+    r"(?i:#?n/a|<?na>?|nan|null|nat|\\n|undefined|unlabell?ed)|None|[-?]+|\.|#[A-Z/0]+[!?]"
+)
+LIST = re.compile(r"\||^[\[({].*,")  # a|b, or a list as Python prints it
 AS_WRITTEN = "--labels-as-written"
 
 
-def settle_classes(table: Table, options: Options) -> None:
+def settle_classes(table: Table, options: Options, are_names: bool) -> None:
+    """Unless labels `are_names` of classes, one may be a number, a list or a missing value."""
     renamed = dict(options.label_value)
-    numbers = [row.label for row in table.kept() if re.fullmatch(r"-?\d+([.,]\d+)?", row.label)]
-    whole = {label: re.sub("[.,]0+$", "", label) for label in numbers}  # 1.0, as pandas writes 1
-    if not all(re.fullmatch(r"-?\d+", label) for label in whole.values()):
+    numbers = {row.label for row in table.kept() if re.fullmatch(r"-?\d+([.,]\d+)?", row.label)}
+    whole = {label: re.sub("[.,]0+$", "", label) for label in numbers}  # pandas writes 1 as 1.0
+    if are_names or not all(re.fullmatch(r"-?\d+", label) for label in whole.values()):
         whole = {}
     for row in table.kept():
         row.label = whole.get(row.label, row.label)
@@ -32,19 +36,14 @@ def settle_classes(table: Table, options: Options) -> None:
             row.label = spellings[_plain(row.label)][0]
     if options.labels_as_written:
         return
-    _require_one_label_each(counts)
-    hidden = ["-1"] if "-1" in counts and "0" in counts else []
-    if blanks := [label for label in counts if NO_VALUE.fullmatch(label)] + hidden:
-        advice = some((flag("label-value", f"{label}=") for label in blanks), " ")
-        stop(
-            f"{some(map(repr, blanks))} could be a class, or mean that an image has no label",
-            f"Pass {advice} to leave those out (or name a class after the =), or {AS_WRITTEN}",
-        )
-    merges = [(each, first) for first, *rest in spellings.values() for each in rest]
-    if merges := [(old, new) for old, new in merges if len(old) > 1]:  # a and A may be letters
-        advice = some((flag("label-value", f"{old}={new}") for old, new in merges), " ")
-        cause = f"{merges[0][0]!r} and {merges[0][1]!r} could be one class or two"
-        stop(cause, f"Pass {advice} to merge them, or {AS_WRITTEN}")
+    if not are_names:
+        _require_one_label_each(counts)
+        _require_values(counts)
+    # A and a may be classes of letters.
+    slips = [f"{x}={first}" for first, *rest in spellings.values() for x in rest if len(x) > 1]
+    if slips:
+        cause = f"{some(map(repr, slips[0].split('=')), ' and ')} could be one class or two"
+        stop(cause, f"Pass {flags('label-value', slips)} to merge them, or {AS_WRITTEN}")
 
 
 def _plain(label: str) -> str:
@@ -53,19 +52,28 @@ def _plain(label: str) -> str:
     return re.sub(r"^0*(\d+)(\.0+)?$", r"\1", label)
 
 
+def _require_values(labels: Collection[str]) -> None:
+    if blanks := [x for x in labels if NO_VALUE.fullmatch(x) or (x == "-1" and "0" in labels)]:
+        advice = flags("label-value", (f"{label}=" for label in blanks))
+        stop(
+            f"{some(map(repr, blanks))} could be a class, or mean that an image has no label",
+            f"Pass {advice} to leave those out (or name a class after the =), or {AS_WRITTEN}",
+        )
+
+
 def _require_one_label_each(labels: Collection[str]) -> None:
-    """A cell is a list if it has bars, or if its parts are labels too or come in other lists."""
-    listed = {x: [*filter(None, re.split(r"\s*[;,]\s*|[][\"']", x))] for x in labels}
-    uses = Counter(part for parts in listed.values() for part in set(parts))
-    for label, parts in listed.items():
-        loose = re.split(r"\s*[/+&]\s*|\s+", label)
-        if (
-            "|" in label
-            or (len(parts) > 1 and (label[0] == "[" or sum(uses[x] > 1 for x in parts) > 1))
-            or (len(parts) > 1 and ";" in label and any(uses[x] > 1 for x in parts))
-            or (len(loose) > 1 and all(x in labels or x.isdecimal() for x in loose))
-        ):
+    """A cell is a list if it is written as one, or its parts are labels or are in other lists."""
+    items = {x: set(re.split(r"\s*[;,]\s*", x)) for x in labels}
+    words = {x: frozenset(re.split(r"[\s/+&]+", x)) for x in labels}
+    uses, word_sets = Counter(item for each in items.values() for item in each), set(words.values())
+    extended = [x for x in labels if any(words[x] - {word} in word_sets for word in words[x])]
+    for label in labels:
+        shared = [uses[item] > 1 for item in items[label]]
+        is_list = len(shared) > 1 and (any(shared) if ";" in label else all(shared))
+        parts = [word in labels or word.isdecimal() for word in words[label]]
+        are_tags = len(extended) > max(1, len(labels) / 3) and label == extended[0]
+        if LIST.search(label) or is_list or (len(parts) > 1 and all(parts)) or are_tags:
             stop(
                 f"{label!r} looks like several labels, but an image can have only one",
-                f"Keep one for each image, or pass {AS_WRITTEN} to make a class of each combination",
+                f"Keep one for each image, or pass {AS_WRITTEN} to make each combination a class",
             )

@@ -37,10 +37,10 @@ def _prepare(options: Options) -> None:
     root = options.source if options.source.is_dir() else options.source.parent
     with building(options.destination, root_of(options.source)) as folder:
         table, folders = gather(root, options)
-        assign_splits(table, options)
-        assign_labels(table, folders, options)
+        assign_splits(table, folders, options)
+        are_names = assign_labels(table, folders, options)
         check_splits(table, options)
-        settle_classes(table, options)
+        settle_classes(table, options, are_names)
         assign_groups(table, options)
 
         numbered, labelled = folder / "numbered", table.kept()

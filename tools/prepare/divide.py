@@ -5,43 +5,43 @@ from collections.abc import Sequence
 
 from .flags import Options
 from .shared import fold, image_files
-from .table import Row, Table, flag, say, sets_of, some, stop
+from .table import Row, Table, flags, say, sets_of, some, stop
 from .words import SUBJECT, matches
 
 SUBJECT_HEADING = rf"(.* )?({SUBJECT})( ?(id|uid|no|nr|num|number|name|code|key|idx))?|.* (id|uid)"
 NEVER_LISTED = ("unreadable: empty", "unreadable: a broken link")  # by the examples
+POOL = "--split-value val=train --split-value test=train"
+PLACEHOLDER = r"|\d+|un(known|labell?ed)|n ?a|nan|none|null|test"
 FOLDER = "folder"  # as a --group-column: the folder that an image is in
 
 
 def assign_groups(table: Table, options: Options) -> None:
     """Before any image is read: settle the splits' roles, and which images belong together."""
     _settle_roles(table)
+    rows = table.kept()
     columns: dict[str, dict[Row, str]] = defaultdict(dict)
     for sheet in table.sheets:
         for heading, cells in sheet.columns.items():
-            columns[fold(heading)].update(pair for pair in zip(sheet.rows, cells) if pair[1])
-    rows = table.kept()
+            columns[heading].update((row, cell) for row, cell in zip(sheet.rows, cells) if cell)
     columns.setdefault(FOLDER, {row: row.name.rpartition("/")[0] for row in rows})
-    if options.group_column and options.group_column != "none":
-        if fold(options.group_column) not in columns:
-            raise ValueError(f"--group-column {options.group_column} is none of: {some(columns)}")
-        for row in rows:
-            row.group = columns[fold(options.group_column)].get(row, "")
-        for first, *others in sets_of(rows, lambda row: row.group):
-            if other := next((row for row in others if row.split != first.split), None):
-                stop(
-                    f"SRC's own split has {first.group!r} in both {first.split} and {other.split}",
-                    "Pass --group-column none to keep that split, or make a new one with "
-                    "--split-value val=train --split-value test=train",
-                )
-    elif not options.group_column and not table.kept("val"):
-        headings = {fold(each): each for sheet in table.sheets for each in sheet.columns}
-        names = [headings.get(each, each) for each in columns]
-        if subjects := [each for each in names if _are_subjects(each, columns[fold(each)], rows)]:
-            choices = some((flag("group-column", each) for each in subjects), " or ")
+    if options.group_column is None and not table.kept("val"):
+        if subjects := [name for name, ids in columns.items() if _are_subjects(name, ids, rows)]:
+            choices = flags("group-column", subjects, " or ")
             stop(
                 f"a split must be made, and several images share each {some(subjects)}",
                 f"Pass {choices} to keep those on one side, or else --group-column none",
+            )
+    elif options.group_column not in (None, "none"):
+        named = [ids for name, ids in columns.items() if fold(name) == fold(options.group_column)]
+        if not named:
+            raise ValueError(f"--group-column {options.group_column} is none of: {some(columns)}")
+        for row, group in (pair for ids in named for pair in ids.items()):
+            row.group = fold(group).removesuffix(".0")
+    for members in sets_of(rows, lambda row: row.group):
+        if len(splits := {row.split for row in members}) > 1:
+            stop(
+                f"SRC's own split has {members[0].group!r} in {some(sorted(splits), ' and ')}",
+                f"Pass --group-column none to keep that split, or make a new one with {POOL}",
             )
 
 
@@ -49,24 +49,23 @@ def divide(table: Table, labelled: Sequence[Row], fraction: float | None) -> Non
     """`labelled` has the unreadable images too: they count in the examples' hold-out."""
     classes = {row.label for row in table.kept("train")}
     for copies in sets_of(table.kept(), lambda row: row.digest):
-        last = max(copies, key=lambda row: ("train", "val", "test").index(row.split))
+        last = max(copies, key=lambda row: ("train", "test", "val").index(row.split))
         for row in copies:
             if row.split != last.split:
-                row.left_out = f"a copy of {last.origin}, which is in {last.split}"
+                row.left_out = f"a copy: of {last.origin}, which is in {last.split}"
     if gone := classes - {row.label for row in table.kept("train")}:
         cause = f"every training image of {some(sorted(gone))} is also in validation or test"
-        stop(cause, "Mend the split, or make a new one with --split-value val=train")
+        stop(cause, f"Mend the split, or make a new one with {POOL}")
     if not any(row.split == "val" for row in labelled):
         _hold_out(labelled, fraction or image_files.VAL_FRACTION)
     elif fraction:
         say("note: SRC has its own split, so --val-fraction is not used")
     _leave_out_other_classes(table)
     if len(classes) < 2 or not table.kept("val"):
-        lost = [f"; {row.origin} is {row.left_out}" for row in labelled if row.left_out]
-        stop(
-            f"SRC needs readable images of two classes or more, and some to validate on{some(lost[:1] or [' '])}".strip(),
-            f"The classes are {some(sorted(classes))}; check --label-column and --group-column",
-        )
+        cause = "SRC needs readable images of two classes or more, and some to hold out"
+        causes = [f"{row.origin} is {row.left_out}" for row in labelled if row.left_out]
+        causes.append("check --label-column and --group-column")
+        stop(cause, f"Training has {some(sorted(classes))}; {causes[0]}")
 
 
 def _settle_roles(table: Table) -> None:
@@ -80,11 +79,13 @@ def _settle_roles(table: Table) -> None:
     _leave_out_other_classes(table)
     for split, rows in (("val", val), ("test", test)):
         labels = sorted({row.label for row in rows})
-        if train and not table.kept(split) and len(labels) > (split == "test"):
+        is_hidden = split == "test" and len(labels) == 1 and matches(PLACEHOLDER, labels[0])
+        if train and rows and not table.kept(split) and not is_hidden:
             stop(
                 f"the {split} images are of {some(labels)}, but the training images are of "
                 + some(sorted({row.label for row in train})),
-                f"Match them with --label-value OLD=NEW, or pass --split-value {split}=skip",
+                f"Match them with --label-value OLD=NEW, or pass --split-value {split}=skip, "
+                f"or --split-value {split}=none if they are no split",
             )
     if table.kept("test") and not table.kept("val"):
         say("note: the test split becomes val/, so whatever it chooses is chosen on test data")
@@ -102,11 +103,11 @@ def _leave_out_other_classes(table: Table) -> None:
 def _are_subjects(heading: str, cells: dict[Row, str], rows: Sequence[Row]) -> bool:
     """Whether its ids repeat, and are not just another name for the classes."""
     pairs = [(cells[row], row.label) for row in rows if row in cells]
-    ids = {cell for cell, _ in pairs}
-    numbered = sum(matches(rf"(.* )?({SUBJECT}) \d+", cell) for cell in ids)
-    if not (matches(SUBJECT_HEADING, heading) or 2 * numbered > len(ids)):
+    ids, labels = {cell for cell, _ in pairs}, {label for _, label in pairs}
+    if not 1 < len(ids) < len(pairs) or len(set(pairs)) == len(labels):
         return False
-    return 1 < len(ids) < len(pairs) and len(set(pairs)) > len({label for _, label in pairs})
+    numbered = sum(matches(rf"(.* )?({SUBJECT}) \d+", cell) for cell in ids)
+    return matches(SUBJECT_HEADING, heading) or 2 * numbered > len(ids)
 
 
 def _hold_out(rows: Sequence[Row], fraction: float) -> None:
@@ -120,7 +121,10 @@ def _hold_out(rows: Sequence[Row], fraction: float) -> None:
     readable = [row for row in rows if not row.left_out]
     _place_clusters(readable)
     count = sum(row.split == "val" for row in readable)
-    say(f"note: SRC has no validation split, so {count:,} of {len(readable):,} images are held out")
+    say(
+        f"note: SRC has no validation split, so {count:,} of {len(readable):,} images are held out "
+        f"(--val-fraction {fraction:g} of each class)"
+    )
 
 
 def _place_clusters(rows: Sequence[Row]) -> None:
@@ -138,11 +142,8 @@ def _place_clusters(rows: Sequence[Row]) -> None:
             counts = Counter(row.label for row in cluster)
             gain = sum(abs(wanted[x]) - abs(wanted[x] - count) for x, count in counts.items())
             helps = any(not in_val[x] for x in counts) if is_last_resort else gain > 0
-            if (
-                helps
-                and cluster[0].split == "train"
-                and all(in_train[x] > counts[x] for x in counts)
-            ):
+            can_be_spared = all(in_train[x] > count for x, count in counts.items())
+            if helps and can_be_spared and cluster[0].split == "train":
                 wanted.subtract(counts)
                 in_train.subtract(counts)
                 in_val.update(counts)
@@ -160,9 +161,8 @@ def _clusters(rows: Sequence[Row]) -> list[list[Row]]:
             row = leaders[row]
         return row
 
-    for first, *others in sets_of(rows, lambda row: row.digest) + sets_of(
-        rows, lambda row: row.group
-    ):
+    copies, groups = sets_of(rows, lambda row: row.digest), sets_of(rows, lambda row: row.group)
+    for first, *others in copies + groups:
         for row in others:
             leaders[leader(row)] = leader(first)
     return sets_of(rows, leader)

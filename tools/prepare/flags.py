@@ -70,7 +70,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--label-value", type=pair, action="append", default=[], metavar="OLD=NEW", help=about)
     about = "take labels such as NA, a|b, or Dog beside dog, as classes"
     flag("--labels-as-written", action="store_true", help=about)
-    flag("--skip-missing", action="store_true", help="go on though rows name missing images")
+    flag("--skip-missing", action="store_true", help="go on without missing images or labels")
 
 
 def positive(text: str) -> int:

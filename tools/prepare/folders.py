@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from .flags import Options
 from .shared import fold
-from .table import Row, flag, some, stop
+from .table import Row, flags, some, stop
 from .words import SPLITS, matches, split_in
 
 Folder = tuple[str, ...]  # the names on its path
@@ -28,7 +28,7 @@ class Folders:
         for folder in self._rows:
             for depth, name in enumerate(folder):
                 self._inner[folder[:depth]].add(name)
-        self._lone_split = ""  # a folder that could as well be a class
+        self._doubtful: list[Folder] = []  # splits that could as well be classes
         self._splits = {parent: self._splits_in(parent) for parent in self._inner}
 
         parts: dict[str, dict[Folder, Folder]] = defaultdict(dict)
@@ -37,39 +37,44 @@ class Folders:
             parts[split][folder] = rest
             for row in members:
                 row.split = split
-        self._below = self._unwrapped(parts)
         level = (options.class_level or 1) - 1
+        self._below = self._unwrapped(parts, level)
         self.labels = {
             row: below[level]
             for folder, below in self._below.items()
             for row in self._rows[folder]
-            if len(below) > level
+            if len(below) > level and not row.shard.endswith(".parquet")  # its paths are leftovers
         }
-        classes = set(self.labels.values())
+        classes = sorted(set(self.labels.values()))
         self.storage = [] if options.class_level else [x for x in classes if matches(STORAGE, x)]
         self.could_be_classes = len(classes) > 1 and not self.storage
 
-    def check(self) -> None:
-        """Before the folders are taken for the classes, stop if they can be read another way."""
-        if name := self._lone_split:
-            stop(
-                f"the folder {name} could be a split or a class",
-                f"Pass {flag('split-value', f'{name}=none')} for a class, or else say which split, "
-                f"as with {flag('split-value', f'{name}={split_in(name)[0]}')}",
-            )
+    def take_for_a_class(self, row: Row, label: str) -> None:
+        """A folder such as test/ is no split for an image whose label says the same."""
+        *above, folder = ["", *row.name.split("/")][:-1]
+        if row.split and fold(folder) == fold(label):
+            row.split = self._without_split(tuple(above[1:]))[0]
+
+    def check(self, labels: Mapping[Row, str], as_classes: bool) -> None:
+        """Stop if the folders can be read another way, and that would change the result."""
+        for *parent, name in self._doubtful:
+            within = [row for row in self._rows.get((*parent, name), ()) if row.split]
+            if as_classes or len({labels[row] for row in within if row in labels}) == 1:
+                meanings = [f"{name}=none", f"{name}={self._splits[tuple(parent)][name]}"]
+                advice = f"Say which, with {flags('split-value', meanings, ' or ')}"
+                stop(f"the folder {name} could be a class or a split", advice)
         nested = {below[:2] for below in self._below.values() if len(below) > 1}
-        inner = Counter(name for _, name in nested)
+        inner = {name for _, name in nested}
+        if not as_classes or len(inner) < 2 or self._options.class_level:
+            return
         top, count = Counter(self.labels.values()).most_common(1)[0]
         is_wrapper = count >= 0.9 * len(self.labels) and (top,) not in self._below.values()
-        if (
-            not self._options.class_level
-            and len(inner) > 1
-            and (is_wrapper or len(inner) < len(nested))
-        ):
+        if is_wrapper or len(inner) < len(nested):
             stop(
                 f"the classes could be {some(sorted(set(self.labels.values())))}, "
                 f"or the folders within them: {some(sorted(inner))}",
-                "Pass --class-level 1 for the outer folders, or --class-level 2 for the inner ones",
+                "Pass --class-level 1 for the outer ones, or --class-level 2 for the inner ones; "
+                "--ignore '*/masks/*' or the like passes over some",
             )
 
     def _splits_in(self, parent: Folder) -> dict[str, str]:
@@ -78,22 +83,20 @@ class Folders:
         found = {name: split_in(name) for name in names if split_in(name)[0]}
         kinds = Counter(rest for _, rest in set(found.values()))
         splits = {
-            name: split
-            for name, (split, rest) in found.items()
-            if (not rest or kinds[rest] > 1) and told.get(name) != "none"
+            name: split for name, (split, rest) in found.items() if not rest or kinds[rest] > 1
         }
-        splits |= {name: told[name] for name in names if told.get(name, "none") != "none"}
+        splits |= {name: told[name] for name in names & told.keys() if name not in SPLITS}
+        splits = {name: split for name, split in splits.items() if told.get(name) != "none"}
         others = names - splits.keys()
-        if len(set(splits.values())) > 1 or not splits or not others:
+        if "train" in splits.values() and (len(set(splits.values())) > 1 or told.keys() & splits):
             # The others' names stand for their splits, to be asked about if they hold labels.
-            return splits | {name: name for name in others if splits}
-        name = min(splits)
-        inner = self._inner.get((*parent, name), set())
-        if name in told or (inner and inner <= others and splits[name] != "train"):
-            return splits | {each: each for each in others if splits[name] == "train"}
-        if not inner and (splits[name] == "train" or f"in{fold(name)}" in map(fold, others)):
-            return {}  # as beside bus, or beside invalid
-        self._lone_split = name
+            return splits | {name: name for name in others}
+        for name in sorted(splits.keys() - told.keys()) if others else ():
+            inner = self._inner.get((*parent, name), set())
+            if not inner and (splits[name] == "train" or f"in{fold(name)}" in map(fold, others)):
+                del splits[name]  # as beside bus, or beside invalid
+            elif not (inner and inner <= others):  # as test/cat/ is beside cat/
+                self._doubtful.append((*parent, name))
         return splits
 
     def _without_split(self, folder: Folder) -> tuple[str, Folder]:
@@ -109,7 +112,9 @@ class Folders:
         return split, tuple(rest)
 
     @staticmethod
-    def _unwrapped(parts: Mapping[str, Mapping[Folder, Folder]]) -> dict[Folder, Folder]:
+    def _unwrapped(
+        parts: Mapping[str, Mapping[Folder, Folder]], level: int
+    ) -> dict[Folder, Folder]:
         """Without the levels that all of a split share: flowers/, or the unknown/ of test/."""
         below: dict[Folder, Folder] = {}
         known: Collection[str] = ()  # val/cat/ may be all of val/
@@ -118,5 +123,5 @@ class Folders:
             shared = list(os.path.commonprefix(paths))  # noqa: RUF071  (it compares whole names)
             depth = next((n for n, name in enumerate(shared) if fold(name) in known), len(shared))
             below |= {folder: path[depth:] for folder, path in parts[split].items()}
-            known = known or {fold(name) for path in below.values() for name in path}
+            known = known or {fold(name) for path in below.values() for name in path[: level + 1]}
         return below

@@ -82,7 +82,7 @@ def text(value: Any) -> str:
         return "|".join(map(text, value))
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return " ".join(re.sub("[\u200b\ufeff]", "", normalize("NFC", str(value))).split())
+    return " ".join(re.sub("[\0\u200b\ufeff]", "", normalize("NFC", str(value))).split())
 
 
 def _grid(
@@ -145,14 +145,17 @@ def _split_lines(content: str, name: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _split_at_spaces(lines: Sequence[str]) -> list[list[str]]:
-    """A path runs up to its suffix. If lines differ in length, all after the path is one label."""
-    rows, widths = [], set()
+    """A path runs up to its suffix. If the lines differ in length, some labels have spaces."""
+    rows = []
     for line in lines:
-        path = None if re.match(r"\d+\s+\S*/", line) else IMAGE_NAME.match(line)
+        path = None if re.match(r"\d+\s+\S*/", line) else IMAGE_NAME.match(line)  # "1 a/b.jpg"
         cells = [path[0], *line[path.end() :].split()] if path else line.split()
         rows.append([cell.strip('"') for cell in cells])
-        widths.add((bool(path), len(cells)))
-    with_paths = {width for has_path, width in widths if has_path}
-    if len(with_paths or {width for _, width in widths if width}) == 1:
+    with_paths = [cells for cells in rows if cells and IMAGE_NAME.match(cells[0])]
+    widths = {len(cells) for cells in with_paths or rows if cells}
+    if len(widths) < 2:
         return rows
-    return [[*cells[:1], " ".join(cells[1:])] for cells in rows]
+    if min(widths) < 3:
+        return [[*cells[:1], " ".join(cells[1:])] for cells in rows]
+    # The last word may be a column of its own, so both readings are offered.
+    return [[*x[:1], " ".join(x[1:]), " ".join(x[1:-1]), *x[-1:]] for x in rows]

@@ -16,13 +16,15 @@ from .manifest import is_manifest
 from .names import split_suffix
 from .shards import TARS, disk_sidecars, read_tar
 from .shared import image_files, is_junk
-from .table import Row, Table, flag, say, some, stop
-from .words import is_label_heading, matches, split_in, split_of_file
+from .table import Row, Table, flag, flags, say, some, stop
+from .words import is_label_heading, matches, split_called, split_in, split_of_file
 
-UNREADABLE_TABLES = re.compile(
-    r".*\.(xls|xlsb|ods|numbers|xml|mat|np[yz]|pkl|pickle|db|sqlite3?|arrow|feather|tfrecords?)"
+OTHER_FORMATS = re.compile(
+    r".*\.(xls|xlsb|ods|numbers|xml|mat|np[yz]|pkl|pickle|db|sqlite3?|arrow|feather|h5|tfrecords?)"
+    r"|.*\.(csv|tsv|jsonl?)\.\w+|(.*/)?[^/]*(label|annotation)[^/]*(?<!\.py)(?<!\.md)(?<!\.ipynb)"
 )
-LABEL_HINT = r".*\b(label|class|categor|annot|gt\b|ground|split|solution).*"
+LABEL_HINT = r".*\b(label|class|categor|annot|gt\b|ground|solution).*"
+SPLIT_HINT = r".*\b(split|partition|set ?id).*"
 # Tiny ImageNet's and Kaggle's ImageNet files: an image, its class, and then boxes.
 BOX_FILES = ("val_annotations.txt", "LOC_val_solution.csv", "LOC_train_solution.csv")
 IGNORED = "passed over by --ignore"
@@ -55,7 +57,7 @@ def gather(root: Path, options: Options) -> tuple[Table, Folders]:
     others = disk_sidecars(root, others, table, options)
     shards = [name for name in others if _is_shard(root / name)]
     _read_shards(root, shards, table, options)
-    folders = Folders([row for row in table.kept() if not row.shard.endswith(".parquet")], options)
+    folders = Folders(table.kept(), options)
     if not table.kept():
         raise ValueError(f"{options.source} holds no images, only {some(names)}")
     _read_tables(root, sorted(set(others) - set(shards)), table, options)
@@ -84,8 +86,10 @@ def _walk(root: Path, prefix: str, seen: dict[Path, str], options: Options) -> I
     for entry in entries:
         name = prefix + entry.name
         if is_junk(entry.name):
-            continue
-        if not os.path.isdir(entry):  # noqa: PTH112  (false for a link to itself)
+            is_hidden = entry.name.startswith(".") and entry.name != ".ipynb_checkpoints"
+            if is_hidden and entry.is_dir() and image_files.holds_images(Path(entry)):
+                say(f"note: left out the images in the hidden folder {name}")
+        elif not os.path.isdir(entry):  # noqa: PTH112  (false for a link to itself)
             yield name
         elif entry.is_symlink() and real.is_relative_to(Path(entry).resolve()):
             say(f"note: {name} is a link that leads back up, and is not followed")
@@ -116,9 +120,9 @@ def _read_shards(root: Path, names: Sequence[str], table: Table, options: Option
         from .parquet import read_parquet
 
         read_parquet(root, parquet, table, options)
-    if options.layout in (None, "webdataset"):
-        unpacked = {row.base_name for row in loose}
-        for name in sorted(set(names) - set(parquet)):
+    if options.layout in (None, "webdataset") and (tars := sorted(set(names) - set(parquet))):
+        unpacked = _names_and_sizes(root, loose)
+        for name in tars:
             read_tar(root, name, table, options, unpacked)
     for row in table.rows:
         if row.shard and is_ignored(row.name, options):
@@ -128,7 +132,7 @@ def _read_shards(root: Path, names: Sequence[str], table: Table, options: Option
         for row in loose:
             row.left_out = f"passed over by --layout {options.layout}"
     elif len(layouts) > 1:
-        choices = some((flag("layout", each) for each in sorted(layouts)), " or ")
+        choices = flags("layout", sorted(layouts) + ["csv"] * ("folders" in layouts), " or ")
         stop(f"{root} holds images in {some(names)}, and in other ways", f"Choose with {choices}")
 
 
@@ -153,15 +157,22 @@ def _read_tables(root: Path, names: Sequence[str], table: Table, options: Option
             first = table.kept()[0].name
             raise ValueError(f"no column of {path} names images in SRC, such as {first!r}")
     for name in [] if given else names:
-        lower = name.lower()
+        lower = Path(name).name.lower()
         if "submission" in lower or lower == "problems.txt":  # Kaggle's sample has made-up labels
             continue
-        if lower.endswith(TABLES + MAYBE_TABLES) and not index.knows(Path(name).stem + ".png"):
+        is_of_one_image = index.knows(Path(name).stem + ".png")  # such as labels/1.txt
+        if lower.endswith(TABLES) or (lower.endswith(MAYBE_TABLES) and not is_of_one_image):
             _read_table(root / name, name, table, index, options)
-        elif lower.endswith(TABLES + MAYBE_TABLES) or UNREADABLE_TABLES.fullmatch(lower):
-            table.unread.append(name)
-        elif lower.endswith(".zip") and _holds_other_images(root / name, index):
+        elif lower.endswith(".zip") and _holds_other_images(root, name, table):
             stop(f"{name} holds more images", f"Unpack it, or pass {flag('ignore', name)}")
+        elif lower.endswith(MAYBE_TABLES) or OTHER_FORMATS.fullmatch(lower):
+            table.unread[name] = "split" if _named_as_split(name) else "labels"
+    uses = {sheet.numbers: sheet.name for sheet in table.sheets}
+    if "names" in uses and "ids" in uses:
+        stop(
+            f"the numbers in {uses['names']} could be file names, or the ids in {uses['ids']}",
+            f"Merge the two tables, or pass {flag('ignore', uses['ids'])} if they are the names",
+        )
 
 
 def _read_table(path: Path, name: str, table: Table, index: Index, options: Options) -> bool:
@@ -171,9 +182,10 @@ def _read_table(path: Path, name: str, table: Table, index: Index, options: Opti
     try:
         grids = [grid for grid in read_grids(path, name) if not is_ignored(grid.name, options)]
     except ValueError as error:
-        if is_table and options.layout != "folders":
+        if is_table:
             stop(str(error), f"Mend it, or pass {flag('ignore', name)} if it holds no labels")
-        table.unread += [name] if matches(LABEL_HINT, name) or split_in(name)[0] else []
+        if matches(LABEL_HINT, name) or _named_as_split(name):
+            table.unread[name] = "split" if _named_as_split(name) else "labels"
         return False
     for grid in grids:
         if is_manifest(grid.lines.get(1, [])):
@@ -184,8 +196,8 @@ def _read_table(path: Path, name: str, table: Table, index: Index, options: Opti
         sheet = join(grid, index, options, split_of_file(grid.name))
         if sheet and (is_table or 2 * len(sheet.rows) > len(grid.lines)):
             table.sheets.append(sheet)
-        elif _may_hold_labels(grid, index, len(table.rows)):
-            table.unread.append(grid.name)
+        elif content := _may_hold(grid, index, len(table.rows)):
+            table.unread[grid.name] = content
     return len(table.sheets) > before
 
 
@@ -198,22 +210,35 @@ def _two_columns(grid: Grid) -> Iterator[tuple[int, list[str]]]:
             yield number, cells[:2][::order]
 
 
-def _may_hold_labels(grid: Grid, index: Index, images: int) -> bool:
-    """Whether it mentions images, or has values that repeat as labels do. A class list has not."""
+def _may_hold(grid: Grid, index: Index, images: int) -> str:
+    """A "split", "labels" or "". Labels repeat, unlike the names in a list of the classes."""
     lines = list(grid.lines.values())
-    tokens = {word for cells in lines for cell in cells for word in re.split(r"[\s\"'|]", cell)}
-    if sum(index.knows(word) for word in tokens if split_suffix(word)[1]) > 2:
-        return True
-    columns = ([cells[n] for cells in lines if any(cells[n : n + 1])] for n in range(20))
-    repeats = any(1 < len(set(cells)) <= len(cells) / 2 for cells in columns)
+    cells = {cell for line in lines for cell in line}
+    if (lines and _named_as_split(grid.name)) or len({*map(split_called, cells)} - {""}) > 1:
+        return "split"
+    words = {word for cell in cells for word in re.split(r"[\s\"'|]", cell)}
+    mentions = sum(index.knows(word) for word in words if split_suffix(word)[1])
+    columns = ([line[n] for line in lines if any(line[n : n + 1])] for n in range(20))
+    repeats = any(1 < len(set(column)) <= len(column) / 2 for column in columns)
     headings = grid.headings or (lines[0] if lines else [])
     hinted = matches(LABEL_HINT, grid.name) or any(map(is_label_heading, headings))
-    split, rest = split_in(Path(grid.name).stem)
-    return (repeats and (hinted or 2 * len(lines) >= images)) or bool(split and lines and not rest)
+    return "labels" if mentions > 2 or (repeats and (hinted or 2 * len(lines) >= images)) else ""
 
 
-def _holds_other_images(path: Path, index: Index) -> bool:
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        names = [Path(name).name for name in archive.namelist()]
-        return any(split_suffix(x)[1] and not is_junk(x) and not index.knows(x) for x in names)
+def _named_as_split(name: str) -> bool:
+    split, rest = split_in(Path(name).stem)
+    return bool(split and rest in ("", "ids")) or matches(SPLIT_HINT, name)
+
+
+def _holds_other_images(root: Path, name: str, table: Table) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(root / name) as archive:
+        packed = {(Path(each.filename).name, each.file_size) for each in archive.infolist()}
+        others = packed - _names_and_sizes(root, table.rows)
+        return any(split_suffix(name)[1] and not is_junk(name) for name, _ in others)
     return False
+
+
+def _names_and_sizes(root: Path, rows: Sequence[Row]) -> set[tuple[str, int]]:
+    """By these, an archive is known to lie beside its own content."""
+    paths = (root / row.name for row in rows if not row.shard)
+    return {(path.name, path.stat().st_size) for path in paths if path.is_file()}

@@ -71,33 +71,32 @@ def store(row: Row, content: Path | bytes, target: Path, options: Options) -> No
         if not original.is_file():
             raise image_files.UnreadableImage("a broken link")
         with image_files.open_image(original) as file:
-            kind, short_side = file.format, min(file.size)
-        if kind not in ("JPEG", "MPO"):
-            row.brightest = image_files.brightest_level(original)
-        scales = options.bit_depth and row.brightest is not None
-        image = _scaled(original, options.bit_depth) if options.bit_depth and scales else None
-        image = image or image_files.load_image(original, options.size or 1)
+            kind, (short, long) = file.format.replace("MPO", "JPEG"), sorted(file.size)
+        row.brightest = None if kind == "JPEG" else image_files.brightest_level(original)
+        bits = None if row.brightest is None else options.bit_depth
+        image = (
+            _scaled(original, bits) if bits else image_files.load_image(original, options.size or 1)
+        )
     except image_files.UnreadableImage as error:
         cause = str(error).removeprefix(f"cannot read {image_files.printable(original)}: ")
         row.left_out = f"unreadable: {cause}"
         return
 
-    row.digest = image_files.fingerprint(original)
-    row.file = target.name
-    row.suffix = split_suffix(row.name)[1] or (
-        ".jpg" if kind in ("JPEG", "MPO") else f".{kind}".lower()
-    )
-    shrinks = options.size and short_side > options.size
-    if options.size and shrinks:
-        width, height = (round(side * options.size / min(image.size)) for side in image.size)
-        image = image.resize((width, height), Image.Resampling.BICUBIC)
-    if shrinks or scales:
-        lossless = scales or row.suffix.lower() in LOSSLESS_SUFFIXES
-        suffixes = (".png",) if lossless else (".jpg", ".jpeg")
+    row.digest, row.file = image_files.fingerprint(original), target.name
+    row.suffix = split_suffix(row.name)[1] or f".{kind.replace('JPEG', 'JPG')}".lower()
+    size = min(options.size or short, short)
+    if size < short:
+        sides = (size, round(long * size / short))
+        image = image.resize(
+            sides if image.width < image.height else sides[::-1], Image.Resampling.BICUBIC
+        )
+    if size < short or bits:
+        is_lossless = bits or row.suffix.lower() in LOSSLESS_SUFFIXES
+        suffixes = (".png",) if is_lossless else (".jpg", ".jpeg")
         row.suffix = row.suffix if row.suffix.lower() in suffixes else suffixes[0]
         image.info.clear()  # a colour profile may be for another mode than RGB
-        image.save(target, "PNG" if lossless else "JPEG", quality=90)
-        row.how = "shrunk" if shrinks else "scaled"
+        image.save(target, "PNG" if is_lossless else "JPEG", quality=90)
+        row.how = "shrunk" if size < short else "scaled"
     elif original != target:
         row.how = _copy(original, target, options.link)
 

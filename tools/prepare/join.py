@@ -8,7 +8,7 @@ from .flags import Options
 from .formats import Grid, text
 from .names import IMAGE_NAME, split_suffix
 from .shared import fold
-from .table import Row, Sheet, flag, some, stop
+from .table import Row, Sheet, flags, some, stop
 from .words import is_label_heading, matches, split_called, split_of_file
 
 FILE_HEADING = r"(.* )?(file|filename|path|filepath|image|img|photo|fname)( name| id)?"
@@ -30,6 +30,9 @@ class Index:
         self._splits = set().union(*splits)
         shared = [len(each) > 1 for each in splits if each - {"train", ""}]
         self._numbered_afresh = 2 * sum(shared) > len(shared)  # train/1.jpg and test/1.jpg
+
+    def __len__(self) -> int:
+        return len(self._rows)
 
     def knows(self, cell: str) -> bool:
         return bool(cell) and self._key_of(_parts(cell)[-1]) in self._rows
@@ -80,7 +83,7 @@ def join(grid: Grid, index: Index, options: Options, split: str) -> Sheet | None
         heading: [cells[place] if place < len(cells) else "" for cells in lines.values()]
         for place, heading in enumerate(headings)
     }
-    file = _file_column(grid.name, columns, index, options)
+    file = _file_column(grid.name, columns, index, options.file_column)
     if file is None:
         return None
     for number, cells in lines.items():
@@ -97,6 +100,11 @@ def join(grid: Grid, index: Index, options: Options, split: str) -> Sheet | None
         if not _numbers_the_rows(heading, cells) and (any(cells) or is_label_heading(heading))
     }
     sheet = Sheet(grid.name, list(filter(None, rows)), cells_of)
+    ids = [cells for heading, cells in columns.items() if matches("(.* )?id|1", heading)]
+    if "".join(names).isdecimal():
+        sheet.numbers = "names"
+    elif any(x.isdecimal() and x != _key(_parts(y)[-1]) for c in ids for x, y in zip(c, names)):
+        sheet.numbers = "ids"
     for name, number, row in zip(names, lines, rows):
         if name and not row:
             sheet.missing.append(f"{name} (line {number} of {grid.name})")
@@ -130,37 +138,33 @@ def _header_and_lines(grid: Grid, index: Index) -> tuple[list[str], dict[int, li
 
 
 def _file_column(
-    name: str, columns: dict[str, list[str]], index: Index, options: Options
+    name: str, columns: dict[str, list[str]], index: Index, wanted: str | None
 ) -> str | None:
     """The column that names the most images. Beside 1.jpg and 2.jpg, any numbers name some."""
+    if named := [each for each in columns if wanted and fold(each) == fold(wanted)]:
+        return named[0]
     counts = {heading: sum(map(index.knows, set(cells))) for heading, cells in columns.items()}
-    if wanted := [each for each in columns if fold(each) == fold(options.file_column or "/")]:
-        return wanted[0]
-    files = [
-        each for each, cells in columns.items() if 2 * sum(map(_has_suffix, cells)) > len(cells)
-    ]
+    files = [x for x, cells in columns.items() if 2 * sum(map(_has_suffix, cells)) > len(cells)]
     ids = [each for each in columns if counts[each] and not is_label_heading(each)]
     ids = [each for each in ids if not _numbers_the_rows(each, columns[each]) or len(columns) < 3]
     found = [each for each in files if counts[each]] or ids
     best = [each for each in found if counts[each] >= 0.9 * max(map(counts.__getitem__, found))]
     if not best:
         return None
-    if options.file_column:
-        stop(
-            f"{name} has no column {options.file_column!r}", f"Pass {flag('file-column', best[0])}"
-        )
-    file = max(best, key=lambda each: len(columns[each][0]))
+    file = max(best, key=lambda each: len(columns[each][0]))  # a path, rather than its last part
     rivals = [each for each in best if not all(map(str.endswith, columns[file], columns[each]))]
-    if all(cell.isdecimal() for cell in columns[file] if cell):
-        if 2 * counts[file] < len(set(columns[file])) and not matches(f"id|{FILE_HEADING}", file):
-            return None
+    if "".join(columns[file]).isdecimal():
         named = [each for each in columns if matches(FILE_HEADING, each)]
+        if 2 * counts[file] < len(set(columns[file])) and file not in (*named, "id"):
+            return None
+        lists_classes = all(len(set(cells)) == len(cells) for cells in columns.values())
+        if lists_classes and 2 * counts[file] < len(index) and not split_of_file(name):
+            return None
         rivals += [] if file in named else files + named
-    if rivals:
-        stop(
-            f"the images of {name} could be named in any of {some([file, *rivals])}",
-            f"Choose with {flag('file-column', file)} or the like, if that column has their names",
-        )
+    if rivals or wanted:
+        choices = [each for each in columns if each in (file, *rivals)]
+        advice = flags("file-column", filter(counts.__getitem__, choices), " or ")
+        stop(f"the images of {name} could be named in {some(choices)}", f"If so, pass {advice}")
     return file
 
 
@@ -177,10 +181,12 @@ def _find_all(
         found, depth = index.find(name, own_split, [*cells, *sheet.split("/")[:-1]])
         if name and len(found) > 1:
             paths = sorted(row.name for row in found)
-            ignore = flag("ignore", paths[-1].rpartition("/")[0] or paths[-1])
+            folders = dict.fromkeys(path.rpartition("/")[0] for path in paths)
+            kinds = folders if len(folders) > 1 else [f"*{split_suffix(x)[1]}" for x in paths]
             stop(
                 f"line {number} of {sheet} could mean any of {some(paths)}",
-                f"Put the folder into its name, or pass over the wrong ones, as with {ignore}",
+                "Put the path into the table, or pass over what is wrong, with "
+                + flags("ignore", [*filter(None, kinds), sheet], " or "),
             )
         rows.append(found[0] if name and found else None)
         fits.append((depth, bool(found) and _is_spelt(found[0], name)))

@@ -10,7 +10,7 @@ from typing import Any
 from .flags import Options
 from .formats import text
 from .shared import fold
-from .table import Row, Sheet, Table, flag, some, stop
+from .table import Row, Sheet, Table, flags, some, stop
 from .words import split_in
 
 try:
@@ -67,7 +67,7 @@ def _image_column(path: Path, options: Options) -> str:
     columns = image_columns(path)
     wanted = [each for each in columns if fold(each) == fold(options.file_column or each)]
     if len(wanted) != 1:
-        choices = some((flag("file-column", each) for each in columns), " or ")
+        choices = flags("file-column", columns, " or ")
         stop(f"{path} has images in {some(columns)}", f"Choose with {choices}")
     return wanted[0]
 

@@ -16,17 +16,17 @@ from .flags import Options
 from .formats import decode, flatten, parse_json, text
 from .names import split_suffix
 from .shared import is_junk
-from .table import Row, Sheet, Table, flag, stop
+from .table import Row, Sheet, Table, flag, flags, stop
 from .words import split_of_file
 
 TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-SIDECARS = ("cls", "class", "label", "json", "txt")
+SIDECARS = ("cls", "class", "label", "split", "json", "txt")
 MAX_IMAGE_BYTES = 1 << 28
 MAX_LABEL_BYTES = 1 << 20
 
 
 def read_tar(
-    root: Path, shard: str, table: Table, options: Options, unpacked: Container[str]
+    root: Path, shard: str, table: Table, options: Options, unpacked: Container[tuple[str, int]]
 ) -> None:
     rows, sidecars = [], {}
     with _opened(root / shard) as tar:
@@ -36,7 +36,9 @@ def read_tar(
                 rows.append(Row(name, shard, info.offset_data, size))
             elif _is_sidecar(name, options):
                 sidecars[name] = _read(tar, info.offset_data, min(size, MAX_LABEL_BYTES + 1))
-    if all(row.base_name in unpacked for row in rows):  # the download, beside its own content
+    if not rows:
+        table.unread[shard] = "labels"
+    if all((row.base_name, row.size) in unpacked for row in rows):
         return
     suffix = "." + (options.file_column or "").lower().lstrip(".")
     chosen = [row for row in rows if row.name.lower().endswith(suffix)]
@@ -94,23 +96,26 @@ def _pair(
         where, suffix = f"{name} in {shard}" if shard else name, name[len(key) + 1 :].lower()
         row, *rivals = sorted(images[key], key=lambda row: len(row.name))
         if rivals:
-            first, other = row.name[len(key) + 1 :], "*" + rivals[0].name[len(key) :]
-            choice = flag("file-column", first) if shard else flag("ignore", other)
-            advice = (
-                "Keys must differ" if row.name == rivals[0].name else f"Choose, as with {choice}"
-            )
+            endings = [each.name[len(key) + 1 :] for each in (row, *rivals)]
+            choices = flags("file-column", endings, " or ")
+            choices = choices if shard else flags("ignore", (f"*.{x}" for x in endings), " or ")
+            advice = f"Choose with {choices}" if len(set(endings)) > 1 else "Keys must differ"
             stop(f"{where} could describe {row.name} or {rivals[0].name}", advice)
-        raw = read(name)
-        if len(raw) > MAX_LABEL_BYTES:
-            raise ValueError(f"{where} is over the limit of 1 MiB for a label")
-        content = decode(raw, where)
-        if suffix.endswith("json"):
-            records[row] |= flatten(parse_json(content, where), suffix)
-        else:
-            records[row][suffix] = text(content.strip().splitlines())
+        try:
+            records[row] |= _cells(read(name), suffix, where)
+        except ValueError as error:
+            stop(str(error), "Mend it" + ("" if shard else f", or pass {flag('ignore', name)}"))
     headings = dict.fromkeys(heading for record in records.values() for heading in record)
     columns = {each: [record.get(each, "") for record in records.values()] for each in headings}
     return Sheet(shard or "the sidecar files", list(records), columns), strays
+
+
+def _cells(raw: bytes, suffix: str, where: str) -> dict[str, str]:
+    if len(raw) > MAX_LABEL_BYTES:
+        raise ValueError(f"{where} is over the limit of 1 MiB for a label")
+    if suffix.endswith("json"):
+        return flatten(parse_json(decode(raw, where), where), suffix)
+    return {suffix: text(decode(raw, where).strip().splitlines())}
 
 
 def _keys(name: str) -> list[str]:
@@ -120,12 +125,9 @@ def _keys(name: str) -> list[str]:
 
 
 def _is_sidecar(name: str, options: Options) -> bool:
-    wanted = (options.label_column, options.split_column, options.group_column)
-    return name.rpartition(".")[2].lower() in (
-        *SIDECARS,
-        "split",
-        *(str(x).lstrip(".") for x in wanted),
-    )
+    columns = (options.label_column, options.split_column, options.group_column)
+    suffix = name.rpartition(".")[2].lower()
+    return suffix in SIDECARS or suffix in (each.lstrip(".") for each in columns if each)
 
 
 def _members(tar: tarfile.TarFile) -> Iterator[tuple[str, tarfile.TarInfo]]:

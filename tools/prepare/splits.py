@@ -1,121 +1,156 @@
 """The split that SRC gives each image: by a column, a file's name or a folder, in that order."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
 from .flags import Options
+from .folders import Folders
 from .shared import fold
-from .table import Row, Sheet, Table, flag, some, stop
-from .words import SPLITS, is_label_heading, matches, split_called, split_in, split_of_file
+from .table import Row, Sheet, Table, flags, some, stop
+from .words import SPLITS, TRUTH, is_label_heading, matches, split_called, split_in, split_of_file
 
 SPLIT_HEADING = r"(.* )?(split|subset|partition|usage)( .*)?|(data )?set|(k ?)?fold"
-TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-UNMARKED = "other"  # in --split-value: any value that is not known, and none at all
+OTHER = "other"  # an image's split if it has none; in --split-value, also any unknown one
+NOT_TRAIN = "not train"  # what a false is_train says
 
 
-def assign_splits(table: Table, options: Options) -> None:
+def assign_splits(table: Table, folders: Folders, options: Options) -> None:
     """Takes the split columns out of the sheets. What it cannot place, check_splits asks about."""
-    told = dict(options.split_value)
-    in_cells: dict[Row, dict[str, str]] = defaultdict(dict)  # where each split is said
-    in_names: dict[Row, set[str]] = defaultdict(set)
-    used = False
+    told = {name: split for name, split in options.split_value if name not in SPLITS}
+    by_column: dict[Row, dict[str, str]] = defaultdict(dict)  # the split by heading
+    by_file: dict[Row, dict[str, str]] = defaultdict(dict)  # and by the file's name
     for sheet in table.sheets:
-        name = told.get(sheet.name) or split_of_file(sheet.name)
-        for row in sheet.rows:
-            in_names[row].add(told.get(name, name))
-        for heading in list(_split_columns(sheet, options)):
-            used = True
+        for heading in _split_columns(sheet, options):
             for row, cell in zip(sheet.rows, sheet.columns.pop(heading)):
                 split = told.get(cell) or _meaning(heading, cell)
-                in_cells[row][split] = heading
-    if options.split_column not in (None, "none") and not used:
+                if by_column[row].setdefault(heading, split) != split:
+                    by_column[row][f"{heading} of {sheet.name}"] = split
+        for heading in filter(is_label_heading, sheet.columns):
+            for row, label in zip(sheet.rows, sheet.columns[heading]):
+                folders.take_for_a_class(row, label)
+        for row in sheet.rows:
+            by_file[row][sheet.name] = told.get(sheet.name) or split_of_file(sheet.name)
+    if options.split_column not in (None, "none") and not by_column:
         headings = some(each for sheet in table.sheets for each in sheet.columns)
         raise ValueError(f"--split-column {options.split_column} is none of: {headings}")
 
+    files_of = Counter(split_of_file(sheet.name) for sheet in table.sheets)
     for row in table.kept():
-        said = in_cells.get(row, {}).keys() - {"", "none"}
-        names = in_names.get(row, set()) - {"", "none"}
-        if row.shard:
-            names.add(told.get(row.shard) or split_of_file(row.shard))
-        # A competition's train.csv and train/ are often divided further. The reverse is a clash.
-        held = [each for each in (*sorted(names, reverse=True), row.split) if each in SPLITS[1:]]
-        if len(said) > 1 and "not train" in said:
-            said.remove("not train")
-        if len(said) > 1 or (said == {"train"} and held and not options.split_column):
-            choices = (flag("split-column", each) for each in (*in_cells[row].values(), "none"))
-            stop(
-                f"{row.origin} is in several splits: {some([*sorted(said), *held])}",
-                f"Keep one, or choose with {some(choices, ' or ')}",
-            )
-        others = sorted(names - {"", "train", "none"})
-        default = "train" if "train" in names or "" in in_cells.get(row, ()) else ""
-        row.split = next(filter(None, (*said, *held, *others, row.split, default)), "")
-        row.split = {"not train": "test", "(blank)": ""}.get(row.split, row.split)
-        if said == {"(blank)"} and held:
-            row.split = held[0]
+        if row.shard and (split := told.get(row.shard) or split_of_file(row.shard)):
+            row.split = split
+        lists = {name: split for name, split in by_file[row].items() if split}
+        if len(set(lists.values())) > 1 and files_of[max(lists.values(), key=_rank)] > 1:
+            cause = f"{row.origin} is in {some(lists)}, which may be several ways to split"
+            stop(cause, "Name the files of one with --labels, or the others with --ignore")
+        row.split = _one_split(row, by_column[row], [*lists.values(), row.split], options)
+
+
+def _one_split(row: Row, columns: Mapping[str, str], names: Sequence[str], options: Options) -> str:
+    """A competition's train.csv or train/ is often divided further. The reverse is a clash."""
+    named = max(names, key=_rank)
+    said = set(columns.values()) - {""}
+    said = said - {OTHER, NOT_TRAIN} or said
+    overrules = said == {"train"} and named in ("val", "test") and not options.split_column
+    if len(said) > 1 or overrules:
+        stop(
+            f"{row.origin} is in several splits: {some(filter(None, [*sorted(said), named]))}",
+            f"Keep one, or choose with {flags('split-column', [*columns, 'none'], ' or ')}",
+        )
+    if not said:
+        return named or "train" * bool(columns)
+    (split,) = said
+    if split in (OTHER, NOT_TRAIN):
+        return named if named in ("val", "test") else "test" * (split == NOT_TRAIN)
+    return split
+
+
+def _rank(split: str) -> int:
+    return {"": 0, "none": 0, "train": 1, "test": 3, "val": 4}.get(split, 2)
 
 
 def check_splits(table: Table, options: Options) -> None:
     """Once labels are known: every labelled image needs a split, if any image has one."""
     told = dict(options.split_value)
-    given = {row.split for row in table.kept()}
-    default = "" if "train" in given else "train"
+    _suspect_names([row for row in table.kept() if row.name and not row.split])
     for row in table.kept():
+        row.split = told.get(row.split, row.split)
+    unmarked = OTHER if table.kept("train") else "train"
+    for row in table.kept():
+        if row.split in ("", "none"):
+            row.split = unmarked
         if row.split not in (*SPLITS, "skip"):
-            row.split = told.get(UNMARKED) or row.split or default
+            row.split = told.get(OTHER, row.split)
         if row.split == "skip":
             row.left_out = "passed over by --split-value"
+
     if unknown := [row for row in table.kept() if row.split not in SPLITS]:
-        values = sorted({row.split or UNMARKED for row in unknown})
-        first = unknown[0]
+        values = [value for value, _ in Counter(row.split for row in unknown).most_common()]
+        likely = {value: split_in(value)[0] for value in values}
+        likely = {value: split if split in SPLITS else "test" for value, split in likely.items()}
+        likely |= {x: "train" for x in values if x in (OTHER, "extra")}
+        if not table.kept("train") and "train" not in likely.values():
+            likely[values[0]] = "train"
         stop(
             f"{len(unknown):,} labelled images are in no known split ({some(values)}), "
-            f"such as {first.origin}",
-            f"Say what each means, as with {flag('split-value', f'{values[0]}=train')} "
-            f"(or =val, =test, =skip; {UNMARKED} stands for all the rest), or pass "
-            "--split-column none if a column is not the split",
+            f"such as {unknown[0].origin}",
+            "Say whether each is train, val, test, skip or none, as with "
+            f"{flags('split-value', map('='.join, likely.items()))}; or pass --split-column none",
         )
-    test = {row.label for row in table.kept("test")}
+    labels = [row.label for row in table.kept("test")]
     classes = {row.label for row in table.kept("train")}
-    if len(test) == 1 and test < classes and len(table.kept("test")) > 2 and "test" not in told:
+    if len(labels) > 2 and len(set(labels)) == 1 and labels[0] in classes and "test" not in told:
         stop(
-            f"every test image has the label {min(test)!r}, which may be a placeholder",
-            "Pass --split-value test=skip to leave them out, or --split-value test=test if it is true",
+            f"every test image has the label {labels[0]!r}, which may be a placeholder",
+            "Pass --split-value test=skip to leave them out, or --split-value test=test if true",
         )
-    if told.get("test") == "skip":
-        for row in table.kept("test"):
-            row.left_out = "passed over by --split-value"
 
 
-def _split_columns(sheet: Sheet, options: Options) -> Iterator[str]:
-    not_splits = map(fold, [*(options.label_column or "").split(","), options.group_column or ""])
-    taken = set(not_splits)
-    for heading, cells in sheet.columns.items():
-        if options.split_column:
-            if fold(heading) == fold(options.split_column):
-                yield heading
-        elif not (fold(heading) in taken or is_label_heading(heading)):
-            values = set(cells) - {""}
-            splits = [split_in(value)[0] for value in values] if len(values) < 9 else [""]
-            by_values = (
-                all(splits) or {"train", "val"} <= set(splits) or {"train", "test"} <= set(splits)
-            )
-            beside_labels = len(sheet.columns) > 1 and "train" in map(split_called, values)
-            by_name = matches(SPLIT_HEADING, heading) or _flagged_split(heading)
-            if values and (by_name or by_values or (beside_labels and len(values) < 4)):
-                yield heading
+def _suspect_names(rows: Sequence[Row]) -> None:
+    """final_test/ and test_07.jpg may be a split if, unlike test_tube/, they mix classes."""
+    suspects = defaultdict(list)
+    for row in rows:
+        *folders, name = row.name.split("/")
+        if held := [each for each in folders if split_in(each)[0] in ("val", "test")]:
+            suspects[held[0]].append(row)
+        elif split_in(name)[0] in ("val", "test"):
+            suspects[f"names with {split_in(name)[0]}"].append(row)
+    for value, members in suspects.items():
+        if len(members) < len(rows) and len({row.label for row in members}) > 1:
+            for row in members:
+                row.split = value
 
 
-def _flagged_split(heading: str) -> str:
-    """The split of a column such as is_valid, whose cells are true or false."""
+def _split_columns(sheet: Sheet, options: Options) -> list[str]:
+    if options.split_column:
+        return [each for each in sheet.columns if fold(each) == fold(options.split_column)]
+    taken = {*map(fold, f"{options.label_column or ''},{options.group_column or ''}".split(","))}
+    has_labels = options.label_column or options.layout == "folders"
+    has_labels = bool(has_labels or any(map(is_label_heading, sheet.columns)))
+    return [
+        heading
+        for heading, cells in sheet.columns.items()
+        if fold(heading) not in taken and _says_split(heading, set(cells) - {""}, has_labels)
+    ]
+
+
+def _says_split(heading: str, values: set[str], beside_labels: bool) -> bool:
+    """Unless the labels are elsewhere, a column of bus, car and train may be the labels."""
+    if not values or is_label_heading(heading):
+        return len(values) > 1 and all(map(split_called, values))
     split, rest = split_in(heading)
-    return split if rest in ("is", "in", "is in") else ""
+    is_boolean = split and (rest in ("is", "in") or (not rest and len(values) < 3))
+    if is_boolean or matches(SPLIT_HEADING, heading):
+        return True
+    splits = {split_in(value)[0] for value in values} if len(values) < 9 else {""}
+    is_doubtful = len(splits) > 2 or (beside_labels and len(values) < 4)
+    return "" not in splits or ("train" in splits and is_doubtful)
 
 
 def _meaning(heading: str, cell: str) -> str:
-    """A split, or else the cell itself. "" leaves the image in training, unless more is said."""
-    if (split := _flagged_split(heading)) and fold(cell) in TRUTH:
-        if TRUTH[fold(cell)]:
-            return split
-        return "not train" if split == "train" else ""
-    return split_called(cell) or cell or "(blank)"
+    """A split, or else the cell itself. A false is_valid gives "", which others may refine."""
+    split, rest = split_in(heading)
+    if not (split and rest in ("is", "in") and fold(cell) in TRUTH):
+        return split_called(cell) or cell or OTHER
+    if TRUTH[fold(cell)]:
+        return split
+    return NOT_TRAIN if split == "train" else ""

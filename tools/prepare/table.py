@@ -47,6 +47,7 @@ class Sheet:
     rows: list[Row]
     columns: dict[str, list[str]]
     marked: Sequence[str] = ()  # the columns that the format itself marks as labels
+    numbers: str = ""  # whether it takes numbers for the "names" of images, or for their "ids"
     missing: list[str] = field(default_factory=list)  # the images it names that SRC lacks
 
 
@@ -54,7 +55,9 @@ class Sheet:
 class Table:
     rows: list[Row] = field(default_factory=list)
     sheets: list[Sheet] = field(default_factory=list)
-    unread: list[str] = field(default_factory=list)  # files that may hold labels or a split
+    unread: dict[str, str] = field(
+        default_factory=dict
+    )  # files that may hold "labels" or a "split"
 
     def kept(self, *splits: str) -> list[Row]:
         """The rows that are not left out; of these splits only, if any are given."""
@@ -80,6 +83,10 @@ def stop(cause: str, advice: str) -> NoReturn:
 def flag(name: str, value: object) -> str:
     """A flag as it can be pasted into a shell."""
     return f"--{name}{'=' if str(value).startswith('-') else ' '}{shlex.quote(str(value))}"
+
+
+def flags(name: str, values: Iterable[object], between: str = " ") -> str:
+    return some((flag(name, value) for value in values), between)
 
 
 def say(message: str) -> None:

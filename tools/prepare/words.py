@@ -1,7 +1,7 @@
 """What the names of columns, files and folders say about labels, splits and subjects."""
 
 import re
-from functools import cache
+from functools import lru_cache
 
 from .shared import fold, split_named
 
@@ -9,6 +9,8 @@ SPLITS = ("train", "val", "test")
 # A hold-out set is a split, but only its author knows which. So it is named, and then asked about.
 MORE_SPLITS = {"eval": "val", "trainval": "train", "holdout": "holdout", "heldout": "heldout"}
 LABEL_WORDS = {"label", "labels", "class", "classes", "category", "categories", "cls"}
+TRUTH = dict.fromkeys(("1", "1.0", "true", "yes"), True)
+TRUTH |= dict.fromkeys(("0", "0.0", "false", "no"), False)
 FILLER = r"set|data|dataset|split|images?|imgs?|labels?|list|files|partial|\d+"
 SUBJECT = (
     "patient|lesion|subject|video|case|study|series|person|participant|individual|user|slide"
@@ -17,7 +19,7 @@ SUBJECT = (
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_A-Za-z]+|\d+")
 
 
-@cache
+@lru_cache(10_000)
 def words(name: str) -> tuple[str, ...]:
     """trainLabels-01 gives train, labels and 01."""
     return tuple(word.lower() for word in WORD.findall(name))
@@ -29,7 +31,8 @@ def matches(pattern: str, name: str) -> bool:
 
 
 def is_label_heading(heading: str) -> bool:
-    return fold(heading).rpartition(".")[2] in LABEL_WORDS
+    """Also label.cls, meta.label, and a second column of that name: label (3) or label.1."""
+    return re.sub(r" \(\d+\)$|\.\d$", "", fold(heading)).rpartition(".")[2] in LABEL_WORDS
 
 
 def split_called(name: str) -> str:
@@ -37,12 +40,12 @@ def split_called(name: str) -> str:
     return split_named(name.strip()) or MORE_SPLITS.get(fold(name), "")
 
 
-@cache
+@lru_cache(10_000)
 def split_in(name: str) -> tuple[str, str]:
     """The one split that a name mentions, or "", and the name's other telling words."""
     splits, others = set(), []
     for word in words(re.sub("(?i)(hold|held)[-_ ]?out", r"\1out", name)):
-        if split := split_called(re.sub(f"({FILLER})$", "", word)):
+        if split := not word.isdecimal() and split_called(re.sub(f"({FILLER})$", "", word)):
             splits.add(split)
         elif not re.fullmatch(FILLER, word):
             others.append(word)
