@@ -117,8 +117,12 @@ class Sigterm:
 
     def __enter__(self) -> Sigterm:
         self._before = signal.getsignal(signal.SIGTERM)
-        self._handle(lambda *_: setattr(self, "received", True))
+        self.listen()
         return self
+
+    def listen(self) -> None:
+        """Call this again after a framework has set a handler of its own."""
+        self._handle(lambda *_: setattr(self, "received", True))
 
     def __exit__(self, *_: object) -> None:
         self._handle(self._before)
