@@ -2,157 +2,98 @@
 
   horovodrun -np 2 python train_horovod.py --recipe quick
 
-DistributedDataParallel wraps the model; Horovod wraps the optimizer. The rest is broadcasts at
-the start, and one broadcast and one sum for each validation.
+DistributedDataParallel wraps the model; Horovod wraps the optimizer. The launcher sets the number
+of replicas.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-sys.path[:0] = [str(Path(__file__).resolve().parent), str(Path(__file__).resolve().parents[1])]
+HERE = Path(__file__).resolve().parent
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from common.meters import ScoreMeter, Scores, Throughput  # copy common/ with this folder
-
-from cifar_batches import EpochBatches
-from cifar_flags import Config, add_device_flags, build_parser, parse_with_recipe
-from cifar_machine import choose_precision, tune
-from cifar_optim import learning_rate
-from cifar_run import Run
-from cifar_validation import score_share
-from plumbing import (
-    Sigterm,
-    UsageError,
-    agreed_precision,
-    autocast,
-    choose_device,
-    safe_printing,
-    short_errors,
-)
-from seams import check_mean_loss, lay_out_weights, seed_everything, set_learning_rate
-from train import compute_loss, create_datasets, create_model, create_optimizer
-
-try:
-    import horovod.torch as hvd
-except ImportError:  # --help needs no Horovod
-    hvd = None
+import harness
+import horovod_ranks as peers
+import plumbing
+import start
+from data import Data
+from flags import Config, with_replicas
+from horovod_ranks import hvd
+from plumbing import UsageError
+from train import Trainer, compute_loss, create_datasets, create_model, create_optimizer
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Config:
-    parser = build_parser(__doc__)
-    add_device_flags(parser)
-    return parse_with_recipe(parser, argv)
+class HorovodTrainer(Trainer):
+    def set_up(self) -> None:
+        args, model, state = self.args, self.model, self.state
+        peers.sync_weights(model)
+        # Each gradient is averaged over the ranks as soon as backward has made it.
+        optimizer = create_optimizer(model, args)
+        self.optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+        harness.adopt_optimizer(self.optimizer, model, args.learning_rate, state.optimizer)
+        scaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler  # < 2.3
+        self.scaler = scaler(enabled=args.precision == "fp16")
+        self.scaler.load_state_dict(state.scaler or self.scaler.state_dict())
+        self.graphs = False
+
+    def step(self, images: Tensor, labels: Tensor) -> None:
+        self.optimizer.zero_grad()
+        with plumbing.autocast(self.device, self.args.precision):
+            logits = self.ddp_model(images)  # here it is the model itself, or its compiled form
+        loss = compute_loss(logits.float(), labels, self.args)
+        loss_sum = loss * len(labels)
+        self.scaler.scale(loss_sum * self.world_size / self.args.global_batch_size).backward()
+        self.optimizer.synchronize()  # wait for the averages, so that all ranks clip alike
+        self.scaler.unscale_(self.optimizer)
+        if self.args.clip_grad:
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.args.clip_grad)
+        with self.optimizer.skip_synchronize():
+            self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.meter.add(logits, labels, loss_sum)
 
 
-def total(meter: ScoreMeter) -> ScoreMeter:
-    meter.sums = hvd.allreduce(meter.sums, op=hvd.Sum)  # Horovod's default is the average
-    return meter
+def fit_to_machine(model: Any, args: Config, data: Data) -> Config:
+    args = start.fit_to_machine(model, args, data)
+    model.to(memory_format=torch.contiguous_format)  # Horovod sends only contiguous tensors
+    if len(set(peers.gather(args.precision))) > 1:
+        return replace(args, precision="fp32")
+    if args.precision == "fp16" and args.device != "cuda":
+        raise UsageError("under Horovod, --precision fp16 needs a GPU")
+    return args
 
 
-def any_rank(vote: bool) -> bool:
-    return bool(hvd.allreduce(torch.tensor(int(vote)), op=hvd.Sum))
+def train(typed: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    with start.opened(typed, create_datasets, device, peers) as (args, data, saved):
+        if result := start.result_if_finished(args, data, saved, peers):
+            return result
+        model = start.first_model(create_model, args, data, saved)
+        state = start.first_state(args, data, saved)
+        args = fit_to_machine(model, args, data)
+        start.announce(args, data, state, peers)
+        with start.open_log(args, data, state, peers) as log:
+            return HorovodTrainer(args, model, data, state, log, peers).run()
 
 
-def train(run: Run, model: nn.Module, device: torch.device) -> tuple[Scores | None, float]:
-    """Take the run's remaining steps. Return the last validation's scores and images a second."""
-    args, data = run.args, run.train.to(device)
-    check_mean_loss(compute_loss, args, len(data.classes), device)
-    # Each gradient is averaged over the ranks as soon as backward has made it.
-    optimizer = hvd.DistributedOptimizer(create_optimizer(model, args), model.named_parameters())
-    run.adopt_optimizer(optimizer, model)
-    scaler_class: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
-    scaler = scaler_class(enabled=args.precision == "fp16")
-    scaler.load_state_dict(run.checkpoint.get("scaler") or scaler.state_dict())
-    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
-    if optimizer.state:  # to fill an empty one, Horovod would take a step of its own
-        hvd.broadcast_optimizer_state(optimizer, root_rank=0)
-    forward: Any = torch.compile(model) if args.compile else model
-
-    scores, throughput = None, Throughput(device)
-    with Sigterm() as sigterm:
-        for epoch, steps in run.epochs():
-            batches = EpochBatches(data, args, epoch)
-            meter = ScoreMeter(device, run.sums_before(steps.start))
-            model.train()
-            throughput.start()
-            for step in run.progress(epoch, steps, meter):
-                seed_everything(args.seed, step, hvd.rank())  # for dropout
-                indices = batches.share(step % run.steps_per_epoch, hvd.rank(), hvd.size())
-                images, labels = batches.load(indices, small=step < run.small_steps)
-                rate = learning_rate(args, step, run.total_steps)
-                set_learning_rate(optimizer, rate)
-
-                with autocast(device, args.precision):
-                    logits = forward(images).float()
-                loss_sum = compute_loss(logits, labels, args) * len(labels)
-                optimizer.zero_grad()
-                scaler.scale(loss_sum * hvd.size() / args.global_batch_size).backward()
-                optimizer.synchronize()  # the scaler must see the averages, so that all ranks agree
-                with optimizer.skip_synchronize():
-                    scaler.step(optimizer)
-                scaler.update()
-
-                meter.add(logits, labels, loss_sum)
-                throughput.step(args.global_batch_size)
-                if any_rank(sigterm.received):
-                    break
-            throughput.stop()
-
-            done, meter = step + 1, total(meter)
-            # Each rank's BatchNorm statistics come from its own images. Score and save rank 0's.
-            hvd.broadcast_parameters(dict(model.named_buffers()), root_rank=0)
-            scores = run.validate_and_save(
-                lambda: validate(run, model, device),
-                model,
-                optimizer.state_dict(),
-                done,
-                meter,
-                scaler=scaler.state_dict(),
-            )
-            run.log_epoch(done, rate, throughput.lap(), meter.scores(), scores)
-            if any_rank(sigterm.received):  # this also waits until all have saved
-                run.stop(done)
-    return scores, throughput.overall()
-
-
-def validate(run: Run, model: nn.Module, device: torch.device, tta: bool = False) -> Scores:
-    args, test = run.args, run.test.to(device)
-    meter = score_share(model, test, args.precision, hvd.rank(), hvd.size(), tta, args.hurry)
-    return total(meter).scores()
-
-
-@safe_printing()
-@short_errors(OSError, FloatingPointError)
+@plumbing.short_errors()
+@plumbing.safe_printing()
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
-    args = parse_args(argv)
-    if hvd is None:
-        raise UsageError("this script needs Horovod, which docs/horovod.md says how to install")
-    hvd.init()
-    device = choose_device(args.device, hvd.local_rank())
-    args.num_replicas = hvd.size()  # the launcher decides
+    typed = plumbing.typed_flags(Config, __doc__, argv)
+    if typed.get("cuda_graphs") or "device_iterations" in typed:
+        raise UsageError("train_horovod.py takes neither --cuda-graphs nor --device-iterations")
+    peers.join()
+    device = plumbing.choose_device(typed.get("device", "auto"), hvd.local_rank())
     torch.set_num_threads(max(1, torch.get_num_threads() // hvd.local_size()))
-    tune(device)
-
-    with Run(args, hvd.rank(), create_datasets, create_model) as run:
-        run.share(hvd.broadcast_object)
-        choices = hvd.allgather_object(choose_precision(args.precision, device))
-        args.precision = agreed_precision(choices)
-        if args.precision == "fp16" and device.type != "cuda":
-            raise UsageError("under Horovod, --precision fp16 needs a GPU")
-        run.announce(device.type, hvd.size())
-        model = run.model().to(device)
-        lay_out_weights(model, torch.contiguous_format)  # Horovod sends only contiguous tensors
-        scores, speed = (None, 0.0) if args.evaluate else train(run, model, device)
-        if scores is None:
-            scores = validate(run, model, device)
-        scores_tta = validate(run, model, device, tta=True) if run.wants_tta() else None
-        return run.finish(scores, speed, scores_tta)
+    with peers.printing_once():
+        return train(with_replicas(typed, hvd.size()), device)
 
 
 if __name__ == "__main__":

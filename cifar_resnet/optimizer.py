@@ -1,4 +1,4 @@
-"""The optimizer and its schedule: SGD, with orthogonalised steps (Muon) for the convolutions."""
+"""The optimizer: SGD, with orthogonalised steps (Muon) for the convolutions."""
 
 from __future__ import annotations
 
@@ -7,24 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cifar_flags import Config
-from seams import set_learning_rate  # noqa: F401 (also importable from here)
+from flags import Config
 
 BIAS_RATIO = 32  # BatchNorm's biases get tiny gradients, so their learning rate is this much higher
 MUON_RATIO = 0.25
 MUON_MOMENTUM = 0.6
 WEIGHT_DECAY = 1e-4
-
-
-def learning_rate(args: Config, step: int, total_steps: int) -> float:
-    """The learning rate of step 0, 1, 2...: a line to zero, after a warm-up for plain SGD."""
-    if args.recipe == "original":
-        return args.learning_rate
-    warm_up = 0.2 * total_steps if args.optimizer == "sgd" else 0
-    rising = (step + 1) / (warm_up + 1)
-    plateau = getattr(args, "plateau", 0) * total_steps  # a plain Namespace may lack it
-    falling = (total_steps - step) / (total_steps - max(warm_up, plateau))
-    return args.learning_rate * min(rising, 1, falling)
 
 
 def parameter_groups(model: nn.Module, args: Config) -> list[dict[str, Any]]:
@@ -53,6 +41,8 @@ class MuonSGD(torch.optim.Optimizer):
     A convolution's gradient is dominated by a few directions. Muon gives all of its directions
     about the same length, so the rare ones are learnt as early as the common ones.
     """
+
+    graph_safe = True  # all that changes is in tensors, and the learning rate may be one
 
     def __init__(self, groups: list[dict[str, Any]]) -> None:
         defaults = {"lr": 0.0, "nesterov": False, "weight_decay": 0.0, "orthogonal": False}
