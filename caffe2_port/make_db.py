@@ -18,99 +18,81 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-sys.path[:0] = [str(Path(__file__).resolve().parent), str(Path(__file__).resolve().parents[1])]
+HERE = Path(__file__).resolve().parent
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
 
 import cv2
 import lmdb
 import numpy as np
 
-from common.meters import progress  # copy common/ with this folder
+from common.meters import progress
 
-from c2_databases import FORMAT_VERSION, classes_file
-from c2_formats import Datum, write_minidb_record
-from c2_input import SHORT_SIDE, opencv_memory, resize
-from image_folder import (
+import image_files
+import plumbing
+from data import opencv_memory, scale
+from databases import FORMAT_VERSION, classes_file
+from flags import SHORT_SIDE, with_hyphens
+from formats import Datum, write_minidb_record
+from image_files import (
     SKIP_HINT,
-    TRAIN_NAMES,
     VAL_FRACTION,
-    VAL_NAMES,
-    Pictures,
-    Scanner,
-    load_picture,
+    ImageList,
+    UnreadableImage,
+    find_splits,
+    read_folder,
 )
-from image_folder.splits import named_folders
-from image_folder.walking import subfolders
-from plumbing import (
-    SIGTERM_STATUS,
-    Sigterm,
-    at_least,
-    flag_group,
-    new_parser,
-    safe_printing,
-    short_errors,
-)
+from plumbing import UsageError
+from ranks import SIGTERM_STATUS, Sigterm
 
 MAX_JPEG_SIDE = 65_500  # px
 SPARE_PAGES = 1024  # for LMDB's own tree
 
 
-def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = new_parser(__doc__, "FOLDER DB [flags]")
-    parser.add_argument("folder", type=Path, metavar="FOLDER", help="holds a folder for each class")
-    parser.add_argument("database", type=Path, metavar="DB", help="the database to write")
-    flag = flag_group(parser, "data")
-    flag("--val-db", Path, None, "write the validation images to this second database")
-    fraction = f"part of each class to hold out, if no split is there (default: {VAL_FRACTION})"
-    flag("--val-fraction", at_least(0, float), None, fraction)
-    skip = "--skip-bad-images --skip-bad-pictures"
-    flag(skip, bool, False, "leave out and count unreadable files", dest="skip_bad_pictures")
-    flag = flag_group(parser, "database")
-    flag("--db_type --db-type", str, "lmdb", "format of the database", choices=["lmdb", "minidb"])
-    flag("--raw", bool, False, "store pixels, not JPEG: lossless, quicker to read, and far larger")
-    flag("--seed", at_least(0), 0, "random seed of the records' order")
-    args = parser.parse_args(argv)
-    if args.val_fraction is not None and not args.val_db:
-        parser.error("--val-fraction needs --val-db, the database for the images held out")
-    if args.val_db and args.val_db.resolve() == args.database.resolve():
-        parser.error("--val-db must be another path than DB")
-    return args
+class Reading(NamedTuple):
+    """The options of `read_folder`. A database takes every image, and belongs to no run."""
+
+    skip_bad_images: bool
+    val_fraction: float = 0
+    score_copies: bool = True
+    split: str = "val"
+    evaluate: None = None
+    output: None = None
+    trained_on: None = None
 
 
-def list_pictures(folder: Path, scanner: Scanner) -> tuple[Pictures, list[str]]:
-    """All the images of one split, and the class names."""
-    if not folder.is_dir():
-        raise FileNotFoundError(f"there is no folder at {folder}")
-    inner = named_folders(folder, TRAIN_NAMES)
-    if inner and (named_folders(folder, VAL_NAMES) or len(subfolders(folder)) == 1):
-        raise ValueError(f"{folder} holds splits; name one, such as {inner[0]}, or add --val-db")
-    train = folder.parent / "train"
-    if folder.name.lower() in VAL_NAMES:
-        train = next(iter(named_folders(folder.parent, TRAIN_NAMES)), train)
-    if folder == train or not train.is_dir():
-        return scanner.train(folder)
-    _, classes = scanner.train(train)
-    scanner.skipped.clear()
-    return scanner.val(classes, folder), classes
+def list_split(folder: Path, reading: Reading) -> tuple[ImageList, list[str]]:
+    """All the images of one folder, and the class names."""
+    if "train" in (inner := find_splits(folder)):
+        raise UsageError(f"{folder} holds splits; name one, as {inner['train']}, or add --val-db")
+    splits = find_splits(folder.parent)
+    train = splits.get("train", folder) if folder.is_dir() else folder
+    # Seen from above, among other splits, even a class named "test" is plainly a class.
+    root = folder.parent if len(splits) > 1 and train in splits.values() else train
+    images, _, classes = read_folder(root, reading, validate=False)
+    assert images
+    if folder != train:
+        images = image_files.read_split(folder, classes, reading)
+    return images, classes
 
 
-def plan(args: argparse.Namespace) -> tuple[dict[Path, Pictures], list[str], list[str]]:
-    """The images for each database, the class names, and why files were skipped so far."""
+def list_databases(args: argparse.Namespace) -> tuple[dict[Path, ImageList], list[str]]:
+    """The images for each database, and the class names."""
     if not args.val_db:
-        scanner = Scanner(args.folder.parent, args.skip_bad_pictures)
-        images, classes = list_pictures(args.folder, scanner)
-        return {args.database: images}, classes, scanner.skipped
+        images, classes = list_split(args.folder, Reading(args.skip_bad_images))
+        return {args.database: images}, classes
     fraction = VAL_FRACTION if args.val_fraction is None else args.val_fraction
-    scanner = Scanner(args.folder, args.skip_bad_pictures, val_fraction=fraction)
-    train, classes = scanner.train()
-    return {args.database: train, args.val_db: scanner.val(classes)}, classes, scanner.skipped
+    train, val, classes = read_folder(args.folder, Reading(args.skip_bad_images, fraction))
+    assert train
+    return {args.database: train, args.val_db: val}, classes
 
 
 @opencv_memory()
 def to_datum(path: Path, label: int, raw: bool) -> bytes:
-    image = cv2.cvtColor(np.asarray(load_picture(path)), cv2.COLOR_RGB2BGR)
+    image = cv2.cvtColor(np.asarray(image_files.load_image(path)), cv2.COLOR_RGB2BGR)
     if min(image.shape[:2]) > SHORT_SIDE:  # the reader would do the same in every epoch
-        image = resize(image, SHORT_SIDE)
+        image = scale(image, SHORT_SIDE)
     height, width, channels = image.shape
     encoded = not raw and max(height, width) <= MAX_JPEG_SIDE
     data = cv2.imencode(".jpg", image)[1] if encoded else image.transpose(2, 0, 1)
@@ -119,19 +101,22 @@ def to_datum(path: Path, label: int, raw: bool) -> bytes:
     return datum.SerializeToString()
 
 
-def records(
-    pictures: Pictures, args: argparse.Namespace, skipped: list[str]
+def shuffled_records(
+    images: ImageList, args: argparse.Namespace, skipped: set[str], sigterm: Sigterm
 ) -> Iterator[tuple[bytes, bytes]]:
-    """The trainer reads in key order and never shuffles, so the shuffle happens here."""
-    order = np.random.default_rng(args.seed).permutation(len(pictures)).tolist()
-    for position, index in enumerate(progress(order, str(pictures.root), len(order))):
+    """(key, record) pairs. Caffe2 reads in key order and never shuffles, so that happens here."""
+    order = np.random.default_rng(args.seed).permutation(len(images)).tolist()
+    for position, index in enumerate(progress(order, str(images.root), len(order))):
+        if sigterm.received:  # an exception removes the unfinished database, as a signal would not
+            print("SIGTERM: nothing was written", file=sys.stderr)
+            raise SystemExit(SIGTERM_STATUS)
         try:
-            datum = to_datum(pictures.path(index), int(pictures.labels[index]), args.raw)
-        except ValueError as error:
-            if not args.skip_bad_pictures:
-                raise ValueError(f"{error}; {SKIP_HINT}") from error
+            datum = to_datum(images.path(index), int(images.labels[index]), args.raw)
+        except UnreadableImage as error:
+            if not args.skip_bad_images:
+                raise UsageError(f"{error}; {SKIP_HINT}") from error
             print(f"skipped: {error}")
-            skipped.append(str(error))
+            skipped.add(str(error))
         else:
             yield b"%010d" % position, datum
 
@@ -161,17 +146,6 @@ def write_classes(database: Path, classes: list[str], digest: str) -> None:
     classes_file(database).write_text(json.dumps(content) + "\n")
 
 
-def until(
-    sigterm: Sigterm, entries: Iterable[tuple[bytes, bytes]]
-) -> Iterator[tuple[bytes, bytes]]:
-    """Stop by an exception, which removes the unfinished database. The signal alone would not."""
-    for entry in entries:
-        if sigterm.received:
-            print("SIGTERM: nothing was written", file=sys.stderr)
-            raise SystemExit(SIGTERM_STATUS)
-        yield entry
-
-
 @contextmanager
 def named_when_whole(database: Path) -> Iterator[Path]:
     """A hidden place to write the database. It moves to its name if the block succeeds."""
@@ -182,24 +156,50 @@ def named_when_whole(database: Path) -> Iterator[Path]:
             each.rename(database.with_name(each.name))
 
 
-@safe_printing()
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("folder", type=Path, metavar="FOLDER", help="holds a folder for each class")
+    add("database", type=Path, metavar="DB", help="the database to write")
+    add("--val-db", type=Path, metavar="PATH", help="a second database, for the validation images")
+    fraction = f"part of each class to hold out, if no split is there (default: {VAL_FRACTION})"
+    add("--val-fraction", type=plumbing.fraction, metavar="N", help=fraction)
+    add("--skip-bad-images", action="store_true", help="leave out and count unreadable files")
+    add("--db-type", choices=["lmdb", "minidb"], default="lmdb", help="its format (default: lmdb)")
+    add("--raw", action="store_true", help="store pixels, not JPEG: quicker to read, but larger")
+    add("--seed", type=plumbing.WHOLE, default=0, metavar="N", help="random seed of the order")
+    words = sys.argv[1:] if argv is None else argv
+    args = parser.parse_args([with_hyphens(word) for word in words])
+    if args.val_fraction is not None and not args.val_db:
+        raise UsageError("--val-fraction needs --val-db, the database for the images held out")
+    if args.val_db and args.val_db.resolve() == args.database.resolve():
+        raise UsageError("--val-db must be another path than DB")
+    return args
+
+
+@plumbing.short_errors()
+@plumbing.safe_printing()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    with short_errors(OSError, ValueError):
-        for database in filter(None, (args.database, args.val_db)):
-            if database.exists():
-                raise FileExistsError(f"{database} is already there; name another database")
-        databases, classes, skipped = plan(args)
-        write = write_lmdb if args.db_type == "lmdb" else write_minidb
-        lines = []
-        with Sigterm() as sigterm, ExitStack() as unfinished:
-            for database, images in databases.items():
-                path = unfinished.enter_context(named_when_whole(database))
-                skipped_before = len(skipped)
-                write(path, until(sigterm, records(images, args, skipped)))
-                write_classes(path, classes, images.digest())
-                count = len(images) - (len(skipped) - skipped_before)
-                lines.append(f"wrote {count:,} records in {len(classes)} classes to {database}")
+    for database in filter(None, (args.database, args.val_db)):
+        if database.exists():
+            raise FileExistsError(f"{database} is already there; name another database")
+    databases, classes = list_databases(args)
+    write = write_lmdb if args.db_type == "lmdb" else write_minidb
+    skipped = {problem for images in databases.values() for problem in images.skipped}
+    lines = []
+    with Sigterm() as sigterm, ExitStack() as unfinished:
+        for database, images in databases.items():
+            path = unfinished.enter_context(named_when_whole(database))
+            skipped_before = len(skipped)
+            write(path, shuffled_records(images, args, skipped, sigterm))
+            write_classes(path, classes, images.digest())
+            count = len(images) - (len(skipped) - skipped_before)
+            lines.append(f"wrote {count:,} records in {len(classes)} classes to {database}")
     print("\n".join(lines) + (f", and skipped {len(skipped):,}" if skipped else ""))
 
 

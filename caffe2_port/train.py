@@ -1,63 +1,76 @@
 """Caffe2's ImageNet trainer in PyTorch. It takes that trainer's commands, databases and .mdl files.
 
-python train.py --train_data null
-python train.py --train_data train_lmdb --test_data val_lmdb --num_gpus 2
-python train.py --train_data train_lmdb --load_model_path resnext_model_30.mdl
-python train.py --test_data val_lmdb --evaluate resnext_model_90.mdl
+  python train.py --train_data null
+  python train.py --train_data train_lmdb --test_data val_lmdb --num_gpus 2
+  python train.py --train_data train_lmdb --load_model_path resnext_model_30.mdl
+  python train.py --test_data val_lmdb --evaluate resnext_model_90.mdl
+
+Every flag may be written with underscores, as Caffe2's were, or with hyphens.
 """
 
 from __future__ import annotations
 
 import copy
 import faulthandler
-import itertools
 import math
-import os
-import signal
+import statistics
 import sys
-import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-sys.path[:0] = [str(Path(__file__).resolve().parent), str(Path(__file__).resolve().parents[1])]
+HERE = Path(__file__).resolve().parent
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
 
 import torch
-import torch.distributed as dist
-import torch.multiprocessing as mp
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from common.locking import read_result  # copy common/ with this folder
-from common.meters import ScoreMeter, Scores, Throughput, progress
+from common.accuracy import Predictions, Scorecard, ScoreMeter
+from common.locking import read_result
+from common.meters import Log, code_digest, progress, say
 
-from c2_checkpoint import Checkpoint, optimizer_state
-from c2_flags import Config, build_parser, parse_and_reconcile
-from c2_input import evaluation_keys, null_batch, training_keys
-from c2_machine import tune
-from c2_networks import TINY_SIZE, caffe2_network
-from c2_optimizer import Caffe2SGD, learning_rate
-from c2_rendezvous import make_vote, meet, process_group
-from c2_run import Run
-from image_folder import DataWait
-from plumbing import (
-    SIGTERM_STATUS,
-    Sigterm,
-    UsageError,
-    autocast,
-    choose_device,
-    safe_printing,
-    short_errors,
-)
-from seams import check_mean_loss, seed_everything, set_learning_rate
+import flags
+import harness
+import plumbing
+import ranks
+import shards
+import start
+from checkpoint import EXAMPLE, CheckpointFolder
+from data import Data, Records, Transform, crop, mirror, resize
+from databases import Database, data_digest
+from experiment_log import ExperimentLog
+from flags import Config
+from model import TINY_SIZE, caffe2_network
+from optimizer import Caffe2SGD
+from start import Plan
 
-MAX_LOSS = 40  # Caffe2's sign of divergence, at an epoch's end
-CHECK_STEPS = 20  # between looks at the loss, each of which makes a GPU wait
+MAX_LOSS = 40  # Caffe2's sign of divergence, at an epoch's last step
 
-# The seams. Changing one of them is the whole edit: see "Make it yours" in README.md.
+# The seams: the functions that you edit to make this example yours. Training, resuming,
+# --evaluate and export.py all go through them. EDITS.md has worked examples.
+
+
+def create_datasets(args: Config) -> tuple[Records | None, Records | None]:
+    """The records to train on and those to score. Null input and --evaluate have none to train on.
+
+    A transform takes an image (H, W, blue-green-red) and its random generator. For a test record
+    that is None, and the crop is the centre's.
+    """
+    view: list[Transform] = [
+        partial(resize, short_side=max(args.resize, args.image_size)),
+        partial(crop, size=args.image_size),
+    ]
+    train_set = val_set = None
+    if not args.evaluate and str(args.train_data) != "null":
+        train_set = Records(Database(args.train_data, args.db_type), [*view, mirror], args.seed)
+    if args.test_data:
+        val_set = Records(Database(args.test_data, args.db_type), view, args.seed)
+    return train_set, val_set
 
 
 def create_model(args: Config, num_classes: int) -> nn.Module:
@@ -75,225 +88,287 @@ def compute_loss(logits: Tensor, labels: Tensor, args: Config) -> Tensor:
     return F.cross_entropy(logits, labels)
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Config:
-    return parse_and_reconcile(build_parser(__doc__), argv)
+def extra_metrics(scorecard: Scorecard) -> dict[str, Any]:
+    """More numbers for result.json. `scorecard.rows` has each test record's answer."""
+    return {}
 
 
-def training_batches(
-    run: Run, steps: range, device: torch.device
-) -> Iterator[tuple[Tensor, Tensor]]:
-    if run.train is None:
-        return itertools.repeat(null_batch(run.args, device))
-    count, index = len(run.train), run.rank % run.args.num_devices
-    keys = (training_keys(count, run.args, index, step) for step in steps)
-    return run.batches(run.train, keys, device)
+def learning_rate(args: Config, step: int, steps_per_epoch: int) -> float:
+    """At step 0, 1, 2... Caffe2 counts from 1, so the first drop is on the 30th epoch's last."""
+    return args.base_learning_rate * 0.1 ** ((step + 1) // (30 * steps_per_epoch))
 
 
-def make_step(
-    run: Run, network: nn.Module, optimizer: Optimizer, scaler: Any, device: torch.device
-) -> Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]:
-    """The function that takes one optimizer step, and returns the logits and the loss."""
-    args = run.args
-    forward: Any = replicate(network, args, device) if run.world_size > 1 else network
-    if args.compile:
-        forward = torch.compile(forward)
+class Trainer:
+    """The training loop, from one `step` up to the whole run in `fit`.
 
-    def step(images: Tensor, labels: Tensor, rate: float) -> tuple[Tensor, Tensor]:
-        with autocast(device, args.precision):
-            logits = forward(images).float()
-        loss = compute_loss(logits, labels, args)
-        optimizer.zero_grad()
-        scaler.scale(loss).backward()
-        set_learning_rate(optimizer, rate)
-        scaler.step(optimizer)
-        scaler.update()
-        return logits.detach(), loss.detach()
+    Each device of each shard has a process, called a rank, with a Trainer and a copy of the model.
+    Rank 0 writes the files.
+    """
 
-    return step
+    def __init__(self, args: Config, model: nn.Module, data: Data, plan: Plan, log: Log) -> None:
+        self.args, self.model, self.data, self.device = args, model, data, data.device
+        self.state, self.log = plan.state, log  # `state.step` is the position
+        self.steps_per_epoch = args.steps_per_epoch
+        self.batches = data.training_batches(range(self.state.step, args.last_step))
+        # Each epoch renews these two. With several ranks, the first is the model inside
+        # DistributedDataParallel (DDP), whose backward pass averages the ranks' gradients.
+        self.ddp_model: Any = model
+        self.meter = ScoreMeter(self.device)
+        self.sigterm = ranks.Sigterm()
+        self.experiment_log = ExperimentLog(args, self.state.step)
+        folder = args.file_store_path or args.output
+        self.checkpoints = CheckpointFolder(folder, args.save_model_name, args.load_model_path)
+        self.saved_at = time.monotonic()
 
+        self.optimizer = create_optimizer(model, args)
+        saved = start.optimizer_to_load(plan, self.optimizer)
+        harness.adopt_optimizer(self.optimizer, model, args.base_learning_rate, saved)
+        # In fp16, small gradients would round to zero unless the loss is scaled up first.
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=args.precision == "fp16")
+        self.scaler.load_state_dict(self.state.scaler or self.scaler.state_dict())
+        say(f"optimizer: {harness.describe_optimizer(self.optimizer, args.base_learning_rate)}")
 
-def train(run: Run, network: nn.Module, device: torch.device) -> tuple[Scores | None, float]:
-    """Take the run's remaining steps. Return the last test scores and images a second."""
-    args = run.args
-    check_mean_loss(compute_loss, args, args.num_labels, device)
-    optimizer = create_optimizer(network, args)
-    run.adopt_optimizer(optimizer, network)
-    scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    scaler.load_state_dict(run.checkpoint.get("scaler") or scaler.state_dict())
-    take_step = make_step(run, network, optimizer, scaler, device)
-    any_rank = make_vote(run.world_size, device)
-    data_wait = DataWait("--workers", run.say, remedy="write the database with `make_db.py --raw`")
+    def step(self, images: Tensor, labels: Tensor) -> Tensor:
+        """Update the weights once, and return this rank's loss."""
+        self.optimizer.zero_grad()
+        with plumbing.autocast(self.device, self.args.precision):
+            logits = self.ddp_model(images)
+        loss = compute_loss(logits.float(), labels, self.args)
+        self.scaler.scale(loss).backward()
+        self.scaler.unscale_(self.optimizer)  # the gradients have their true size: clip them here
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.meter.add(logits, labels, loss * len(labels))
+        return loss.detach()
 
-    scores, throughput = None, Throughput(device)
-    with Sigterm() as sigterm:
-        for epoch, steps in run.epochs():
-            batches = data_wait.watch(training_batches(run, steps, device))
-            meter = ScoreMeter(device, run.sums_before(steps.start))
-            network.train()
-            throughput.start()
-            for step in run.progress(epoch, steps, meter):
-                seed_everything(args.seed, step, run.rank)  # for dropout
-                rate = learning_rate(args.base_learning_rate, step, run.steps_per_epoch)
-                with watchdog(args, "first_iter_timeout" if step == steps.start else "timeout"):
-                    images, labels = next(batches)
-                    logits, loss = take_step(images, labels, rate)
-                    meter.add(logits, labels, loss * len(labels))
-                    if step % CHECK_STEPS == 0:
-                        check_loss(run, loss, step, math.inf)
-                    throughput.step(run.global_batch_size)
-                    if any_rank(sigterm.received):
-                        break
-            throughput.stop()
+    def train_epoch(self, epoch: int, steps: range) -> None:
+        """Take these steps of an epoch, and save whenever that is due."""
+        args, throughput = self.args, self.log.throughput
+        self.ddp_model = harness.replicate(self.model, self.data.sample)
+        # If the epoch was stopped midway, one rank carries its sums on.
+        self.meter = ScoreMeter(self.device, self.state.train_sums if ranks.rank() == 0 else None)
 
-            done, meter = step + 1, meter.total()
-            complete = done == steps.stop  # only SIGTERM stops sooner
-            check_loss(run, loss, step, MAX_LOSS if complete else math.inf)
-            state = optimizer_state(optimizer) | Checkpoint(
-                state_dict=network.state_dict(),
-                scaler=scaler.state_dict(),
-                step=done,
-                train_sums=meter.sums.tolist(),
-            )
-            with run.saving(state):  # first, so that a validation that fails costs no training
-                scores = evaluate(run, network, device) if complete else None
-                if scores:
-                    check_loss(run, torch.tensor(scores.loss, device=device), step, math.inf)
-            if complete:
-                run.log_epoch(done, rate, throughput.lap(), meter.scores(), scores)
-            if any_rank(sigterm.received):  # this also waits until rank 0 has saved
-                run.stop(done)
-    return scores, throughput.overall()
+        throughput.start()
+        for step in self.with_progress(epoch, steps):
+            with watchdog(args.first_iter_timeout if step == steps.start else args.timeout):
+                images, labels = next(self.batches)
+                plumbing.seed_everything(args.seed, step, ranks.rank())  # for dropout
+                rate = learning_rate(args, step, self.steps_per_epoch)
+                harness.set_learning_rate(self.optimizer, rate)
+                loss = self.step(images, labels)
+                self.state.step = step + 1
+                throughput.step(args.global_batch_size)
 
+                if step % plumbing.CHECK_EVERY == 0:
+                    plumbing.check_finite(self.meter.total().scores().loss, step + 1)
+                if step == steps[-1]:
+                    check_last_loss(loss, step + 1)
+                is_due = time.monotonic() - self.saved_at > args.checkpoint_seconds
+                stop, due = ranks.anyone(self.sigterm.received, is_due)
+            if stop or due:
+                throughput.stop()
+                self.save_midway(then_exit=stop)
+                throughput.start()
+        throughput.stop()
 
-@torch.no_grad()
-def evaluate(run: Run, network: nn.Module, device: torch.device) -> Scores | None:
-    """Score every test record once, over all ranks."""
-    args = run.args
-    if run.test is None:
-        return None
-    if run.world_size > 1:
-        # Each device's BatchNorm statistics come from its own images. Score rank 0's.
-        for buffer in network.buffers():
-            dist.broadcast(buffer, src=0)
-    if args.eval_batch_stats:
-        network = copy.deepcopy(network)  # Caffe2 let the test set into the saved statistics
-    count = min(len(run.test), args.test_epoch_size or len(run.test))
-    keys = evaluation_keys(count, args.batch_size // args.num_devices, run.rank, run.world_size)
-    meter, batches = ScoreMeter(device), run.batches(run.test, keys, device)
-    for images, labels in progress(batches, "validation", len(keys), show=run.rank == 0):
-        has_statistics = len(labels) > 1 or args.image_size > TINY_SIZE
-        network.train(args.eval_batch_stats and has_statistics)
-        with autocast(device, args.precision):
-            meter.add(network(images), labels)
-    return meter.total().scores()
-
-
-def check_loss(run: Run, loss: Tensor, step: int, limit: float) -> None:
-    """Stop if the loss has diverged. All ranks look at the same mean, so they stop together."""
-    mean = loss.detach() / run.world_size
-    if run.world_size > 1:
-        dist.all_reduce(mean)
-    if not -math.inf < mean < limit:
-        value = f"{mean:.4g}, over Caffe2's limit of {limit}" if mean.isfinite() else "not finite"
-        raise FloatingPointError(
-            f"training diverged: the loss is {value} at step {step + 1}, "
-            "which was not saved; lower --lr"
+    def with_progress(self, epoch: int, steps: range) -> Iterator[int]:
+        """Yield the steps under a progress bar, or between the lines of a log."""
+        return progress(
+            steps,
+            f"epoch {epoch}/{self.args.num_epochs}",
+            self.steps_per_epoch,
+            done=steps.start % self.steps_per_epoch,
+            status=lambda: self.meter.scores().describe(self.args.num_labels),
         )
+
+    def fit(self) -> Scorecard | None:
+        """Take the run's remaining steps, validate after each epoch, and return the last scores."""
+        args, state, scorecard = self.args, self.state, None
+        if state.step >= args.last_step and not state.train_sums:  # no epoch is under way
+            return validate(self.model, self.data, args, state.classes)
+        last_epoch = math.ceil(max(args.last_step, state.step) / self.steps_per_epoch)
+        with self.sigterm:
+            for epoch in range(state.epochs_done + 1, last_epoch + 1):
+                end = min(epoch * self.steps_per_epoch, args.last_step)
+                self.train_epoch(epoch, range(state.step, end))
+                scorecard = self.end_epoch(epoch)
+        return scorecard
+
+    def end_epoch(self, epoch: int) -> Scorecard | None:
+        """Validate, log and save an epoch, or the part of one that --max-steps left."""
+        args, state = self.args, self.state
+        self.agree_on_state()
+        try:
+            scorecard = validate(
+                self.model, self.data, args, state.classes, lambda: self.sigterm.received
+            )
+        except BaseException:  # a bad record, a lost peer or Ctrl-C must not cost the epoch
+            self.write_checkpoint()
+            raise
+        if ranks.anyone(self.sigterm.received)[0]:
+            self.save_midway(then_exit=True)  # the resume validates this epoch again
+        if scorecard:
+            plumbing.check_scores(scorecard.scores)
+
+        rate = learning_rate(args, state.step - 1, self.steps_per_epoch)
+        rate = harness.logged_learning_rate(self.optimizer, rate)
+        train = self.meter.total().scores()
+        self.log.add_epoch(epoch, args.num_epochs, state.step, rate, train, scorecard)
+        if state.step == epoch * self.steps_per_epoch:
+            state.epochs_done, state.train_sums = epoch, None
+        self.write_checkpoint()
+        if ranks.rank() == 0:
+            test = scorecard.scores if scorecard else None
+            self.experiment_log.add(epoch, state.step, rate, train, test)
+        return scorecard
+
+    def save_midway(self, then_exit: bool) -> None:
+        """Save in mid-epoch. All ranks call this together."""
+        self.agree_on_state()
+        self.write_checkpoint()
+        if then_exit:
+            ranks.exit_after_saving(self.state.step)
+        ranks.anyone(True)  # wait for a slow disk here, where no watchdog is running
+
+    def agree_on_state(self) -> None:
+        """Give every rank the same state to save. A run that has diverged stops here, unsaved."""
+        ranks.sync_buffers(self.model)
+        total = self.meter.total()
+        plumbing.check_finite(total.scores().loss, self.state.step, self.model)
+        self.state.train_sums = total.sums.tolist()
+
+    def write_checkpoint(self) -> None:
+        """That needs no other rank, so it outlasts a lost one."""
+        if ranks.rank() == 0:
+            self.state.state_dict = self.model.state_dict()
+            self.state.optimizer = harness.optimizer_state(self.optimizer)
+            self.state.scaler = self.scaler.state_dict()
+            self.state.log = self.log.state()
+            self.checkpoints.write(self.state, self.state.step // self.steps_per_epoch)
+            self.log.write_metrics()
+        self.saved_at = time.monotonic()
 
 
 @contextmanager
-def watchdog(args: Config, flag: str) -> Iterator[None]:
-    """If the block outlasts the flag's seconds, show where every thread stands, and end."""
-    seconds = getattr(args, flag)
-
-    def end_process() -> None:
-        print(f"error: a step outlasted --{flag} {seconds}", file=sys.stderr, flush=True)
-        faulthandler.dump_traceback()
-        os._exit(1)  # the main thread is stuck, so no exception would reach it
-
-    timer = threading.Timer(seconds, end_process)
-    timer.start()
+def watchdog(seconds: int) -> Iterator[None]:
+    """If the block outlasts --timeout or --first-iter-timeout, print where it is stuck, and end."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)  # stderr, in a notebook too
     try:
         yield
     finally:
-        timer.cancel()
+        faulthandler.cancel_dump_traceback_later()
 
 
-# Data parallelism: a shard is a machine, and each of its devices is a process.
+def check_last_loss(loss: Tensor, step: int) -> None:
+    """All ranks look at the same mean, so they stop together."""
+    mean = statistics.mean(ranks.gather(loss.item()))
+    plumbing.check_finite(mean, step)
+    if mean >= MAX_LOSS:
+        raise plumbing.UsageError(
+            f"training diverged: the loss is {mean:.4g}, over Caffe2's limit of {MAX_LOSS}, "
+            f"at step {step}, which was not saved; lower --lr"
+        )
 
 
-def replicate(network: nn.Module, args: Config, device: torch.device) -> DistributedDataParallel:
-    """Wrap the network so that backward averages the gradients of all devices and shards."""
-    replicated = DistributedDataParallel(network)
-    # DDP regroups the gradients after its first pass, which changes the order of their sums.
-    # Throwing that pass away makes a resumed run round exactly as an uninterrupted one.
-    images, _ = null_batch(args, device)
-    replicated.eval()(images[:1]).sum().backward()
-    return replicated.train()
+@torch.no_grad()
+def validate(
+    model: nn.Module,
+    data: Data,
+    args: Config,
+    classes: list[str] | None,
+    interrupted: Callable[[], bool] = lambda: False,
+) -> Scorecard | None:
+    """Score every test record once. The ranks share the batches, and merge their answers."""
+    if data.val_set is None:
+        return None
+    if args.eval_batch_stats:
+        model = copy.deepcopy(model)  # Caffe2 let the test set into the saved statistics
+    names = classes or [str(label) for label in range(args.num_labels)]
+    predictions = Predictions(names, data.device)
+    batches = progress(data.validation_batches(), "validation", len(data.val_keys))
+    for indices, images, labels in batches:
+        by_batch = args.eval_batch_stats and (len(labels) > 1 or args.image_size > TINY_SIZE)
+        mode = nullcontext() if by_batch else harness.evaluating(model)
+        with mode, plumbing.autocast(data.device, args.precision):
+            logits = model(images)
+        predictions.add(indices, logits, labels)
+        if interrupted():
+            break
+    return predictions.scorecard(ranks.gather)
 
 
-@safe_printing()
-def replica(index: int, args: Config, token: str | None = None) -> dict[str, Any]:
+def run_on_device(typed: dict[str, Any], own_plan: Plan | None, token: str, index: int) -> None:
     """The part of this shard's device number `index`, from start to end."""
-    with short_errors(OSError, FloatingPointError):
-        device = choose_device(args.device, args.gpus[index])
-        tune(device)
-        rank = args.shard_id * args.num_devices + index
-        run = Run(args, rank, create_model)
-        with run, process_group(args, rank, device, token or meet(args)):
-            run.share()
-            network = run.network().to(device)
-            run.fit_to(device, network)
-            run.announce(device)
-            scores, speed = (None, 0.0) if args.evaluate else train(run, network, device)
-            if scores is None:
-                scores = evaluate(run, network, device)
-            return run.finish(scores, speed)
+    with ExitStack() as stack:
+        device = stack.enter_context(shards.joined(Config(**typed), index, token))
+        plan = ranks.broadcast(own_plan)
+        assert plan
+        if start.result_if_finished(plan, code_digest(HERE)):
+            return
+        args = start.config_of_this_rank(plan, typed, device)
+        train_set, val_set = stack.enter_context(start.opened(create_datasets, args))
+        data = stack.enter_context(Data(train_set, val_set, args, device))
+        model = start.build_model(create_model, args, plan.state)
+        args = start.fit_to_machine(model, args, data)
+
+        start.announce(plan, args, data)
+        if args.evaluate:
+            log = open_log(args, device, {"code": plan.state.log.get("code", [])})
+            scorecard, path = validate(model, data, args, plan.state.classes), plan.source
+        else:
+            log = stack.enter_context(open_log(args, device, plan.state.log))
+            trainer = Trainer(args, model, data, plan, log)
+            scorecard, path = trainer.fit(), trainer.checkpoints.last or plan.source
+            del trainer  # its DDP wrapper must not outlive the process group
+        if ranks.rank() == 0 and path:
+            finish(log, scorecard, args, plan, path)
 
 
-def spawn(args: Config) -> dict[str, Any]:
-    """Start a process for each device, after checking once what each would complain of."""
-    with safe_printing(), Run(copy.copy(args), args.shard_id * args.num_devices) as run:
-        args.output = run.folder if run.rank == 0 else None
-    del run  # frees this process's copy of the checkpoint
-    threads = max(1, torch.get_num_threads() // args.num_devices)
-    with short_errors(OSError):
-        devices = mp.spawn(spawned, (args, meet(args), threads), args.num_devices, join=False)
-        wait_for(devices)
-    return {**read_result(args.output), "run_folder": str(args.output)} if args.output else {}
+def open_log(args: Config, device: torch.device, saved: dict[str, Any]) -> Log:
+    folder = args.output if ranks.rank() == 0 else None
+    return Log(EXAMPLE, folder, plumbing.values_of(args), code_digest(HERE), device, saved)
 
 
-def wait_for(devices: mp.ProcessContext) -> None:
-    """Pass SIGTERM on to the devices' processes, and end as the first that fails does."""
-    try:
-        with Sigterm() as sigterm:
-            while not devices.join(timeout=0.1):
-                if sigterm.received:
-                    sigterm.received = False
-                    devices.processes[0].terminate()  # the ranks vote, so tell one
-    except mp.ProcessExitedException as ended:  # the other devices have been stopped too
-        if ended.exit_code == -signal.SIGTERM:  # before the first step, with nothing to save
-            sys.exit(SIGTERM_STATUS)
-        if ended.exit_code < 0:
-            raise UsageError(f"lost a device's process: {ended}") from ended
-        sys.exit(ended.exit_code)
-    finally:
-        for process in devices.processes:
-            process.kill()
+def finish(log: Log, scorecard: Scorecard | None, args: Config, plan: Plan, path: Path) -> None:
+    """Write predictions.csv and result.json for the checkpoint at `path`."""
+    if scorecard:
+        plumbing.check_scores(scorecard.scores)
+    else:
+        say("result: not scored, as there is no --test-data")
+    loaded = plan.state.settings.get("load_model_path")
+    name = f"resnext{args.num_layers}" if args.model == "resnext" else args.model
+    details = {
+        **(extra_metrics(scorecard) if scorecard else {}),
+        "model": f"{name} from {Path(loaded).name}" if loaded else name,
+        "step": plan.state.step,
+        "data_digest": data_digest(plan.state.trained_on),
+    }
+    log.finish(scorecard, path, details)
 
 
-def spawned(index: int, args: Config, token: str, threads: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # on Ctrl-C, end quietly: the parent reports it
-    torch.set_num_threads(threads)  # the devices split the cores
-    replica(index, args, token)
+def parse_args(argv: Sequence[str] | None = None) -> dict[str, Any]:
+    """The flags that were typed, with this shard's place in the job."""
+    words = [flags.with_hyphens(word) for word in (sys.argv[1:] if argv is None else argv)]
+    typed = plumbing.typed_flags(Config, __doc__, words, usage="--train-data DB [flags]")
+    typed = flags.translated(typed) | shards.place_in_job(Config(**typed))
+    flags.check_command(Config(**typed))
+    return typed
 
 
+@plumbing.short_errors()
+@plumbing.safe_printing()
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
-    """Train or evaluate. Return what result.json holds, with the run folder as `run_folder`."""
-    args = parse_args(argv)
-    with short_errors():
-        choose_device(args.device, max(args.gpus))
-    return replica(0, args) if args.num_devices == 1 else spawn(args)
+    """Train or evaluate. On shard 0, return what result.json holds, and the `run_folder`."""
+    typed = parse_args(argv)
+    command = Config(**typed)
+    with ExitStack() as locks:
+        plan = start.make_plan(create_datasets, typed, locks) if command.shard_id == 0 else None
+        work = partial(run_on_device, typed, plan, shards.meet(command))
+        if command.num_gpus == 1:
+            work(0)
+        else:
+            shards.spawn(work, command.num_gpus)
+    return {**read_result(plan.args.output), "run_folder": str(plan.args.output)} if plan else {}
 
 
 if __name__ == "__main__":

@@ -10,17 +10,26 @@ import numpy as np
 import pytest
 import torch
 
-from c2_checkpoint import read_checkpoint, restore_network
-from c2_databases import Database
-from c2_input import Records, decode, load, parse, training_keys
-from c2_mdl import read_blobs
-from c2_networks import blob_names, build_network
-from c2_optimizer import Caffe2SGD
-from support import ROOT, load_script, metrics, run_python, words
-from support.caffe2 import RECORDED, recorded, seeded_batch, seeded_blob, write_mdl
+from support import ROOT, metrics, run_python, words
+from support.caffe2 import (
+    RECORDED,
+    checkpoints,
+    config,
+    data,
+    mdl,
+    models,
+    network,
+    recorded,
+    records_of,
+    restored,
+    script,
+    seeded_batch,
+    seeded_blob,
+    write_mdl,
+)
 from support.caffe2_worker import recorded_batches
 
-script = load_script("caffe2_port/train.py")
+blob_names, read_blobs = models.blob_names, mdl.read_blobs
 LAYOUTS = json.loads((RECORDED / "layouts.json").read_text())
 MDL_FILES = {"train_resnext18_4x2d": RECORDED / "resnext18_4x2d_5.mdl"}
 if "SHUFFLENET_MDL" in os.environ:
@@ -36,15 +45,15 @@ def as_input(pixels):
 
 
 @torch.no_grad()
-def assert_gives_logits_after(checkpoint, meta, arrays):
+def assert_gives_logits_after(path, meta, arrays):
     pixels, _ = seeded_batch(meta["seed"], "forward", 2, meta["flags"]["image_size"], 10)
-    logits = restore_network(checkpoint).eval()(as_input(pixels))
+    logits = restored(path)(as_input(pixels))
     assert relative_error(logits, arrays["logits_after"]) < 1e-4
 
 
 def test_all_39_flags_parse_in_both_spellings_and_keep_their_defaults():
     flags = json.loads((RECORDED / "flags.json").read_text())
-    defaults = vars(script.parse_args(["--train_data", "null"]))
+    defaults = vars(script.Config())
     changed = {"train_data", "epoch_size", "test_epoch_size", "file_store_path", "dtype", "gpus"}
     assert len(flags) == 39
     for flag, about in flags.items():
@@ -53,19 +62,20 @@ def test_all_39_flags_parse_in_both_spellings_and_keep_their_defaults():
             [] if about["type"] == "switch" else [str(about["default"] or int("shard" not in flag))]
         )
         for spelling in (flag, flag.replace("_", "-")):
-            assert flag[2:] in script.parse_args(["--train_data", "null", spelling, *value]).given
+            typed = script.parse_args(["--train_data", "null", spelling, *value])
+            assert flag[2:] in typed
 
 
 @pytest.mark.parametrize("case", LAYOUTS)
 def test_layout_initialisers_and_decay(case):
     layout = LAYOUTS[case]
     torch.manual_seed(0)
-    network = build_network(**{"model": "resnext", **layout["flags"]})
-    tensors = network.state_dict(keep_vars=True)
-    blobs = {name: tensors[key] for key, name in blob_names(network).items()}
-    decayed = set(Caffe2SGD(network, 1, {}).param_groups[0]["params"])
+    model = network(**layout["flags"])
+    tensors = model.state_dict(keep_vars=True)
+    blobs = {name: tensors[key] for key, name in blob_names(model).items()}
+    decayed = set(script.Caffe2SGD(model, 1).param_groups[0]["params"])
     assert blobs.keys() == layout["blobs"].keys()
-    assert sum(weight.numel() for weight in network.parameters()) == layout["trainable_count"]
+    assert sum(weight.numel() for weight in model.parameters()) == layout["trainable_count"]
     for name, about in layout["blobs"].items():
         blob = blobs[name]
         found = {
@@ -88,14 +98,14 @@ def test_layout_initialisers_and_decay(case):
 @torch.no_grad()
 def test_forward_pass(case):
     meta, arrays = recorded(case)
-    network = build_network(**{k: v for k, v in meta["flags"].items() if k != "image_size"})
-    for key, name in blob_names(network).items():
-        network.state_dict()[key].copy_(
+    model = network(**meta["flags"])
+    for key, name in blob_names(model).items():
+        model.state_dict()[key].copy_(
             torch.tensor(seeded_blob(meta["seed"], name, meta["shapes"][name]))
         )
     images = as_input(arrays["pixels"])
-    assert relative_error(network.eval()(images), arrays["logits"]) < 2e-5
-    assert relative_error(network.train()(images), arrays["logits_batch_stats"]) < 1e-3
+    assert relative_error(model.eval()(images), arrays["logits"]) < 2e-5
+    assert relative_error(model.train()(images), arrays["logits_batch_stats"]) < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -118,17 +128,15 @@ def test_five_steps_across_a_drop_of_the_rate(case, monkeypatch):
     flags = [word for name, value in meta["flags"].items() for word in (f"--{name}", value)]
     flags.append("--use_cpu --dtype float --load_model_path start.mdl --resume --output run")
     monkeypatch.setenv("CASE", case)
-    monkeypatch.setattr(script, "training_batches", recorded_batches)
+    monkeypatch.setattr(data.Data, "training_batches", recorded_batches)
 
     for moment, epochs in (("first", 28), ("last", 32)):
         if case.endswith("2dev"):
             run_python(ROOT / "tests/support/caffe2_worker.py", *flags, "--num_epochs", epochs)
         else:
             script.main(words(*flags, "--num_epochs", epochs))
-        checkpoint = read_checkpoint(Path(f"{case[6:]}_{epochs}.pt"))
-        names = blob_names(restore_network(checkpoint))
-        ours = {name: checkpoint["state_dict"][key] for key, name in names.items()}
-        ours |= {f"{names[key]}_momentum": value for key, value in checkpoint["momentum"].items()}
+        path = Path(f"{case[6:]}_{epochs}.pt")
+        ours = as_blobs(path)
         before, after = (
             np.concatenate([sample(source[name]) for name, _ in meta["sampled"]])
             for source in (start, ours)
@@ -141,7 +149,7 @@ def test_five_steps_across_a_drop_of_the_rate(case, monkeypatch):
             error, change = ((each - arrays[moment])[kinds == kind] for each in (after, before))
             assert np.linalg.norm(error) < 2e-2 * np.linalg.norm(change), (moment, kind)
 
-    assert_gives_logits_after(checkpoint, meta, arrays)
+    assert_gives_logits_after(path, meta, arrays)
     for row, step in zip(metrics(Path("run")), meta["steps"], strict=True):
         assert row["train_loss"] == pytest.approx(np.mean(step["loss"]), abs=1e-4)
         assert row["train_top1"] == pytest.approx(100 * np.mean(step["accuracy"]))
@@ -157,6 +165,18 @@ def test_five_steps_across_a_drop_of_the_rate(case, monkeypatch):
         assert int(last["cumulative_input_count"]) == 32 * meta["flags"]["batch_size"]
 
 
+def as_blobs(path):
+    """A checkpoint's weights and momentum, under Caffe2's names."""
+    model = restored(path)
+    optimizer = script.Caffe2SGD(model, 0)
+    optimizer.load_state_dict(checkpoints.read(path).optimizer)
+    names, tensors = blob_names(model), model.state_dict()
+    blobs = {name: tensors[key] for key, name in names.items()}
+    for key, weight in model.named_parameters():
+        blobs[f"{names[key]}_momentum"] = optimizer.state[weight]["momentum"]
+    return blobs
+
+
 def sample(blob):
     flat = np.asarray(blob).ravel()
     return flat[:: -(-flat.size // 32)]
@@ -170,9 +190,11 @@ def test_a_real_checkpoint_is_read_to_the_bit(case):
         for name, v in read_blobs(MDL_FILES[case]).items()
     }
     assert found == meta["mdl_blobs"]
-    checkpoint = read_checkpoint(MDL_FILES[case])
-    assert checkpoint["step"] == 32
-    assert_gives_logits_after(checkpoint, meta, arrays)
+    assert checkpoints.read(MDL_FILES[case]).step == 32
+    assert_gives_logits_after(MDL_FILES[case], meta, arrays)
+    theirs = {name.rpartition("/")[2]: v for name, v in read_blobs(MDL_FILES[case]).items()}
+    for name, ours in as_blobs(MDL_FILES[case]).items():
+        np.testing.assert_array_equal(ours, theirs[name])
 
 
 def test_every_data_type():
@@ -184,18 +206,17 @@ def test_every_data_type():
 
 def test_decoding_crops_and_normalising():
     meta, arrays = recorded("datums")
-    database = Database(RECORDED / "datums_lmdb", "lmdb")
-    for index in range(8):
-        image = decode(parse(database[index], 10))
+    for index, record in enumerate(records_of(RECORDED / "datums_lmdb")):
+        image = data.decode(data.parse(record))
         assert np.abs(image.astype(int) - arrays[f"decoded_{index}"]).max() <= 1
     for size, mean, std, expected in (
         (224, [0] * 3, [1] * 3, arrays["test_crop224"]),
         (33, meta["mean"], meta["std"], arrays["test_crop33_normalised"]),
     ):
         flags = ["--image_mean_per_channel", *mean, "--image_std_per_channel", *std]
-        args = script.parse_args(words("--train_data null --workers 0 --image_size", size, *flags))
-        keys = [[(index, None) for index in range(8)]]
-        ((images, labels),) = load(Records(database, args), keys, torch.device("cpu"))
+        args = config("--test_data", RECORDED / "datums_lmdb", "--image_size", size, *flags)
+        with data.Data(*script.create_datasets(args), args, torch.device("cpu")) as loaded:
+            ((_, images, labels),) = loaded.validation_batches()
         assert np.abs(images.numpy() - expected).max() <= 1.001 / min(std)
         assert labels.tolist() == arrays["labels"].ravel().tolist()
 
@@ -203,7 +224,6 @@ def test_decoding_crops_and_normalising():
 @pytest.mark.parametrize("shard", range(3))
 def test_shard_order_also_when_split_over_steps_and_devices(shard):
     expected = recorded("datums")[0]["shard_order"][f"{shard}/3"]
-    flags = "--train_data null --batch_size 2 --num_gpus 2 --num_shards 3 --shard_id"
-    args = script.parse_args(words(flags, shard))
-    keys = [training_keys(8, args, device, step) for step in range(5) for device in range(2)]
-    assert [index for ((index, _),) in keys] == expected
+    args = config("--batch_size 2 --num_gpus 2 --num_shards 3 --shard_id", shard)
+    devices = [data.training_keys(8, args, device, range(5)) for device in range(2)]
+    assert [index for step in zip(*devices) for ((_, index),) in step] == expected

@@ -1,6 +1,6 @@
-"""The README's edits as printed, and edits that cannot work."""
+"""The edits of EDITS.md as printed, and edits that cannot work."""
 
-import re
+import csv
 from pathlib import Path
 
 import numpy as np
@@ -9,132 +9,160 @@ import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.metrics import confusion_matrix
-from torchvision.models import squeezenet1_1
 
-from c2_checkpoint import read_checkpoint, restore_network
-from c2_databases import Database
-from c2_formats import Datum
-from c2_input import Records, load
-from c2_networks import caffe2_network
-from support import assert_identical, load_script, metrics, refusal, weights, words
-from support.caffe2 import RECORDED, write_minidb
-from support.edits import edited_copy, readme_edits
+from support import assert_identical, metrics, refusal, result, weights, words
+from support.caffe2 import (
+    RECORDED,
+    Datum,
+    config,
+    data,
+    network,
+    records_of,
+    restored,
+    script,
+    write_minidb,
+)
+from support.edits import documented_edits, edited_copy
 
-script = load_script("caffe2_port/train.py")
-EDITS = readme_edits("caffe2_port")
+EDITS = documented_edits("caffe2_port")
 LAST = "resnext_model_2.pt"
 
 
-def train_resume_and_evaluate(main, small):
-    """Whatever the edit, a resume is exact and --evaluate gives the run's score."""
-    whole = main([*small, *words("--num_epochs 1 --output whole")])
-    main([*small, *words("--num_epochs 1 --output parts --max-steps 3")])
-    resumed = main([*small, *words("--num_epochs 1 --output parts --resume")])
+def train_resume_and_evaluate(main, small, own=""):
+    """Whatever the edit, a resume is exact and --evaluate gives the run's score, with no flag."""
+    whole = main([*small, *words(own, "--num_epochs 1 --output whole")])
+    main([*small, *words(own, "--num_epochs 1 --output parts --max-steps 3")])
+    resumed = main([*small[:4], *words("--use_cpu --output parts --resume")])
     assert_identical(weights(resumed["checkpoint"]), weights(whole["checkpoint"]))
-    assert main([*small, "--evaluate", whole["checkpoint"]])["val_loss"] == whole["val_loss"]
+    scored = main([*small[2:4], *words("--use_cpu --dtype float --evaluate"), whole["checkpoint"]])
+    assert scored["val_loss"] == whole["val_loss"]
     return Path(whole["checkpoint"])
 
 
-def one_batch(args, path, keys):
-    args.image_mean_per_channel = args.image_std_per_channel = [128.0] * 3
-    args.workers = 0
-    (batch,) = load(Records(Database(path, "lmdb"), args), [keys], torch.device("cpu"))
-    return batch
+def test_every_edit_has_a_test():
+    assert [f"test_{title.lower().replace(' ', '_')}" in globals() for title in EDITS] == [True] * 7
 
 
-def test_the_readme_has_the_five_edits():
-    assert list(EDITS) == [f"Own {x}" for x in ("model", "data", "optimizer", "loss", "metric")]
+def test_own_flag(small, uninterrupted, capsys):
+    with edited_copy("caffe2_port", EDITS["Own flag"]) as main:
+        checkpoint = train_resume_and_evaluate(main(), small, "--stem_stride 1")
+        contradicting = [*small, *words("--output parts --resume --stem-stride 2")]
+        assert "--stem-stride 1, not 2" in refusal(capsys, main(), contradicting)
+        older = main()([*small, *words("--evaluate", uninterrupted / LAST)])
+    assert older["val_loss"] == result(uninterrupted)["val_loss"]
+    assert metrics(Path("whole"))[0]["train_loss"] != metrics(uninterrupted)[0]["train_loss"]
+    assert "--stem-stride" in refusal(
+        capsys, script.main, [*small, *words("--evaluate", checkpoint)]
+    )
 
 
 def test_own_model(small, uninterrupted, capsys):
-    with edited_copy("caffe2_port", EDITS["Own model"]) as script_main:
-        checkpoint = train_resume_and_evaluate(script_main(), small)  # it has dropout
+    with edited_copy("caffe2_port", EDITS["Own model"]) as main:
+        checkpoint = train_resume_and_evaluate(main(), small)  # it has dropout
         older = [*small, *words("--evaluate", uninterrupted / LAST)]
-        assert "create_model" in refusal(capsys, script_main(), older)
-    assert weights(checkpoint).keys() == squeezenet1_1().state_dict().keys()
+        assert "create_model" in refusal(capsys, main(), older)
+    assert weights(checkpoint)["0.weight"].shape == (32, 3, 3, 3)
 
 
 @pytest.mark.slow
-def test_own_model_is_what_export_writes(small):
-    with edited_copy("caffe2_port", EDITS["Own model"]) as script_main:
-        checkpoint = script_main()([*small, "--max-steps", "1"])["checkpoint"]
-        script_main("export.py")([checkpoint, "model.onnx"])
-    model, data = squeezenet1_1(num_classes=6).eval(), torch.ones(1, 3, 32, 32)
-    model.load_state_dict(weights(checkpoint))
-    (logits,) = onnxruntime.InferenceSession("model.onnx").run(["logits"], {"data": data.numpy()})
-    np.testing.assert_allclose(logits, model(data).detach(), atol=1e-4)
+def test_an_own_flag_reaches_the_export(small):
+    with edited_copy("caffe2_port", EDITS["Own flag"]) as main:
+        checkpoint = main()([*small, *words("--max-steps 1 --stem-stride 1")])["checkpoint"]
+        main("export.py")([checkpoint, "model.onnx"])
+    saved = torch.load(checkpoint, weights_only=True)
+    model, images = restored(checkpoint), torch.rand(1, 3, 32, 32)
+    model[0][0].stride = (saved["settings"]["stem_stride"],) * 2
+    (logits,) = onnxruntime.InferenceSession("model.onnx").run(["logits"], {"data": images.numpy()})
+    np.testing.assert_allclose(logits, model(images).detach(), atol=1e-4)
+
+
+def test_own_augmentation(small, uninterrupted):
+    with edited_copy("caffe2_port", EDITS["Own augmentation"]) as main:
+        train_resume_and_evaluate(main(), small)
+    assert metrics(Path("whole"))[0]["train_loss"] != metrics(uninterrupted)[0]["train_loss"]
+
+
+def test_a_transform_that_draws_from_a_global_generator_resumes_exactly(small, monkeypatch):
+    monkeypatch.setattr(script, "mirror", lambda image, _: np.roll(image, np.random.randint(9), 0))
+    train_resume_and_evaluate(script.main, small, "--workers 1")
 
 
 def test_own_data(small, uninterrupted):
     for name, path in (("train", small[1]), ("test", small[3])):
-        database = Database(Path(path), "lmdb")
-        datums = [Datum.FromString(database[index]) for index in range(len(database))]
+        datums = map(Datum.FromString, records_of(path))
         write_minidb(Path(name), [each.label.to_bytes(4, "little") + each.data for each in datums])
     flags = words("--db_type minidb --train_data train --test_data test --num_labels 6")
-    with edited_copy("caffe2_port", EDITS["Own data"]) as script_main:
-        final = script_main()([*small, *flags])
+    with edited_copy("caffe2_port", EDITS["Own data"]) as main:
+        final = main()([*small, *flags])
     assert_identical(weights(final["checkpoint"]), weights(uninterrupted / LAST))
 
 
 def test_own_optimizer(small, capsys):
     mdl = words("--max-steps 33 --load_model_path", RECORDED / "resnext18_4x2d_5.mdl")
-    with edited_copy("caffe2_port", EDITS["Own optimizer"]) as script_main:
-        checkpoint = train_resume_and_evaluate(script_main(), small)
-        script_main()([*small, *mdl])
+    with edited_copy("caffe2_port", EDITS["Own optimizer"]) as main:
+        checkpoint = train_resume_and_evaluate(main(), small)
+        main()([*small, *mdl])
     assert "AdamW starts afresh" in capsys.readouterr().out
     *_, head = torch.load(checkpoint, weights_only=True)["optimizer"]["state"].values()
     assert head["step"] == 6 and head["exp_avg"].any()
     assert metrics(Path("whole"))[0]["lr"] == pytest.approx(0.001)
     unedited = [*small, *words("--output parts --resume")]
-    assert "gives Caffe2SGD, not AdamW" in refusal(capsys, script.main, unedited)
+    assert "that one is AdamW" in refusal(capsys, script.main, unedited)
 
 
 def test_own_loss(small):
-    with edited_copy("caffe2_port", EDITS["Own loss"]) as script_main:
-        script_main()([*small, *words("--max-steps 1 --output run")])
-    args = script.parse_args(small)
-    images, labels = one_batch(args, args.train_data, [(index, 0) for index in range(4)])
+    with edited_copy("caffe2_port", EDITS["Own loss"]) as main:
+        main()([*small, *words("--max-steps 1 --output run")])
+    args = config(*small)
+    with data.Data(*script.create_datasets(args), args, torch.device("cpu")) as loaded:
+        images, labels = next(loaded.training_batches(range(1)))
     torch.manual_seed(0)
-    logits = caffe2_network(args, 6)(images)
+    logits = network(num_layers=18, resnext_width_per_group=2, num_labels=6)(images)
     smooth, plain = (F.cross_entropy(logits, labels, label_smoothing=x).item() for x in (0.1, 0))
     assert metrics(Path("run"))[0]["train_loss"] == pytest.approx(smooth, rel=1e-3) != plain
 
 
-def test_own_metric(small, uninterrupted, capsys):
-    with edited_copy("caffe2_port", EDITS["Own metric"]) as script_main:
-        script_main()([*small, *words("--evaluate", uninterrupted / LAST)])
-    printed = re.search(r"tensor\((.*?)\)", capsys.readouterr().out, re.S)[1]
-    args = script.parse_args(small)
-    images, labels = one_batch(args, args.test_data, [(index, None) for index in range(13)])
-    logits = restore_network(read_checkpoint(uninterrupted / LAST)).eval()(images)
-    expected = confusion_matrix(labels, logits.argmax(1))
-    assert list(map(int, re.findall(r"\d+", printed))) == expected.ravel().tolist()
+def test_own_metric(small, uninterrupted):
+    with edited_copy("caffe2_port", EDITS["Own metric"]) as main:
+        final = main()([*small, *words("--output run --evaluate", uninterrupted / LAST)])
+    with Path("run/predictions.csv").open() as file:
+        answers = [(row["label"], row["prediction"]) for row in csv.DictReader(file)]
+    assert final["confusion"] == confusion_matrix(*zip(*answers)).tolist()
 
 
 def test_frozen_layers_stay_as_they_are(train, monkeypatch):
-    def frozen_stem(args, num_classes):
-        network = caffe2_network(args, num_classes)
-        network[0].requires_grad_(False)
-        return network
+    def frozen_stem(args, num_classes, create=script.create_model):
+        model = create(args, num_classes)
+        model[0].requires_grad_(False).eval()
+        return model
 
     monkeypatch.setattr(script, "create_model", frozen_stem)
     first = weights(train("run", "--max-steps 1") / "resnext_model_0.pt")
-    second = weights(train("run", "--max-steps 2 --resume") / "resnext_model_0.pt")
+    second = weights(train("run", "--max-steps 7 --resume") / "resnext_model_1.pt")
     assert torch.equal(first["0.0.weight"], second["0.0.weight"])
+    assert not second["0.1.running_mean"].any()
     assert not torch.equal(first["2.weight"], second["2.weight"])
 
 
+def test_other_settings_of_the_optimizer_are_refused_in_mid_run(train, capsys, monkeypatch):
+    train("run", "--max-steps 1")
+    monkeypatch.setattr(script, "create_optimizer", lambda model, _: script.Caffe2SGD(model, 0.5))
+    assert "decay has changed" in refusal(capsys, train, "run", "--resume")
+
+
+def with_a_scheduler(model, _args):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    return torch.optim.lr_scheduler.StepLR(optimizer, 1).optimizer
+
+
 @pytest.mark.parametrize(
-    ("seam", "edit"),
+    ("seam", "edit", "named"),
     [
-        ("create_model", lambda *_: torch.nn.Linear(5, 6)),
-        ("create_optimizer", lambda model, _: torch.optim.SGD(model[2].parameters())),
-        (
-            "compute_loss",
-            lambda logits, labels, args: F.cross_entropy(logits, labels) * len(labels),
-        ),
+        ("create_model", lambda *_: torch.nn.Linear(5, 6), "create_model"),
+        ("create_optimizer", lambda model, _: torch.optim.SGD(model[2].parameters()), "leaves out"),
+        ("create_optimizer", with_a_scheduler, "learning_rate"),
     ],
 )
-def test_an_edit_that_cannot_work_names_its_seam(seam, edit, train, capsys, monkeypatch):
+def test_an_edit_that_cannot_work_says_why(seam, edit, named, train, capsys, monkeypatch):
     monkeypatch.setattr(script, seam, edit)
-    assert seam in refusal(capsys, train, "run")
+    assert named in refusal(capsys, train, "run")

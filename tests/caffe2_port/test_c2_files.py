@@ -14,24 +14,46 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from onnx import TensorProto, helper
 from torch.utils.data import DataLoader
 
-from c2_checkpoint import read_checkpoint
-from c2_databases import Database
-from c2_formats import Datum
-from c2_input import Records, parse
-from c2_mdl import _infer_network, read_blobs
-from c2_networks import BLOCKS, blob_names, build_network
-from support import assert_identical, load_script, refusal, result, words
-from support.caffe2 import RECORDED, recorded, seeded_batch, write_mdl, write_minidb
+from support import STORED, assert_identical, load_script, refusal, result, words
+from support.caffe2 import (
+    RECORDED,
+    Database,
+    Datum,
+    checkpoints,
+    config,
+    data,
+    mdl,
+    models,
+    network,
+    recorded,
+    records_of,
+    script,
+    seeded_batch,
+    write_mdl,
+    write_minidb,
+)
 
-script = load_script("caffe2_port/train.py")
+export = load_script("caffe2_port/export.py")
+read_blobs = mdl.read_blobs
 MDL = RECORDED / "resnext18_4x2d_5.mdl"
-DATUMS = Database(RECORDED / "datums_lmdb", "lmdb")
+DATUMS = records_of(RECORDED / "datums_lmdb")
 
 
-def records(database, flags=""):
-    return Records(database, script.parse_args(words("--train_data null --image_size 40", flags)))
+def records(values, flags=""):
+    """create_datasets' training set for these records."""
+    write_minidb(Path("db"), values)
+    args = config("--train_data db --db_type minidb --image_size 40", flags)
+    return script.create_datasets(args)[0]
+
+
+def test_a_version_1_database():
+    path = STORED / "v1" / "database"
+    classes, datums = Database(path, "lmdb").classes, map(data.parse, records_of(path))
+    found = {classes[each.label]: data.decode(each)[0, 0].tolist() for each in datums}
+    assert found == {"blue": [255, 0, 0], "red": [0, 0, 255]}
 
 
 def test_the_three_kinds_give_the_same_records():
@@ -48,19 +70,19 @@ def test_the_three_kinds_give_the_same_records():
 
 @pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_workers_return_the_records_that_the_main_process_does(start):
-    dataset, keys = records(DATUMS), [[(index, 1)] for index in range(8)]
-    expected = [batch[:2] for batch in DataLoader(dataset, batch_sampler=keys)]
+    args = config("--image_size 40 --train_data", RECORDED / "datums_lmdb")
+    dataset, keys = script.create_datasets(args)[0], [[(1, index)] for index in range(8)]
+    expected = list(DataLoader(dataset, batch_sampler=keys))
     dataset = pickle.loads(pickle.dumps(dataset))
     loader = DataLoader(dataset, batch_sampler=keys, num_workers=1, multiprocessing_context=start)
-    assert_identical([batch[:2] for batch in loader], expected)
+    assert_identical(list(loader), expected)
 
 
 def test_training_crops_reach_both_ends_and_both_sides():
     y, x = np.mgrid[:256, :256].astype(np.uint8)
     datum = Datum(channels=3, height=256, width=256, data=np.stack([y, x, x]).tobytes())
-    database = Database(write_minidb(Path("db"), [datum.SerializeToString()]), "minidb")
-    dataset = records(database, "--image_size 255")
-    corners = {tuple(dataset[0, draw][0][0, 0, :2].tolist()) for draw in range(60)}
+    dataset = records([datum.SerializeToString()], "--image_size 255")
+    corners = {tuple(dataset[draw, 0][0][0, 0, :2].tolist()) for draw in range(60)}
     assert corners == {(top, left) for top in (0, 1) for left in (0, 1, 254, 255)}
 
 
@@ -69,22 +91,22 @@ def test_a_long_thin_image_costs_only_its_crop(shape):
     ramp = np.linspace(0, 255, max(shape)).round().astype(np.uint8)
     pixels = np.broadcast_to(ramp if shape[0] < shape[1] else ramp[:, None], shape)
     record = datum(channels=1, height=shape[0], width=shape[1], data=pixels.tobytes())
-    dataset = records(Database(write_minidb(Path("db"), [record.SerializeToString()]), "minidb"))
+    dataset = records([record.SerializeToString()])
     tracemalloc.start()
-    centre, _, problem = dataset[0, None]
+    centre, _ = dataset[None, 0]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert not problem and peak < 10e6
-    assert centre.float().mean() == pytest.approx(127.5, abs=1)
-    levels = [dataset[0, draw][0].float().mean() for draw in range(20)]
+    assert peak < 10e6
+    assert centre.mean() == pytest.approx(127.5, abs=1)
+    levels = [dataset[draw, 0][0].mean() for draw in range(20)]
     assert min(levels) < 64 and max(levels) > 192
 
 
 def test_resize_sets_the_short_side():
     pixels = np.random.default_rng(0).integers(256, size=(3, 40, 60), dtype=np.uint8)
     record = datum(channels=3, height=40, width=60, data=pixels.tobytes()).SerializeToString()
-    dataset = records(Database(write_minidb(Path("db"), [record]), "minidb"), "--resize 40")
-    np.testing.assert_array_equal(dataset[0, None][0].permute(2, 0, 1), pixels[:, :, 10:50])
+    dataset = records([record], "--resize 40")
+    np.testing.assert_array_equal(dataset[None, 0][0].transpose(2, 0, 1), pixels[:, :, 10:50])
 
 
 def test_running_out_of_memory_is_not_a_bad_record(monkeypatch):
@@ -93,33 +115,14 @@ def test_running_out_of_memory_is_not_a_bad_record(monkeypatch):
 
     monkeypatch.setattr(cv2, "imdecode", too_large)
     with pytest.raises(MemoryError):
-        records(DATUMS)[5, None]
-
-
-@pytest.mark.parametrize(("count", "classes"), [(24, 6), (100, 2), (100, 10), (30_000, 1000)])
-def test_a_database_sorted_by_class_is_told_from_a_shuffled_one(count, classes):
-    labels = np.arange(count) * classes // count
-    orders = [labels, *(np.random.default_rng(seed).permutation(labels) for seed in range(3))]
-    verdicts = [
-        records([datum(label).SerializeToString() for label in order]).looks_sorted()
-        for order in orders
-    ]
-    assert verdicts == [True, False, False, False]
-
-
-def test_a_sorted_database_gets_a_warning(train, capsys):
-    write_minidb(Path("db"), [datum(index // 10).SerializeToString() for index in range(20)])
-    train("sorted", "--max-steps 1 --db_type minidb --train_data db --test_data db")
-    assert "db looks sorted by class" in capsys.readouterr().out
-    train("shuffled", "--max-steps 1")
-    assert "warning" not in capsys.readouterr().out
+        records(DATUMS)[None, 5]
 
 
 def test_a_single_file_lmdb_opens_and_a_minidb_is_not_taken_for_one():
     with lmdb.open("file", subdir=False) as database, database.begin(write=True) as writer:
         writer.put(b"key", DATUMS[0])
     assert Database(Path("file"), "lmdb")[0] == DATUMS[0]
-    with pytest.raises(ValueError, match="of --db_type lmdb"):
+    with pytest.raises(ValueError, match="of --db-type lmdb"):
         Database(write_minidb(Path("mini"), [DATUMS[0]]), "lmdb")
 
 
@@ -152,9 +155,9 @@ def datum(label=1, **fields):
         (b"\x0a\x06\x10\x02\x22\x02\x01\x02", "not a Caffe Datum"),  # Caffe2's own TensorProtos
         (b"\xff\xff\xff", "not a Caffe Datum"),
         (datum(data=b"<html>", encoded=True), "cannot be decoded"),
-        (datum(data=parse(DATUMS[5], 10).data[:3000], encoded=True), "cannot be decoded"),
+        (datum(data=data.parse(DATUMS[5]).data[:3000], encoded=True), "cannot be decoded"),
         (datum(channels=3, height=10**9, width=10**9, data=b"1"), "not an image of shape"),
-        (datum(label=1000), "--num_labels 1000"),
+        (datum(label=1000), "--num-labels 1000"),
         (datum(label=-1), "label -1"),
         (datum(label=0), "every record"),
     ],
@@ -180,7 +183,7 @@ def test_a_finished_run_lets_go_of_its_lmdb(train, databases):
     train("run", "--max-steps 1 --test_data test")
     with lmdb.open("test") as database, database.begin(write=True) as writer:
         writer.delete(b"%010d" % 0)
-    assert result(train("run", "--max-steps 1 --test_data test --resume"))["val_count"] == 12
+    assert result(train("run", "--max-steps 2 --test_data test --resume"))["val_count"] == 12
 
 
 def test_a_cut_lmdb_is_refused_before_it_is_read():
@@ -213,7 +216,7 @@ def test_a_bad_checkpoint_gets_a_short_error(content, cause, capsys):
 def test_a_checkpoint_that_lacks_a_whole_record_is_refused(lost):
     blobs = {name: v for name, v in read_blobs(MDL).items() if name.rpartition("/")[2] != lost}
     with pytest.raises(ValueError, match="lacks"):
-        read_checkpoint(write_mdl(Path("less.mdl"), blobs))
+        checkpoints.read(write_mdl(Path("less.mdl"), blobs))
 
 
 def test_a_damaged_minidb_is_read_or_refused_and_nothing_else():
@@ -238,29 +241,41 @@ def test_half_precision_blobs_load_from_their_masters_unless_those_are_stale():
     fresh, stale = (blobs[f"gpu_0/{name}"] for name in ("conv1_w", "last_out_L10_w"))
     blobs |= {"gpu_0/conv1_w": fresh.astype(np.float16), "gpu_0/conv1_w_fp32": fresh}
     blobs |= {"gpu_0/last_out_L10_w": stale.astype(np.float16), "gpu_0/last_out_L10_w_fp32": -stale}
-    weights = read_checkpoint(write_mdl(Path("half.mdl"), blobs))["state_dict"]
+    weights = checkpoints.read(write_mdl(Path("half.mdl"), blobs)).state_dict
     assert_identical(weights["0.0.weight"], torch.tensor(fresh))
     assert_identical(weights["2.weight"], torch.tensor(stale).half().float())
 
 
-@pytest.mark.parametrize("depth", BLOCKS)
+@pytest.mark.parametrize("depth", models.BLOCKS)
 def test_depth_groups_and_width_are_told_from_the_tensors(depth):
     spec = {"model": "resnext", "num_layers": depth, "num_channels": 1, "num_labels": 7}
     spec |= {"resnext_num_groups": depth % 7 + 1, "resnext_width_per_group": 3}
     with torch.device("meta"):
-        network = build_network(**spec)
-    tensors = network.state_dict()
-    assert _infer_network({name: tensors[key] for key, name in blob_names(network).items()}) == spec
+        model = network(**spec)
+    tensors = model.state_dict()
+    blobs = {name: tensors[key] for key, name in models.blob_names(model).items()}
+    assert mdl._infer_network(blobs) == spec
+
+
+def test_an_export_replaces_no_other_file(capsys):
+    value = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
+    foreign = helper.make_model(helper.make_graph([], "other", [value], [value]))
+    for name, content in ("other.onnx", foreign.SerializeToString()), ("a.mdl", MDL.read_bytes()):
+        Path(name).write_bytes(content)
+        assert "not from an export" in refusal(capsys, export.main, words(MDL, name))
+        assert Path(name).read_bytes() == content
 
 
 @pytest.mark.slow
 def test_the_exported_model_gives_caffe2s_logits():
-    load_script("caffe2_port/export.py").main(words(MDL, "model.onnx --image_size 64"))
+    export.main(words(MDL, "model.onnx --image_size 64"))
+    assert export.is_exported(Path("model.onnx"))
+    assert b"model.py" not in Path("model.onnx").read_bytes()
     pixels = seeded_batch(1, "forward", 2, 64, 10)[0]
     session = onnxruntime.InferenceSession("model.onnx")
     expected = recorded("train_resnext18_4x2d")[1]["logits_after"]
     for count in (1, 2):
-        data = (pixels[:count].astype(np.float32) - 128) / 128
-        logits, softmax = session.run(["logits", "softmax"], {"data": data})
+        images = (pixels[:count].astype(np.float32) - 128) / 128
+        logits, softmax = session.run(["logits", "softmax"], {"data": images})
         np.testing.assert_allclose(logits, expected[:count], atol=1e-4 * np.abs(expected).max())
         np.testing.assert_allclose(softmax, torch.tensor(logits).softmax(1), atol=1e-6)

@@ -8,16 +8,14 @@ import cv2
 import pytest
 from PIL import Image
 
-from c2_databases import Database
-from c2_input import decode, parse
 from support import load_script, messy_folder, refusal, words
+from support.caffe2 import Database, data, records_of
 
 make_db = load_script("caffe2_port/make_db.py")
 
 
 def datums(path, kind="lmdb"):
-    database = Database(Path(path), kind)
-    return [parse(database[index], 6) for index in range(len(database))]
+    return [data.parse(record) for record in records_of(path, kind)]
 
 
 def labels(path):
@@ -37,7 +35,10 @@ def test_make_db_keeps_pixels_and_the_training_class_numbers(kind):
     assert order != sorted(order) == [0, 0, 2, 2, 3, 3, 4, 4, 5, 5]
     for datum in datums("db", kind):
         sources = (root / "val" / classes[datum.label]).iterdir()
-        assert min(cv2.norm(decode(datum), cv2.imread(str(p)), cv2.NORM_INF) for p in sources) <= 1
+        assert (
+            min(cv2.norm(data.decode(datum), cv2.imread(str(p)), cv2.NORM_INF) for p in sources)
+            <= 1
+        )
 
 
 def test_testing_takes_its_class_numbers_from_training():
@@ -45,6 +46,15 @@ def test_testing_takes_its_class_numbers_from_training():
     (root / "train").rename(root / "Training")
     make_db.main(words((root / "val").rename(root / "Testing"), "db"))
     assert labels("db") == [0, 0, 2, 2, 3, 3, 4, 4, 5, 5]
+
+
+def test_a_class_may_be_named_test():
+    root = messy_folder.write(Path("data"))
+    for split in ("train", "val"):
+        (root / split / "ant").rename(root / split / "test")
+    for split in ("train", "val"):
+        make_db.main(words(root / split, split))
+        assert Database(Path(split), "lmdb").classes[-1] == "test"
 
 
 def test_val_db_keeps_a_split_that_is_there(folder, databases, capsys):
@@ -69,12 +79,11 @@ def test_val_db_holds_out_a_part_of_each_class_whatever_the_seed(folder, capsys)
     assert train == whole - val and len(train) == 18
 
 
-@pytest.mark.parametrize("skip", ["--skip-bad-images", "--skip-bad-pictures"])
-def test_make_db_leaves_nothing_half_done_and_overwrites_nothing(skip, capsys):
+def test_make_db_leaves_nothing_half_done_and_overwrites_nothing(capsys):
     train = messy_folder.write(Path("data"), "truncated") / "train"
     assert "cat_train_0.jpg" in refusal(capsys, make_db.main, words(train, "db"))
     assert files_here() == ["data"]
-    make_db.main(words(train, "db", skip))
+    make_db.main(words(train, "db --skip-bad-images"))
     assert "wrote 23 records in 6 classes to db, and skipped 1" in capsys.readouterr().out
     assert "already there" in refusal(capsys, make_db.main, words(train, "db"))
     assert len(datums("db")) == 23
@@ -104,7 +113,7 @@ def test_sigterm_leaves_nothing_behind(folder, monkeypatch):
 
 def test_an_image_too_long_for_jpeg_is_stored_raw():
     Image.new("RGB", (70_000, 1), "red").save("long.png")
-    image = decode(parse(make_db.to_datum(Path("long.png"), 0, raw=False), 2))
+    image = data.decode(data.parse(make_db.to_datum(Path("long.png"), 0, raw=False)))
     assert image.shape == (1, 70_000, 3) and (image == (0, 0, 255)).all()
 
 

@@ -9,16 +9,20 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from common.meters import Scores
-
-import c2_databases
-from c2_databases import Database
-from c2_formats import Datum
-from support import STORED, assert_identical, load_script, metrics, refusal, result, weights, words
-from support.caffe2 import write_minidb
+from support import (
+    STORED,
+    assert_identical,
+    load_script,
+    metrics,
+    refusal,
+    result,
+    untimed_metrics,
+    weights,
+    words,
+)
+from support.caffe2 import Datum, records_of, script, write_minidb
 from support.jobs import swap_two_classes
 
-script = load_script("caffe2_port/train.py")
 LAST = "resnext_model_2.pt"
 UNREADABLE = Datum(label=0, data=b"?", encoded=True).SerializeToString()
 MINIDB = "--db_type minidb --train_data train --test_data test"
@@ -27,8 +31,7 @@ MINIDB = "--db_type minidb --train_data train --test_data test"
 @pytest.fixture
 def values(databases):
     """The 24 training records, which are also written as the minidbs `train` and `test`."""
-    database = Database(Path(databases[1]), "lmdb")
-    records = [database[index] for index in range(len(database))]
+    records = records_of(databases[1])
     for name in ("train", "test"):
         write_minidb(Path(name), records)
     return records
@@ -46,7 +49,7 @@ def test_resume_alone_keeps_every_setting(small):
     assert Path(resumed["checkpoint"]).name == "own_2.pt"
     assert_identical(weights(resumed["checkpoint"]), weights(whole["checkpoint"]))
     changed = {name for name, value in whole["flags"].items() if resumed["flags"][name] != value}
-    assert changed == {"dtype", "given", "output", "resume"}
+    assert changed == {"dtype", "output", "resume"}
     assert resumed["val_loss"] == whole["val_loss"]
 
 
@@ -87,14 +90,12 @@ def test_loading_under_resume_leaves_another_runs_folder_alone(flags, train, uni
     assert "another run" in refusal(capsys, train, "run", *load)
 
 
-@pytest.mark.parametrize("part", ["momentum", "settings", "network"])
-def test_a_checkpoint_that_is_one_entry_short(part, train, uninterrupted, capsys):
-    shutil.copytree(uninterrupted, "run")
-    checkpoint = torch.load(f"run/{LAST}", weights_only=True)
-    lost = next(iter(checkpoint[part]))
-    del checkpoint[part][lost]
-    torch.save(checkpoint, f"run/{LAST}")
-    assert lost in refusal(capsys, train, "run", "--resume")
+def test_a_checkpoint_that_lacks_one_momentum(train, capsys):
+    path = result(train("run", "--max-steps 1"))["checkpoint"]
+    checkpoint = torch.load(path, weights_only=True)
+    checkpoint["optimizer"]["param_groups"][0]["params"].pop()
+    torch.save(checkpoint, path)
+    assert "optimizer" in refusal(capsys, train, "run", "--resume")
 
 
 def test_a_bad_test_record_does_not_cost_the_epoch(train, values, uninterrupted, capsys):
@@ -107,23 +108,52 @@ def test_a_bad_test_record_does_not_cost_the_epoch(train, values, uninterrupted,
     )
 
 
-def test_a_kill_in_validation_does_not_cost_the_epoch(train, uninterrupted, monkeypatch):
+def test_a_kill_costs_only_the_time_since_the_last_save(train, uninterrupted, monkeypatch):
     def copy_what_a_kill_would_leave(*_):
         shutil.copytree("run", "killed")
-        return Scores(1, 0, 0, 13)
+        raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(script, "evaluate", copy_what_a_kill_would_leave)
-        train("run", "--max-steps 6")
+        patch.setattr(script, "validate", copy_what_a_kill_would_leave)
+        with pytest.raises(SystemExit):
+            train("run", "--checkpoint-seconds 0")
     assert saved_steps("killed") == [6]
     assert_identical(weights(train("killed", "--resume") / LAST), weights(uninterrupted / LAST))
 
 
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_ctrl_c_in_a_validation_costs_no_row(epochs, train, uninterrupted, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(script, "validate", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(SystemExit) as ended:
+            train("run", "--num_epochs", epochs)
+    assert ended.value.code == 130 and saved_steps("run") == [6]
+    resumed = train("run", "--resume --num_epochs", epochs)
+    assert untimed_metrics(resumed) == untimed_metrics(uninterrupted)[:epochs]
+
+
 def test_a_diverged_validation_leaves_the_last_good_checkpoint(train, capsys, monkeypatch):
     train("run", "--max-steps 7")
-    monkeypatch.setattr(script, "evaluate", lambda *_: Scores(float("nan"), 0, 0, 13))
+    diverged = Mock(scores=Mock(loss=float("nan"), samples=13))
+    monkeypatch.setattr(script, "validate", lambda *_: diverged)
     assert "not finite" in refusal(capsys, train, "run", "--resume --max-steps 8")
     assert saved_steps("run") == [7]
+
+
+def test_a_finished_run_is_never_rewritten_or_taken_for_another(
+    train, uninterrupted, capsys, monkeypatch
+):
+    def contents():
+        return {path: path.read_bytes() for path in Path("run").glob("[!.]*")}
+
+    shutil.copytree(uninterrupted, "run")
+    before = contents()
+    train("run", "--resume")
+    for other in ("--eval-batch-stats", "--test_epoch_size 3", "--weights other.mdl"):
+        assert "finished run" in refusal(capsys, train, "run", "--resume", other)
+    monkeypatch.setattr(script, "code_digest", lambda _: "edited")
+    assert "other code" in refusal(capsys, train, "run", "--resume")
+    assert contents() == before
 
 
 @pytest.mark.parametrize("change", ["label", "order", "removal"])
@@ -137,13 +167,13 @@ def test_changed_records_are_refused_and_load_model_path_takes_them(change, trai
         "removal": [values[6]],
     }
     write_minidb(Path("train"), [*values[:5], *middle[change], *values[7:]])
-    assert "--load_model_path" in refusal(capsys, train, "run", MINIDB, "--resume")
+    assert "--load-model-path" in refusal(capsys, train, "run", MINIDB, "--resume")
     train("other", MINIDB, "--max-steps 2 --load_model_path run/resnext_model_0.pt")
     assert saved_steps("other") == [2]
 
 
 def test_make_dbs_digest_sees_a_change_that_the_sample_misses(train, folder, capsys, monkeypatch):
-    monkeypatch.setattr(c2_databases, "sample", lambda _: range(0))
+    monkeypatch.setattr("support.caffe2.databases.spread", lambda _: range(0))
     train("run", "--max-steps 1")
     shutil.copytree(folder, "data")
     swap_two_classes(Path())

@@ -10,19 +10,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from c2_rendezvous import meet
 from support import (
     ROOT,
     assert_identical,
     environment,
     free_port,
-    load_script,
     result,
     run_python,
     torchrun,
     weights,
     words,
 )
+from support.caffe2 import config, script
 
 SCRIPT = ROOT / "caffe2_port" / "train.py"
 LAST = "resnext_model_2.pt"
@@ -32,17 +31,16 @@ KEEP_WEIGHTS = f"""
 import os, signal, sys, time, torch
 sys.path.insert(0, {str(SCRIPT.parent)!r})
 import train
-def keep(run, network, device, real=train.train):
-    scores = real(run, network, device)
-    torch.save({{"state_dict": network.state_dict()}}, f"rank{{run.rank}}.weights")
-    return scores
-def rate(base, step, steps, real=train.learning_rate):
+def keep(model, *more, real=train.validate):
+    torch.save({{"state_dict": model.state_dict()}}, f"rank{{train.ranks.rank()}}.weights")
+    return real(model, *more)
+def rate(args, step, steps, real=train.learning_rate):
     if "TERMINATE" in os.environ and step == 3 and torch.distributed.get_rank() == 1:
         pid = os.getppid() if os.environ["TERMINATE"] == "parent" else os.getpid()
         os.kill(pid, signal.SIGTERM)
         time.sleep(1)
-    return real(base, step, steps)
-train.train, train.learning_rate = keep, rate
+    return real(args, step, steps)
+train.validate, train.learning_rate = keep, rate
 if __name__ == "__main__":
     train.main()
 """
@@ -82,8 +80,7 @@ def test_keys_left_by_a_crash_never_mislead(place, request):
 
     def shard(index, delay=0.0):
         time.sleep(delay)
-        argv = words(flags, "--train_data null --timeout 2 --num_shards 3 --shard_id", index)
-        return meet(load_script("caffe2_port/train.py").parse_args(argv))
+        return script.shards.meet(config(flags, "--timeout 2 --num_shards 3 --shard_id", index))
 
     with ThreadPoolExecutor(3) as pool:
         first, second = (
@@ -110,7 +107,7 @@ def test_two_shards_end_with_equal_weights_and_score_each_record_once(
         both_shards(*flags, request.getfixturevalue("redis"))
     else:  # stopped by SIGTERM to one shard, and resumed over the first rendezvous's keys
         first, _ = both_shards(*flags, env={"TERMINATE": "self"}, status=143)
-        assert "SIGTERM: saved at step 4;" in first.stdout
+        assert "SIGTERM: saved at step 4\n" in first.stdout
         both_shards("keep.py", *small[:4], "--use_cpu --output run --file_store_path run --resume")
     for name in ("rank0.weights", "rank1.weights", f"run/{LAST}"):
         assert_identical(weights(name), weights(by_torchrun / LAST))
@@ -123,7 +120,7 @@ def test_sigterm_to_the_parent_of_two_devices_saves(small):
     Path("keep.py").write_text(KEEP_WEIGHTS)
     flags = ["keep.py", *small, "--num_gpus 2 --output run"]
     done = run_python(*flags, env={"TERMINATE": "parent"}, status=143)
-    assert "SIGTERM: saved at step 4;" in done.stdout and "Traceback" not in done.stderr
+    assert "SIGTERM: saved at step 4\n" in done.stdout and "Traceback" not in done.stderr
     assert torch.load("run/resnext_model_0.pt", weights_only=True)["step"] == 4
 
 

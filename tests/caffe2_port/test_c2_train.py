@@ -1,32 +1,22 @@
+import csv
 import json
 import multiprocessing
 import os
 import shutil
 import sys
-import time
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
-from c2_checkpoint import read_checkpoint, restore_network
-from c2_databases import Database
-from c2_flags import NO_SUCH_THING, Config
-from c2_formats import Datum
-from c2_input import Records, decode, resize
-from c2_machine import choose_precision
-from c2_networks import build_network
-from c2_settings import resolve_settings, settle
-from image_folder import DataWait
 from support import (
     ROOT,
     assert_identical,
-    load_script,
     metrics,
     refusal,
     result,
@@ -35,9 +25,8 @@ from support import (
     weights,
     words,
 )
-from support.caffe2 import RECORDED
+from support.caffe2 import RECORDED, Datum, data, records_of, restored, script
 
-script = load_script("caffe2_port/train.py")
 LAST = "resnext_model_2.pt"
 
 
@@ -109,7 +98,7 @@ def test_a_mdl_evaluates_and_brings_caffe2s_epoch_size(databases, capsys):
     assert evaluate(databases, mdl, "--image_size 64")["val_count"] == 13
     flags = "--image_size 32 --batch_size 2 --lr 0.001 --max-steps 33 --use_cpu --output run"
     script.main([*databases, *words(flags, "--load_model_path", mdl)])
-    assert "--epoch_size is Caffe2's 1,500,000" in capsys.readouterr().out
+    assert "--epoch-size is Caffe2's 1,500,000" in capsys.readouterr().out
     assert metrics(Path("run"))[0]["step"] == 33
 
 
@@ -127,12 +116,12 @@ def test_a_mdl_evaluates_and_brings_caffe2s_epoch_size(databases, capsys):
 def test_what_crashed_caffe2_scores_as_its_checkpoint_does_by_hand(flags, train, databases):
     final = result(train("run", "--max-steps 1 --batch_size 2", flags))
     settings = Namespace(**final["flags"])
-    network = restore_network(read_checkpoint(Path(final["checkpoint"]))).eval()
-    database, size = Database(Path(databases[3]), "lmdb"), settings.image_size
+    network = restored(final["checkpoint"])
+    database, size = records_of(databases[3]), settings.image_size
     losses = []
     for index in range(final["val_count"]):
         datum = Datum.FromString(database[index])
-        image = resize(decode(datum), max(256, size))
+        image = data.scale(data.decode(datum), max(256, size))
         top, left = ((side - size) // 2 for side in image.shape[:2])
         image = image[top : top + size, left : left + size]
         if settings.num_channels == 1:
@@ -157,8 +146,13 @@ def test_null_input_one_mpi_process_and_notices(small, capsys, monkeypatch):
 
 def test_divergence_leaves_the_last_good_checkpoint(train, capsys, monkeypatch):
     monkeypatch.setattr(script, "learning_rate", lambda _, step, __: 0.001 if step < 11 else 3e38)
-    assert "diverged" in refusal(capsys, train, "run")
+    assert "not finite" in refusal(capsys, train, "run")
     assert [torch.load(path, weights_only=True)["step"] for path in Path("run").glob("*.pt")] == [6]
+
+
+def test_caffe2s_limit_on_the_loss(train, capsys, monkeypatch):
+    monkeypatch.setattr(script, "compute_loss", lambda logits, *_: 41 + 0 * logits.sum())
+    assert "over Caffe2's limit of 40, at step 6" in refusal(capsys, train, "run")
 
 
 @pytest.mark.parametrize(
@@ -166,19 +160,19 @@ def test_divergence_leaves_the_last_good_checkpoint(train, capsys, monkeypatch):
     [
         ("--num_layers 20", "invalid choice"),
         ("--dtype float --precision bf16", "--dtype contradicts"),
-        ("--device cuda", "--use_cpu contradicts"),
-        ("--num_gpus 3", "cannot split --batch_size 4"),
+        ("--device cuda", "--use-cpu contradicts"),
+        ("--num_gpus 3", "cannot split --batch-size 4"),
         ("--batch_size 25", "larger than an epoch"),
         ("--image_std_per_channel 1 2", "each of 3 channels"),
-        ("--db_type minidb", "not of --db_type minidb"),
+        ("--db_type minidb", "not of --db-type minidb"),
         ("--test_data null", "no database at null"),
-        ("--timeout 1000000000000", "from 1 to 4,000,000,000"),
-        ("--image_size 100000", "--image_size 100000 would not fit in memory"),
-        ("--shard_id 1", "--shard_id"),
+        ("--timeout 1000000000000", "from 1 to 4e+09"),
+        ("--image_size 100000", "from 7 to 8192"),
+        ("--shard_id 1", "--shard-id"),
         ("--resume", "no checkpoint"),
         ("--output done", "--resume"),
         ("--output done --resume --lr 1", "--base-learning-rate 0.002, not 1"),
-        (f"--load_model_path done/{LAST} --num_layers 34", "--num_layers 18, not 34"),
+        (f"--load_model_path done/{LAST} --num_layers 34", "--num-layers 18, not 34"),
         ("--num_shards 2 --timeout 1 --file_store_path . --output alone", "shard 1 did not come"),
         ("--num_shards 2 --shard_id 1 --timeout 1 --file_store_path .", "shard 0 did not come"),
     ],
@@ -197,43 +191,43 @@ def test_a_network_too_large_for_memory_gets_a_short_error(train, uninterrupted,
     assert "out of memory" in refusal(capsys, train, "other", "--evaluate huge.pt")
 
 
-@pytest.mark.parametrize(
-    ("generation", "model", "expected"),
-    [(9, "resnext", "fp16"), (9, "shufflenet", "fp16"), (9, None, "bf16"), (6, "resnext", "fp32")],
-)
-def test_a_gpu_runs_batch_norm_in_fp16(generation, model, expected, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
-    with torch.device("meta"):
-        network = build_network(model, 18) if model else nn.Linear(1, 1)
-    assert choose_precision("auto", torch.device("cuda"), network) == expected
-
-
-def test_workers_last_for_the_run_and_a_slow_loader_is_named_once(train, capsys, monkeypatch):
-    def slow(records, key, read=Records.__getitem__):
+def test_workers_last_for_the_run(train, monkeypatch):
+    def noting(records, key, read=data.Records.__getitem__):
         Path(f"{os.getpid()}.reader").touch()
-        time.sleep(0.02 * (key[1] is not None))
         return read(records, key)
 
-    monkeypatch.setattr(Records, "__getitem__", slow)
-    monkeypatch.setattr(DataWait, "MIN_SECONDS", 0)
-    monkeypatch.setattr(
-        script, "make_step", lambda *_: lambda *_: (torch.eye(4, 6), torch.ones(()))
-    )
+    monkeypatch.setattr(data.Records, "__getitem__", noting)
     train("run", "--workers 1")
     workers = {int(path.stem) for path in Path().glob("*.reader")} - {os.getpid()}
     assert len(workers) == 2  # one for training and one for validation, over two epochs
     assert not multiprocessing.active_children()
-    assert capsys.readouterr().out.count("Raise --workers if cores are idle, or write") == 1
 
 
-def test_settings_are_resolved_on_a_copy_and_settle_applies_them(small):
-    args = script.parse_args(small)
-    before, databases = dict(vars(args)), {"train": Database(args.train_data, "lmdb")}
-    resolved = resolve_settings(args, {}, False, databases, print)
-    assert vars(args) == before and (resolved.num_labels, resolved.epoch_size) == (6, 24)
-    plain = Namespace(**{name: value for name, value in before.items() if name != "resize"})
-    assert settle(plain, {}, False, databases, print) == databases["train"].classes
-    assert vars(plain) == vars(resolved)
+@pytest.mark.parametrize(("reading", "notes"), [(1, 0), (3, 1)])
+def test_a_slow_loader_is_named_once(reading, notes, capsys, monkeypatch):
+    seconds, seen = [], []
+    monkeypatch.setattr(data, "time", Mock(perf_counter=lambda: sum(seconds)))
+    for number in data.noting_waits(seconds.append(reading) or number for number in range(9)):
+        seconds.append(4)
+        seen.append(number)
+    assert seen == list(range(9))
+    assert capsys.readouterr().out.count("Raise --workers") == notes
+
+
+def test_predictions_are_the_checkpoints_answers(uninterrupted, databases):
+    with (uninterrupted / "predictions.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    classes = torch.load(uninterrupted / LAST, weights_only=True)["classes"]
+    labels = [classes[Datum.FromString(record).label] for record in records_of(databases[3])]
+    assert [(int(row["path"]), row["label"]) for row in rows] == list(enumerate(labels))
+    hits = [row["label"] == row["prediction"] for row in rows]
+    assert result(uninterrupted)["top1"] == pytest.approx(100 * np.mean(hits))
+
+
+def test_the_spellings_that_all_examples_share():
+    ours = script.parse_args(words("--data=a_b --weights c_d.mdl --epochs 2 --lr 1"))
+    caffe2 = "--train_data=a_b --load_model_path c_d.mdl --num_epochs 2 --base_learning_rate 1"
+    assert ours == script.parse_args(words(caffe2)) and ours["train_data"] == Path("a_b")
 
 
 @pytest.mark.slow
@@ -250,10 +244,6 @@ def test_compile_traces_the_network_and_changes_no_weight(train, uninterrupted, 
     assert_identical(weights(compiled / LAST), weights(uninterrupted / LAST))
 
 
-def test_config_declares_all_that_args_holds(uninterrupted):
-    assert result(uninterrupted)["flags"].keys() == {*Config.__annotations__, *NO_SUCH_THING}
-
-
 @pytest.mark.slow
 def test_the_watchdog_shows_where_a_step_is_stuck(small):
     Path("stuck.py").write_text(
@@ -263,4 +253,4 @@ def test_the_watchdog_shows_where_a_step_is_stuck(small):
         f"runpy.run_path({json.dumps(str(ROOT / 'caffe2_port/train.py'))}, run_name='__main__')"
     )
     errors = run_python("stuck.py", *small, "--timeout 1", status=1).stderr
-    assert "outlasted --timeout 1" in errors and "stuck_here" in errors
+    assert "Timeout (0:00:01)" in errors and "stuck_here" in errors

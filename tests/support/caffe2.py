@@ -2,19 +2,46 @@
 
 import json
 import zlib
+from pathlib import Path
 
 import numpy as np
 
-from c2_formats import Blob, write_minidb_record
-from support import ROOT
+from support import ROOT, load_script, words
 
 RECORDED = ROOT / "tests" / "caffe2_port" / "recorded"
+script, checkpoints, data, databases, formats, mdl, models = (
+    load_script(f"caffe2_port/{name}.py")
+    for name in ("train", "checkpoint", "data", "databases", "formats", "mdl", "model")
+)
+Database, Datum = databases.Database, formats.Datum
 FIELDS = {
     "float32": (1, "float"),
     "int32": (2, "int32"),
     "int64": (10, "int64"),
     "float16": (12, "int32"),
 }
+
+
+def config(*flags):
+    """The Config of a command, before any database or checkpoint has had its say."""
+    return script.flags.resolve(script.parse_args(words("--train_data null", *flags)), {})
+
+
+def network(**flags):
+    args = script.Config(**flags)
+    return models.caffe2_network(args, args.num_labels)
+
+
+def restored(path):
+    saved = checkpoints.read(Path(path))
+    model = network(**saved.network)
+    model.load_state_dict(saved.state_dict)
+    return model.eval()
+
+
+def records_of(path, kind="lmdb"):
+    database = Database(Path(path), kind)
+    return [database[index] for index in range(len(database))]
 
 
 def recorded(case):
@@ -50,13 +77,13 @@ def seeded_batch(seed, name, count, size, num_labels):
 def write_minidb(path, values):
     with path.open("wb") as file:
         for index, value in enumerate(values):
-            write_minidb_record(file, b"%d" % index, value)
+            formats.write_minidb_record(file, b"%d" % index, value)
     return path
 
 
 def write_mdl(path, blobs):
     def record(name, values):
-        blob = Blob(name=name, type="Tensor")
+        blob = formats.Blob(name=name, type="Tensor")
         blob.tensor.dims.extend(values.shape)
         kind, field = FIELDS[values.dtype.name]
         blob.tensor.data_type = kind

@@ -6,7 +6,7 @@ from torch import nn
 
 import make_db
 import train
-from c2_optimizer import Caffe2SGD
+from optimizer import Caffe2SGD
 
 DATA = "--test_data val_lmdb --workers 0 --device cpu --precision fp32"
 NETWORK = "--num_layers 18 --resnext_width_per_group 2 --image_size 32"
@@ -28,7 +28,7 @@ def test_weights_and_scales_decay_but_biases_do_not() -> None:
     for parameter in network.parameters():
         nn.init.ones_(parameter)
         parameter.grad = torch.zeros_like(parameter)  # so that only the decay moves it
-    optimizer = Caffe2SGD(network, weight_decay=0.5, momentum={})
+    optimizer = Caffe2SGD(network, weight_decay=0.5)
     for group in optimizer.param_groups:
         group["lr"] = 0.1
     optimizer.step()

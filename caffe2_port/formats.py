@@ -9,6 +9,8 @@ from typing import Any, BinaryIO
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+from plumbing import UsageError
+
 # Only the fields in use, by number. Protobuf passes over the others.
 MESSAGES = {
     "Datum": {
@@ -65,7 +67,7 @@ def minidb_spans(path: Path) -> Iterator[tuple[int, int]]:
             key, value = HEADER.unpack(header) if len(header) == HEADER.size else (0, 0)
             start = position + HEADER.size + key
             if key <= 0 or value < 0 or start + value > size:
-                raise ValueError(
+                raise UsageError(
                     f"{path} is cut short, damaged or not a minidb: "
                     f"the record at byte {position:,} does not fit"
                 )

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import json
 import math
 import shutil
 import tempfile
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,27 +19,32 @@ from typing import Any
 import lmdb
 import numpy as np
 
-from c2_formats import minidb_spans, read_span
+from formats import minidb_spans, read_span
+from image_files import read_unreadable
+from plumbing import UsageError
 
 FORMAT_VERSION = 1  # of the class names' file; the records are Caffe's format
 SAMPLE_SIZE = 2000  # records that start-up checks read at most: all of ImageNet would take an hour
+CHANGED_HINT = "Restore it, or continue in another --output with --load-model-path CHECKPOINT."
 # LMDB allows a process one handle for each file. It closes when no Database holds it any more.
 _lmdb_handles: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
 
 
 class Database:
+    """A sequence of records, as bytes, in the order of their keys."""
+
     classes: list[str] | None = None  # only make_db.py's databases have these two
     digest: str | None = None  # of the names and labels of the files that it was made from
 
     def __init__(self, path: Path, kind: str) -> None:
         self.path, self.kind = path, kind
-        self._lmdb: Any = None
+        self._lmdb: Any = None  # opened by the first read
         if not path.exists():
             raise FileNotFoundError(f"there is no database at {path}")
         marker = {"lmdb": _lmdb_file(path), "leveldb": path / "CURRENT", "minidb": path}[kind]
         if not marker.is_file():
-            raise ValueError(
-                f"{path} is not of --db_type {kind}; make_db.py turns images into a database"
+            raise UsageError(
+                f"{path} is not of --db-type {kind}; make_db.py turns images into a database"
             )
         if kind == "minidb":
             self._places = np.fromiter(minidb_spans(path), np.dtype((np.int64, 2)))
@@ -47,7 +54,7 @@ class Database:
         else:
             self._places = _pack(_open_leveldb(path)[0].iterator(include_value=False))
         if len(self) == 0:
-            raise ValueError(f"{path} holds no records")
+            raise UsageError(f"{path} holds no records")
         if classes_file(path).is_file():
             self.classes, self.digest = _read_classes(classes_file(path))
 
@@ -77,30 +84,53 @@ class Database:
             with self._lmdb.begin() as reader:
                 yield reader
         except lmdb.Error as error:
-            raise ValueError(
-                f"cannot read {self.path}; is it whole, and of --db_type lmdb?\n{error}"
+            raise UsageError(
+                f"cannot read {self.path}; is it whole, and of --db-type lmdb?\n{error}"
             ) from error
 
-    def checksums(self) -> list[int]:
-        """The CRC-32 of each sampled record, by which a resume knows its data."""
-        return [zlib.crc32(self[index]) for index in sample(len(self))]
 
-    def has_checksums(self, checksums: Sequence[int], count: int, unreadable: list[int]) -> bool:
-        """Whether this is the database that had `count` records and these `checksums`.
-
-        Its `unreadable` records may differ. If records are missing, they are the first of those.
-        """
-        removed = unreadable[: count - len(self)]
-        for index, checksum in zip(sample(count), checksums):
-            moved = index - sum(each < index for each in removed)
-            if index not in unreadable and zlib.crc32(self[moved]) != checksum:
-                return False
-        return True
-
-
-def sample(count: int, size: int = SAMPLE_SIZE) -> range:
+def spread(count: int, size: int = SAMPLE_SIZE) -> range:
     """At most `size` positions, spread evenly over `count` records."""
     return range(0, count, max(1, math.ceil(count / size)))
+
+
+def describe_data(database: Database | None) -> dict[str, Any]:
+    """What a checkpoint keeps of its training database, to know it again. Null input has none."""
+    if database is None:
+        return {"count": 0, "checksums": [], "digest": None}
+    checksums = [zlib.crc32(database[index]) for index in spread(len(database))]
+    return {"count": len(database), "checksums": checksums, "digest": database.digest}
+
+
+def data_digest(record: Mapping[str, Any]) -> str | None:
+    """One short string that is equal for runs on the same training data. A .mdl has no record."""
+    return hashlib.sha256(json.dumps(record).encode()).hexdigest()[:16] if record else None
+
+
+def check_same_data(saved: Mapping[str, Any], database: Database | None, run_folder: Path) -> None:
+    """Refuse changed training data. A record that stopped the run may be mended or removed."""
+    count, now = saved["count"], len(database or [])
+    places = [name.split(" of ") for name in read_unreadable(run_folder)]
+    unreadable = sorted(int(index) for index, total in places if int(total) == count)
+    if not 0 <= count - now <= len(unreadable):
+        raise UsageError(
+            f"cannot resume: the run had {count:,} training records, and --train-data has {now:,}."
+            f"\n{CHANGED_HINT}"
+        )
+    if database is None:
+        return
+    removed = unreadable[: count - now]
+    same_records = all(
+        zlib.crc32(database[index - bisect_left(removed, index)]) == checksum
+        for index, checksum in zip(spread(count), saved["checksums"])
+        if index not in unreadable
+    )
+    digests = {saved["digest"], database.digest} - {None}  # either may have none
+    if len(digests) > 1 or not same_records:
+        raise UsageError(
+            f"cannot resume: the training data in {database.path} has changed since the run began."
+            f"\n{CHANGED_HINT}"
+        )
 
 
 def classes_file(database: Path) -> Path:
@@ -119,8 +149,8 @@ def _read_classes(path: Path) -> tuple[list[str], str | None]:
             raise ValueError("its classes are not a list of names")
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(
-            f"cannot read {path} ({cause}); rerun make_db.py, or remove it and give --num_labels"
+        raise UsageError(
+            f"cannot read {path} ({cause}); rerun make_db.py, or remove it and give --num-labels"
         ) from error
     return classes, content.get("digest")
 
@@ -144,7 +174,7 @@ def _open_lmdb(file: Path) -> Any:
         # Reading a mapped page beyond the end of the file would kill the process.
         if (handle.info()["last_pgno"] + 1) * handle.stat()["psize"] > status.st_size:
             handle.close()
-            raise ValueError(f"{file} is cut short")
+            raise UsageError(f"{file} is cut short")
         _lmdb_handles[identity] = handle
     return handle
 
@@ -155,7 +185,7 @@ def _open_leveldb(path: Path) -> tuple[Any, tempfile.TemporaryDirectory]:
     try:
         import plyvel
     except ImportError:
-        raise ValueError("--db_type leveldb needs `pip install plyvel`") from None
+        raise UsageError("--db-type leveldb needs `pip install plyvel`") from None
     view = tempfile.TemporaryDirectory()
     for file in path.resolve().iterdir():
         if file.suffix in (".ldb", ".sst"):
@@ -165,4 +195,4 @@ def _open_leveldb(path: Path) -> tuple[Any, tempfile.TemporaryDirectory]:
     try:
         return plyvel.DB(view.name), view
     except plyvel.Error as error:
-        raise ValueError(f"cannot open the LevelDB {path}: {error}") from error
+        raise UsageError(f"cannot open the LevelDB {path}: {error}") from error

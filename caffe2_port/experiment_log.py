@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import time
 from argparse import Namespace
-from pathlib import Path
 
-from common.meters import Scores
+from common.accuracy import Scores
+
+from flags import Config
+from plumbing import values_of
 
 
 class ExperimentLog:
-    def __init__(self, folder: Path, args: Namespace, step: int) -> None:
+    def __init__(self, args: Config, step: int) -> None:
         model = "shufflenet" if args.model == "shufflenet" else f"resnext{args.num_layers}"
         rate = args.base_learning_rate
         rate_text = f"{rate:.2f}" if round(rate, 2) == rate else f"{rate:g}"  # never a false 0.00
-        name = f"{model}_gpu{args.num_devices}_b{args.batch_size}_L{args.num_labels}_lr{rate_text}"
-        self.path = folder / f"{name}_v2_{time.strftime('%Y%m%d_%H%M%S')}.log"
-        self.flags = f"# {Namespace(**vars(args))}"  # as Caffe2 printed them
-        self.global_batch_size = args.batch_size * args.num_shards
+        name = f"{model}_gpu{args.num_gpus}_b{args.batch_size}_L{args.num_labels}_lr{rate_text}"
+        self.path = args.output / f"{name}_v2_{time.strftime('%Y%m%d_%H%M%S')}.log"
+        self.flags = f"# {Namespace(**values_of(args))}"  # as Caffe2 printed them
+        self.global_batch_size = args.global_batch_size
         self.step = step
         self.opened = self.logged = time.monotonic()
 

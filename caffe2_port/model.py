@@ -5,11 +5,11 @@ Each layer with weights carries its Caffe2 name, which is all that loading a .md
 
 from __future__ import annotations
 
-from argparse import Namespace
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from flags import Config
 
 BLOCKS = {
     18: (2, 2, 2, 2),
@@ -19,6 +19,15 @@ BLOCKS = {
     152: (3, 8, 36, 3),
     200: (3, 24, 36, 3),
 }
+# The flags that shape these networks. A .mdl's tensors tell them.
+NETWORK_FLAGS = (
+    "model",
+    "num_layers",
+    "resnext_num_groups",
+    "resnext_width_per_group",
+    "num_channels",
+    "num_labels",
+)
 TINY_SIZE = 38  # px; up to here the last stage may be one pixel, too few for BatchNorm by itself
 
 
@@ -154,25 +163,12 @@ def shufflenet(channels: int, labels: int) -> nn.Sequential:
     return nn.Sequential(first, nn.MaxPool2d(3, stride=2), units, last, Head(1024, labels))
 
 
-def build_network(
-    model: str,
-    num_layers: int = 50,
-    resnext_num_groups: int = 1,
-    resnext_width_per_group: int = 64,
-    num_channels: int = 3,
-    num_labels: int = 1000,
-) -> nn.Module:
-    if model == "shufflenet":
-        return shufflenet(num_channels, num_labels)
-    return resnext(
-        num_layers, resnext_num_groups, resnext_width_per_group, num_channels, num_labels
-    )
-
-
-def caffe2_network(args: Namespace, num_labels: int) -> nn.Module:
+def caffe2_network(args: Config, num_labels: int) -> nn.Module:
     """The network that --model and its flags describe."""
-    shape = (args.num_layers, args.resnext_num_groups, args.resnext_width_per_group)
-    return build_network(args.model, *shape, args.num_channels, num_labels)
+    if args.model == "shufflenet":
+        return shufflenet(args.num_channels, num_labels)
+    groups, width = args.resnext_num_groups, args.resnext_width_per_group
+    return resnext(args.num_layers, groups, width, args.num_channels, num_labels)
 
 
 def blob_names(network: nn.Module) -> dict[str, str]:

@@ -6,15 +6,17 @@ import math
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
-from c2_formats import Blob, minidb_spans, read_span
-from c2_networks import BLOCKS, blob_names, build_network
+from flags import Config
+from formats import Blob, minidb_spans, read_span
+from model import BLOCKS, blob_names, caffe2_network
+from plumbing import UsageError
 
 FLOAT16 = 12  # stored as one bit pattern per integer
 DATA_TYPES = {
@@ -26,6 +28,13 @@ DATA_TYPES = {
 }
 
 
+class Mdl(NamedTuple):
+    network: dict[str, Any]  # the flags that shape it
+    state_dict: dict[str, Tensor]
+    momentum: dict[str, Tensor]  # by parameter name; a model that Caffe2 exported has none
+    step: int
+
+
 def read_blobs(path: Path) -> dict[str, np.ndarray]:
     """Every tensor, by its full name. Large ones are stored in chunks, in any order."""
     chunks, shapes = defaultdict(list), {}
@@ -33,7 +42,7 @@ def read_blobs(path: Path) -> dict[str, np.ndarray]:
         try:
             blob = Blob.FromString(read_span(path, *span))
         except (DecodeError, UnicodeDecodeError) as error:
-            raise ValueError(f"{path} is damaged or not a Caffe2 checkpoint") from error
+            raise UsageError(f"{path} is damaged or not a Caffe2 checkpoint") from error
         tensor, kind = blob.tensor, blob.tensor.data_type or 1
         if blob.type == "Tensor" and kind in DATA_TYPES:
             field, dtype = DATA_TYPES[kind]
@@ -47,39 +56,44 @@ def read_blobs(path: Path) -> dict[str, np.ndarray]:
         begins, parts = zip(*sorted(chunks.pop(name), key=lambda chunk: chunk[0]))
         edges = np.cumsum([0, *map(len, parts)]).tolist()
         if edges != [*begins, math.prod(shape)] or min(shape, default=0) < 0:
-            raise ValueError(f"{path} is cut short or damaged: part of {name!r} is missing")
+            raise UsageError(f"{path} is cut short or damaged: part of {name!r} is missing")
         blobs[name] = np.concatenate(parts).reshape(shape)
     return blobs
 
 
-def read_mdl(path: Path) -> dict[str, Any]:
-    """The network, weights, momentum and step, as this example's own checkpoints hold them."""
+def read_mdl(path: Path) -> Mdl:
+    # A name begins with its device, as in gpu_0/conv1_w.
     blobs = {name.rpartition("/")[2]: torch.from_numpy(v) for name, v in read_blobs(path).items()}
     if not any(name.endswith("_w") for name in blobs):
         if any(name.endswith("_riv") for name in blobs):
-            raise ValueError(f"{path} holds no weights: under --use_cpu, Caffe2 never saved them")
-        raise ValueError(f"{path} is not a checkpoint of Caffe2's ImageNet trainer")
+            raise UsageError(f"{path} holds no weights: under --use_cpu, Caffe2 never saved them")
+        raise UsageError(f"{path} is not a checkpoint of Caffe2's ImageNet trainer")
     try:
-        spec = _infer_network(blobs)
-        with torch.device("meta"):
-            network = build_network(**spec)
-        names, expected = blob_names(network), network.state_dict()
-        weights = {key: _full_precision(blobs, name) for key, name in names.items()}
-        momentum, step = {}, int(blobs.get("optimizer_iteration", 0))
-        if any(name.endswith("_momentum") for name in blobs):  # an exported model has none
-            step = int(blobs["optimizer_iteration"])
-            for key, _ in network.named_parameters():
-                master = blobs.get(f"{names[key]}_fp32_momentum")
-                momentum[key] = blobs[f"{names[key]}_momentum"] if master is None else master
-        for key, tensor in (*weights.items(), *momentum.items()):
-            if tensor.shape != expected[key].shape:
-                raise KeyError(f"{names[key]} of shape {list(expected[key].shape)}")
+        return _translate(blobs)
     except LookupError as error:
-        raise ValueError(
+        raise UsageError(
             f"{path} is cut short, or from another trainer: it lacks {error}"
         ) from error
+
+
+def _translate(blobs: dict[str, Tensor]) -> Mdl:
+    """Put each blob under PyTorch's name for it."""
+    network = _infer_network(blobs)
+    with torch.device("meta"):  # only its names and shapes are wanted
+        model = caffe2_network(Config(**network), network["num_labels"])
+    names, expected = blob_names(model), model.state_dict()
+    weights = {key: _full_precision(blobs, name) for key, name in names.items()}
+    momentum, step = {}, int(blobs.get("optimizer_iteration", 0))
+    if any(name.endswith("_momentum") for name in blobs):
+        step = int(blobs["optimizer_iteration"])
+        for key, _ in model.named_parameters():
+            master = blobs.get(f"{names[key]}_fp32_momentum")
+            momentum[key] = blobs[f"{names[key]}_momentum"] if master is None else master
+    for key, tensor in (*weights.items(), *momentum.items()):
+        if tensor.shape != expected[key].shape:
+            raise KeyError(f"{names[key]} of shape {list(expected[key].shape)}")
     counters = {key: torch.tensor(0) for key in expected.keys() - weights.keys()}  # BatchNorm's
-    return {"network": spec, "state_dict": weights | counters, "momentum": momentum, "step": step}
+    return Mdl(network, weights | counters, momentum, step)
 
 
 def _full_precision(blobs: dict[str, Tensor], name: str) -> Tensor:
