@@ -39,10 +39,10 @@ FINE_TUNING = {
     "hflip": 0.0,  # a flip would turn a left arrow into a right one
 }
 FINE_TUNING_BY_OPTIMIZER: dict[str, dict[str, Any]] = {
-    "adamw": {"lr": 3e-4, "freeze_bn": True, "clip_grad": 1.0},
+    "adamw": {"lr": 2e-4, "freeze_bn": True, "clip_grad": 1.0},
     "sgd": {"lr": 0.02},
 }
-NEW_HEAD_LR_FACTOR = 10.0  # under AdamW; under SGD a faster head does harm
+NEW_HEAD_LR_FACTOR = 25.0  # under AdamW; under SGD a faster head does harm
 TALL = 2  # beyond this aspect ratio, a centre crop would drop most of an image
 LOOKS_LIKE_SGD = 0.002  # a learning rate from here up would wreck pretrained weights under AdamW
 
@@ -88,10 +88,10 @@ class Config:
     global_batch_size: int = flag(None, "images in a step, over all processes (default: -b times their first count)",
         type=COUNT)
     optimizer: str = flag("sgd", "adamw with --weights, and for timm's architectures", choices=["sgd", "adamw"])
-    lr: float = flag(0.1, "peak learning rate; 0.001 for adamw; with --weights 0.0003, or 0.02 for sgd",
+    lr: float = flag(0.1, "peak learning rate; 0.001 for adamw; with --weights 0.0002, or 0.02 for sgd",
         "--learning-rate", type=AMOUNT)
     head_lr_factor: float = flag(1.0,
-        "multiplies the last layer's learning rate; 10 for a new one under adamw, unless --lr is given",
+        "multiplies the last layer's learning rate; 25 for a new one under adamw, unless --lr is given",
         type=at_least(1, float))
     lr_schedule: str = flag("step", "step falls tenfold every 30 epochs; cosine with --weights",
         choices=["step", "cosine"])

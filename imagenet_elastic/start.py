@@ -124,8 +124,6 @@ def fit_to_machine(model: nn.Module, args: Config, data: Data) -> Config:
     if args.freeze_bn:
         for norm in batch_norms(model):
             norm.eval()
-    if args.compile and not args.evaluate:
-        model.compile()
     if data.device.type == "cuda":
         torch.backends.cudnn.benchmark = True
     precision = plumbing.choose_precision(args.precision, data.device, model)

@@ -199,6 +199,8 @@ class Trainer:
         plan = EpochPlan.for_this_rank(args, self.data, epoch)
         batches = self.data.train.batches(plan.keys(steps))
         self.ddp_model = harness.replicate(self.model, self.data.sample)
+        if args.compile:
+            self.ddp_model = torch.compile(self.ddp_model)
         # If the epoch was stopped midway, one rank carries its sums on.
         self.meter = ScoreMeter(self.device, self.state.train_sums if ranks.rank() == 0 else None)
         graphed = None
@@ -209,9 +211,8 @@ class Trainer:
         for step in self.with_progress(epoch, steps):
             # For dropout and mixup. The 1 keeps these seeds apart from the augmentation's.
             plumbing.seed_everything(args.seed, step, ranks.rank(), 1)
-            harness.set_learning_rate(
-                self.optimizer, learning_rate(args, step, self.steps_per_epoch)
-            )
+            rate = learning_rate(args, step, self.steps_per_epoch)
+            harness.set_learning_rate(self.optimizer, rate)
             count = len(plan.micro_batches(step))
             if graphed and count == 1:  # a graph holds a step of one micro-batch
                 for images, labels in self.micro_batches(batches, count):
@@ -417,6 +418,8 @@ def parse_args(argv: Sequence[str] | None = None) -> dict[str, Any]:
     if "data" not in typed:
         raise plumbing.UsageError("name the folder of images: train.py DIR [flags]")
     if "evaluate" not in typed:
+        if typed.get("split") == "test":
+            raise plumbing.UsageError("--split test is for --evaluate; training validates on val/")
         # Two jobs with a --checkpoint-file each must not meet in the default run folder.
         output = typed["checkpoint_file"].parent if "checkpoint_file" in typed else RUNS
         typed.setdefault("output", output)

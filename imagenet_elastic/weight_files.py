@@ -92,7 +92,7 @@ def find_state_dict(content: Mapping[str, Any], path: Path) -> dict[str, Tensor]
     if len(nested) > 1:
         raise UsageError(f"{path} holds several state dicts ({', '.join(nested)}); save one alone")
     if nested:
-        return dict(content[nested[0]])
+        return find_state_dict(content[nested[0]], path)
     tensors = {str(key): value for key, value in content.items() if isinstance(value, Tensor)}
     if not tensors:
         raise UsageError(f"{path} holds no state dict, but {', '.join(map(str, content))[:200]}")

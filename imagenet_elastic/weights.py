@@ -32,6 +32,7 @@ IMAGENET_CLASSES = models.ResNet18_Weights.DEFAULT.meta["categories"]
 SAME_IN_BOTH = ("resnet", "resnext", "wide_resnet", "densenet", "inception")  # timm, torchvision
 AUXILIARY = ("aux1.", "aux2.", "AuxLogits.")  # the side heads of GoogLeNet and Inception
 WRAPPERS = ("module", "_orig_mod")  # DataParallel and torch.compile add these, at any depth
+LARGEST_HEAD = 4_097_000  # parameters for 1,000 classes, in AlexNet and VGG
 OLD_DENSENET_KEY = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)")  # norm.1 is norm1
 
 
@@ -182,21 +183,17 @@ def load_pretrained(model: nn.Module, found: Pretrained, classes: list[str], arg
     Returns how many rows are new.
     """
     weights = adapt(model, found.state_dict, args.image_size)
-    heads = head_names(model)
-    outputs = len(weights.get(f"{heads[0]}.weight", [])) if heads else 0
-    rows = _rows_by_class(found, outputs, classes)
+    own_head = _head_of(model)
+    their_head = {key: weights[key] for key in own_head if key in weights}
+    rows = _rows_by_class(found, their_head, own_head, classes)
     kept = [label for label, name in enumerate(classes) if name in rows]
-    for key, own in _head_of(model).items():
-        # From zero, new rows send no random gradient into the pretrained layers. SGD keeps the
-        # random start, and so does SqueezeNet, whose last ReLU would pass no gradient at zero.
-        from_zero = args.optimizer == "adamw" and not isinstance(model, models.SqueezeNet)
-        head = torch.zeros_like(own) if from_zero else own.clone()
-        theirs = weights.pop(key, None)
-        if kept and (theirs is None or theirs.shape[1:] != own.shape[1:]):
-            raise UsageError(f"the head of {found.name} does not fit the model's {key}")
-        if kept:
-            head[kept] = theirs[[rows[classes[label]] for label in kept]].to(head.dtype)
-        weights[key] = head
+    # From zero, new rows send no random gradient into the pretrained layers. SGD keeps the random
+    # start, and so does SqueezeNet, whose last ReLU would pass no gradient at zero.
+    from_zero = args.optimizer == "adamw" and not isinstance(model, models.SqueezeNet)
+    for key, own in own_head.items():
+        weights[key] = torch.zeros_like(own) if from_zero else own.clone()
+        for label in kept:
+            weights[key][label] = their_head[key][rows[classes[label]]]
     try:
         load_strictly(model, weights, f"--weights {found.name}")
     except UsageError as error:
@@ -208,8 +205,14 @@ def load_pretrained(model: nn.Module, found: Pretrained, classes: list[str], arg
     return len(classes) - len(kept)
 
 
-def _rows_by_class(found: Pretrained, outputs: int, classes: list[str]) -> dict[str, int]:
-    """The row of the pretrained head that each name is known to stand for."""
+def _rows_by_class(
+    found: Pretrained, theirs: dict[str, Tensor], own: dict[str, Tensor], classes: list[str]
+) -> dict[str, int]:
+    """The row of their head that each name is known to stand for."""
+    row_shapes = [{key: each.shape[1:] for key, each in head.items()} for head in (theirs, own)]
+    if not theirs or row_shapes[0] != row_shapes[1]:
+        return {}
+    outputs = len(next(iter(theirs.values())))
     if found.classes:
         return {name: row for row, name in enumerate(found.classes[:outputs])}
     if all(map(str.isdecimal, classes)) and sorted(map(int, classes)) == list(range(outputs)):
@@ -276,12 +279,16 @@ def _shapes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def _advice(weights: Mapping[str, Tensor], tried: str) -> str:
-    """Name the --arch that would fit. On the meta device a model has shapes but takes no memory."""
-    for arch in TORCHVISION:
-        with suppress(NotImplementedError, RuntimeError), torch.device("meta"):
-            model = torchvision_model(arch, outputs=2, image_size=224)
-            theirs = _shapes(adapt(model, weights, 224) | _head_of(model))
-            complete = all(theirs.get(key) == each.shape for key, each in model.named_parameters())
-            if complete and theirs.keys() <= model.state_dict().keys():
-                return "" if arch == tried else f"\nThese weights fit --arch {arch}."
+    """Name the --arch that would fit. Only those of about the right size are built and tried."""
+    count = sum(each.numel() for key, each in weights.items() if not key.startswith(AUXILIARY))
+    sizes = {
+        arch: models.get_model_weights(arch).DEFAULT.meta["num_params"] for arch in TORCHVISION
+    }
+    for arch in sorted(sizes, key=lambda arch: abs(sizes[arch] - count)):
+        if abs(sizes[arch] - count) > LARGEST_HEAD + count / 20:
+            break
+        model = torchvision_model(arch, outputs=2, image_size=224)
+        with suppress(UsageError):
+            load_strictly(model, adapt(model, weights, 224) | _head_of(model), arch)
+            return "" if arch == tried else f"\nThese weights fit --arch {arch}."
     return "\nNo torchvision classifier fits them; for one of timm's, give --arch timm/NAME."

@@ -60,12 +60,22 @@ def test_two_writers_never_mix_their_bytes(tmp_path):
 def test_runs_are_numbered_and_resume_takes_the_newest_with_a_checkpoint():
     runs = Path("runs")
     for number in range(1, 12):
-        with run_folder(None, runs, "*.pt", resume=False) as folder:
+        with run_folder(None, runs, "*.pt", False, "example") as folder:
             assert folder == runs / str(number)
             if number in (9, 10):
                 (folder / "last.pt").touch()
-    with pytest.raises(ValueError, match=r"runs/11, saved nothing.*--output runs/10"):
-        run_folder(None, runs, "*.pt", resume=True).__enter__()
+    with pytest.raises(FileNotFoundError, match=r"runs/11, saved nothing.*--output runs/10"):
+        run_folder(None, runs, "*.pt", True, "example").__enter__()
     (runs / "11" / "result.json").touch()  # an evaluation
-    with run_folder(None, runs, "*.pt", resume=True) as folder:
+    with run_folder(None, runs, "*.pt", True, "example") as folder:
         assert folder == runs / "10"
+
+
+def test_a_mistake_leaves_no_empty_folder_and_removes_no_file():
+    Path("mine").mkdir()
+    Path("mine/.notes").touch()
+    for output in (None, Path("new"), Path("mine")):
+        with pytest.raises(ValueError), run_folder(output, Path("runs"), "*.pt", False, "example"):
+            raise ValueError
+    assert Path("mine/.notes").exists()
+    assert not Path("new").exists() and not Path("runs/1").exists()

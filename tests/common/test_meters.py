@@ -1,4 +1,5 @@
 import json
+import sys
 import time
 
 import pytest
@@ -6,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from sklearn.metrics import top_k_accuracy_score
 
-from common.accuracy import topk_hits
-from common.meters import ScoreMeter, Throughput, log_metrics, progress, read_metrics, write_result
+from common.accuracy import ScoreMeter, Scores, topk_hits
+from common.meters import Log, Throughput, code_digest, log_from_folder, progress
+
+from support import metrics
 
 CPU = torch.device("cpu")
 
@@ -51,47 +54,72 @@ def test_throughput_leaves_out_warm_up_and_pauses(monkeypatch):
     assert throughput.overall() == 32 / 10
 
 
-def test_a_log_gets_plain_lines_from_one_rank(capsys):
-    for show in (True, False):
-        steps = progress("abcd", "epoch 1", 5, done=1, status=lambda: "ok", show=show, every=2)
-        assert list(steps) == list("abcd")
+def test_a_log_gets_plain_lines(capsys):
+    steps = progress("abcd", "epoch 1", 5, done=1, status=lambda: "ok", every=2)
+    assert list(steps) == list("abcd")
     assert capsys.readouterr() == ("epoch 1  2/5  ok\nepoch 1  4/5  ok\n", "")
 
 
+def log_epochs(folder, epochs, saved=None, code="a", **flags):
+    with Log("example", folder, flags, code, CPU, saved) as log:
+        for epoch in epochs:
+            log.add_epoch(epoch, 9, 10 * epoch, 0.1, Scores(len(log.rows), 0, 0, 1), None)
+            log.write_metrics()
+    return log
+
+
 def test_a_repeated_epoch_replaces_its_row_and_later_ones(tmp_path):
-    for step, epoch in enumerate([1, 2, 3, 2]):
-        log_metrics(tmp_path, {"epoch": epoch, "step": step})
-    assert read_metrics(tmp_path) == [{"epoch": 1, "step": 0}, {"epoch": 2, "step": 3}]
+    log_epochs(tmp_path, [1, 2, 3, 2])
+    assert [(row["epoch"], row["train_loss"]) for row in metrics(tmp_path)] == [(1, 0), (2, 3)]
 
 
-def test_the_result_names_flags_and_versions(tmp_path):
-    write_result(tmp_path, {"top1": 5}, {"output": tmp_path})
+def test_the_result_is_plain_json_with_flags_versions_and_all_the_code_that_ran(tmp_path):
+    log = log_epochs(tmp_path, [2], log_epochs(tmp_path, [1]).state(), code="b", output=tmp_path)
+    log.finish(None, tmp_path / "last.pt", {"table": torch.tensor([torch.nan, torch.inf, 1.5])})
     result = json.loads((tmp_path / "result.json").read_text())
     assert result["flags"] == {"output": str(tmp_path)}
     assert result["versions"]["torch"] == torch.__version__
+    assert (result["table"], result["code_digest"]) == ([None, None, 1.5], "a+b")
 
 
-@pytest.mark.parametrize("cut", [1, 5, 12])
-def test_a_row_that_was_cut_short_does_not_spoil_the_others(cut, tmp_path, capsys):
-    for epoch in (1, 2):
-        log_metrics(tmp_path, {"epoch": epoch, "step": 0})
+def test_the_code_digest_follows_an_edit_but_not_line_endings(tmp_path):
+    digests = []
+    for source in (b"a = 1\nb = 2\n", b"a = 1\r\nb = 2\r\n", b"a = 1\nb = 3\n"):
+        (tmp_path / "train.py").write_bytes(source)
+        digests.append(code_digest(tmp_path))
+    assert digests[0] == digests[1] != digests[2]
+
+
+@pytest.mark.parametrize(("cut", "epochs"), [(1, [1, 2]), (5, [1]), (12, [1])])
+def test_a_row_that_was_cut_short_does_not_spoil_the_others(cut, epochs, tmp_path):
+    log_epochs(tmp_path, [1, 2])
     path = tmp_path / "metrics.jsonl"
     path.write_bytes(path.read_bytes()[:-cut])
-    log_metrics(tmp_path, {"epoch": 3, "step": 0})
-    whole = cut == 1  # only the newline is gone
-    assert ("damaged row" in capsys.readouterr().out) != whole
-    epochs = [json.loads(line)["epoch"] for line in path.read_text().splitlines()]
-    assert epochs == ([1, 2, 3] if whole else [1, 3])
+    assert [row["epoch"] for row in log_from_folder(tmp_path, step=20)["rows"]] == epochs
+    assert len(log_from_folder(tmp_path, step=19)["rows"]) == 1
 
 
-def test_later_epochs_are_appended_not_rewritten(tmp_path):
-    log_metrics(tmp_path, {"epoch": 1})
-    with (tmp_path / "metrics.jsonl").open() as opened_early:
-        for epoch in range(2, 500):
-            log_metrics(tmp_path, {"epoch": epoch})
-        assert [json.loads(line)["epoch"] for line in opened_early] == list(range(1, 500))
+def test_a_resume_continues_tensorboards_curve_from_the_checkpoint(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    saved = log_epochs(tmp_path, [1], tensorboard=True).state()
+    log_epochs(tmp_path, [2, 3], saved, tensorboard=True)  # killed before it saved
+    log_epochs(tmp_path, [2], saved, tensorboard=True)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train_loss")
+    assert [(event.step, event.value) for event in events] == [(10, 0), (20, 1)]
 
 
-def test_json_never_holds_a_nan(tmp_path):
-    write_result(tmp_path, {"table": [[torch.nan, torch.inf, 1.5]]}, {})
-    assert json.loads((tmp_path / "result.json").read_text())["table"] == [[None, None, 1.5]]
+@pytest.mark.slow
+def test_a_resume_continues_the_same_run_of_wandb(tmp_path):
+    saved = log_epochs(tmp_path, [1], wandb=True).state()
+    time.sleep(1)  # it names an offline folder by the second
+    log_epochs(tmp_path, [2], saved, wandb=True)
+    files = list(tmp_path.glob("wandb/offline-*/*.wandb"))
+    assert [path.name for path in files] == [f"run-{saved['run_id']}.wandb"] * 2
+    assert all(b"train_loss" in path.read_bytes() for path in files)
+
+
+def test_a_missing_logger_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(ModuleNotFoundError, match="pip install wandb"):
+        log_epochs(tmp_path, [1], wandb=True)

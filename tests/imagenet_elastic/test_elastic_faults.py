@@ -1,4 +1,4 @@
-"""Faults under real torchrun on loopback, launched by the README's own commands."""
+"""Faults under real torchrun on loopback, launched by the commands of docs/clusters.md."""
 
 import json
 import os
@@ -33,9 +33,9 @@ WORKER = ROOT / "tests" / "support" / "elastic_worker.py"
 FLAGS = "--image-size 16 --epochs 3 -b 2 --global-batch-size 5 --checkpoint-steps 3 --device cpu"
 
 
-def readme_command(marker):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "imagenet_elastic/README.md").read_text(), re.S)
-    (block,) = (block for block in blocks if marker in block)
+def documented_command(marker):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/clusters.md").read_text(), re.S)
+    (block,) = [block for block in blocks if marker in block][:1]
     return re.sub(r"^#.*\n", "", block, flags=re.M).strip()
 
 
@@ -67,14 +67,14 @@ class Job:
         return self.processes[-1]
 
     def serve(self, marker="TCPStore"):
-        self.shell(readme_command(marker), "store")
+        self.shell(documented_command(marker), "store")
         server, port = psutil.Process(self.processes[-1].pid), int(self.variables["PORT"])
         wait_until(lambda: any(each.laddr.port == port for each in server.net_connections()))
 
     def start(self, *names, output=None):
         for name in names:
             script = " ".join(words(WORKER, self.data, self.flags, "--output", output or name))
-            command = readme_command(self.backend).replace(
+            command = documented_command(self.backend).replace(
                 "imagenet_elastic/train.py $DATA", script
             )
             self.nodes[name] = self.shell(command, name)

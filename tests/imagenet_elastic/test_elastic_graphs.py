@@ -3,19 +3,20 @@
 import pytest
 import torch
 
-import cuda_graph
-from support import assert_identical, untimed_metrics, weights, words
+from support import assert_identical, load_script, refusal, untimed_metrics, weights
+from support.edits import documented_edits, edited_copy
 from support.elastic import LAST, script
 from support.graphs import mock_cuda_graphs
 
-# Each step has its own learning rate. Eight have a full batch, and two a short one.
-RECIPE = "--lr-schedule cosine --warmup-epochs 1"
+cuda_graph = load_script("imagenet_elastic/cuda_graph.py")
+# Each step has its own learning rate. An epoch has four full batches and a short one.
+RECIPE = "--lr-schedule cosine --warmup-epochs 1 --cuda-graphs"
 
 
 @pytest.fixture
 def outcome(tiny, train):
-    def run(output, *flags):
-        folder = train(output, RECIPE, *flags)
+    def run(output, *flags, main=script.main):
+        folder = train(output, RECIPE, *flags, main=main)
         return weights(folder / LAST), untimed_metrics(folder)
 
     return run
@@ -23,8 +24,7 @@ def outcome(tiny, train):
 
 @pytest.fixture
 def graphs(monkeypatch):
-    monkeypatch.setattr(script, "uses_graphs", lambda args, *_: not args.no_cuda_graphs)
-    return mock_cuda_graphs(monkeypatch)
+    return mock_cuda_graphs(monkeypatch, script)
 
 
 @pytest.fixture
@@ -39,72 +39,90 @@ def never_recorded(outcome, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("flags", ["", "--precision fp16", "--optimizer adamw --head-lr-factor 5"])
+@pytest.mark.parametrize(
+    "flags",
+    ["", "--precision fp16 --clip-grad 1", "--optimizer adamw --head-lr-factor 5 --mixup 1"],
+)
 def test_replays_equal_eager_steps_on_new_images_and_learning_rates(
     flags, outcome, graphs, never_recorded
 ):
     assert_identical(outcome("graphed", flags), never_recorded(flags))
-    assert [graph.replays for graph in graphs] == [6]
+    assert [graph.replays for graph in graphs] == [2, 2]
 
 
 def test_the_comparison_notices_a_learning_rate_that_is_a_python_float(
     outcome, graphs, never_recorded, monkeypatch
 ):
+    def set_as_float(optimizer, rate):
+        optimizer.param_groups[0]["lr"] = rate
+
     eager = never_recorded()[0]["9.weight"]
-    rates = []
-    schedule, apply = script.learning_rate, script.set_learning_rate
-    monkeypatch.setattr(script, "learning_rate", lambda *a: rates.append(schedule(*a)) or rates[-1])
-    monkeypatch.setattr(script, "set_learning_rate", lambda sgd, _: apply(sgd, rates[-1]))
+    monkeypatch.setattr(script.harness, "set_learning_rate", set_as_float)
     assert (outcome("graphed")[0]["9.weight"] - eager).abs().max() > 1e-3
 
 
-def test_accumulated_steps_are_not_recorded(outcome, graphs):
+def test_a_backbone_that_thaws_in_the_second_epoch_is_recorded_anew(outcome, graphs):
+    edit = documented_edits("imagenet_elastic")["Freeze the backbone for an epoch"]
+    with edited_copy("imagenet_elastic", edit, ON_ANY_DEVICE) as load:
+        graphed = outcome("graphed", main=load())
+        eager = outcome("eager", "--no-cuda-graphs", main=load())
+    torch.testing.assert_close(graphed, eager, rtol=1e-4, atol=1e-4)
+    assert len(graphs) == 2
+
+
+ON_ANY_DEVICE = """--- cuda_graph.py
+-    possible = device.type == "cuda" and world_size() == 1
++    possible = True
+"""
+
+
+def test_accumulated_steps_are_not_recorded(outcome, graphs, never_recorded):
     flags = "-b 3 --global-batch-size 6"
-    assert_identical(outcome("graphed", flags), outcome("eager", flags, "--no-cuda-graphs"))
+    assert_identical(outcome("graphed", flags), never_recorded(flags))
     assert graphs == []
 
 
-def test_a_model_that_reads_a_value_back_runs_eagerly_with_a_note(
-    outcome, graphs, monkeypatch, capsys
-):
-    def create_model(args, num_classes):
-        model = script.build_arch(args, num_classes)
-        model.register_forward_hook(lambda _, __, logits: logits + 0 * logits.max().item())
-        return model
+def test_a_step_that_cannot_be_recorded_stops_with_its_cause(outcome, graphs, monkeypatch, capsys):
+    loss = script.compute_loss
+    monkeypatch.setattr(script, "compute_loss", lambda *given: loss(*given) * given[0].max().item())
+    message = refusal(capsys, outcome, "graphed")
+    assert "not permitted when stream is capturing" in message and "--cuda-graphs" in message
 
-    expected = outcome("eager", "--no-cuda-graphs")
-    monkeypatch.setattr(script, "create_model", create_model)
-    torch.testing.assert_close(outcome("graphed"), expected, rtol=1e-4, atol=1e-4)
-    printed = capsys.readouterr().out
-    assert printed.count("runs eagerly") == 1 and "create_model" in printed and graphs == []
+
+def test_an_optimizer_that_a_graph_could_freeze_is_refused(outcome, graphs, monkeypatch, capsys):
+    from timm.optim import LaProp
+
+    monkeypatch.setattr(script, "create_optimizer", lambda model, _: LaProp(model.parameters()))
+    assert "state of LaProp" in refusal(capsys, outcome, "graphed")
 
 
 @pytest.mark.parametrize(
-    ("flags", "device", "ranks", "expected"),
+    ("asked", "device", "ranks", "used", "note"),
     [
-        ("", "cuda", 1, True),
-        ("", "cpu", 1, False),
-        ("", "cuda", 2, False),
-        ("--no-cuda-graphs", "cuda", 1, False),
+        (None, "cuda", 1, False, "can make training fast"),
+        (True, "cuda", 1, True, ""),
+        (False, "cuda", 1, False, ""),
+        (None, "cpu", 1, False, ""),
+        (True, "cpu", 1, False, "no effect"),
+        (True, "cuda", 2, False, "no effect"),
     ],
 )
-def test_graphs_are_the_default_for_one_process_on_cuda(flags, device, ranks, expected):
-    args = script.parse_args(words("data", flags))
-    assert script.uses_graphs(args, torch.device(device), ranks) == expected
+def test_graphs_are_opt_in(asked, device, ranks, used, note, monkeypatch, capsys):
+    monkeypatch.setattr(cuda_graph, "world_size", lambda: ranks)
+    assert cuda_graph.uses_graphs(asked, torch.device(device), gain="fast") == used
+    printed = capsys.readouterr().out
+    assert note in printed and bool(printed) == bool(note)
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs cuda")
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 def test_on_a_gpu_graphed_equals_eager_and_a_resume_is_exact(
-    optimizer, outcome, never_recorded, monkeypatch, capsys
+    optimizer, outcome, never_recorded, monkeypatch
 ):
-    monkeypatch.setattr(script, "tune", lambda _: None)  # autotuning may choose other kernels
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # its kernels vary between runs
     flags = f"--device cuda --precision auto --optimizer {optimizer}"
     graphed = outcome("graphed", flags)
-    assert "eagerly" not in capsys.readouterr().out
     outcome("resumed", flags, "--max-steps 4")
     assert_identical(outcome("resumed", flags)[0], graphed[0])
     assert_identical(never_recorded(flags), graphed)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from sklearn.metrics import balanced_accuracy_score, recall_score
 from torchvision.datasets import ImageFolder
 
-from image_folder import Preprocessing
-from support import messy_folder, result, weights, words
+from image_files import Preprocessing
+from support import messy_folder, refusal, result, weights, words
 from support.elastic import CPU, LAST, predictions, script
 from support.shipping import torchvision_logits
 from support.tiny_model import tiny_model
@@ -65,8 +65,28 @@ def test_the_held_out_images_stay_the_same_for_any_seed_and_for_evaluate(tiny, t
     assert paths[0] == paths[1] == paths[2] and len(paths[0]) == 9
     assert result(train("default", "--max-steps 1", data=data))["val_count"] == 6
 
-    script.main(words(data, CPU, "--val-fraction 0.5 --evaluate", first / LAST))
-    assert "may have trained on these" in capsys.readouterr().out
+    script.main(words(data, CPU, "--val-fraction 0.5 --output more --evaluate", first / LAST))
+    assert {row["path"] for row in predictions("more")} == set(paths[0])  # none that it trained on
+
+
+def test_a_test_folder_is_scored_whole_and_by_split(tiny, train, capsys):
+    data = Path("data")
+    write_ants_and_bees(data / "train", 6, 6)
+    for split, count in ("val", 2), ("test", 5):
+        for label, name in enumerate(["ant", "bee"]):
+            for seed in range(10 * count, 11 * count):
+                messy_folder.put(
+                    data / split / name / f"{seed}.png", messy_folder.draw(label, seed)
+                )
+    shutil.copy(data / "train/ant/ant0.png", data / "val/ant/copy.png")
+    run = train("run", "--max-steps 1", data=data)
+    assert (result(run)["val_count"], result(run)["unscored_copies"]) == (4, 1)
+    by_split = script.main(words(data, CPU, "--split test --evaluate", run / LAST))
+    by_folder = script.main(words(data / "test", CPU, "--evaluate", run / LAST))
+    assert by_split["val_count"] == by_folder["val_count"] == 10
+    assert by_split["val_loss"] == by_folder["val_loss"]
+    assert script.main(words(data, CPU, "--score-copies --evaluate", run / LAST))["val_count"] == 5
+    assert "--evaluate" in refusal(capsys, train, "other", "--split test", data=data)
 
 
 def test_a_constant_answer_is_pointed_out_and_balancing_the_classes_ends_it(tiny, train, capsys):
@@ -76,7 +96,7 @@ def test_a_constant_answer_is_pointed_out_and_balancing_the_classes_ends_it(tiny
         for number in range(count):
             shutil.copy(data / "ant/ant0.png", data / name / f"copy{number}.png")
     (data / "bee/bee0.png").unlink()
-    flags = "--image-size 8 -b 16 --epochs 8 --lr-schedule cosine"
+    flags = "--score-copies --image-size 8 -b 16 --epochs 8 --lr-schedule cosine"
 
     plain = train("plain", flags, data=data)
     printed = capsys.readouterr().out

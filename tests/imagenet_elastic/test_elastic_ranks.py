@@ -16,7 +16,6 @@ import pytest
 import torch
 import torchvision
 
-from elastic_data import EpochPlan, validation_keys
 from support import (
     ROOT,
     assert_identical,
@@ -30,6 +29,8 @@ from support import (
 from support.elastic import predictions
 from support.tiny_model import tiny_model
 
+data = load_script("imagenet_elastic/data.py")
+EpochPlan, validation_keys = data.EpochPlan, data.validation_keys
 SCRIPT = ROOT / "imagenet_elastic" / "train.py"
 WORKER = ROOT / "tests" / "support" / "elastic_worker.py"
 

@@ -1,23 +1,27 @@
-"""The README's edits as printed, and the other first edits that people make."""
+"""EDITS.md's edits as printed, and the other first edits that people make."""
 
 import random
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.torch
+import timm
 import torch
 import torch.nn.functional as F
+import torchvision
 from sklearn.metrics import f1_score
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import ChainDataset, Dataset, TensorDataset, random_split
 
-from elastic_datasets import read_image_folder
 from support import assert_identical, metrics, refusal, result, weights, words
-from support.edits import edited_copy, readme_edits
+from support.edits import documented_edits, edited_copy
 from support.elastic import CPU, LAST, predict, predictions, saved, script
+from support.tiny_model import tiny_model
 
-EDITS = readme_edits("imagenet_elastic")
+EDITS = documented_edits("imagenet_elastic")
 LEARN = "--epochs 12 -b 12 --lr-schedule cosine"
 
 
@@ -43,25 +47,96 @@ def assert_predicts_as_it_validated(run, folder, capsys, main):
     assert predicted == pytest.approx(validated, abs=1e-4)
 
 
-def test_the_readme_has_the_five_edits():
-    assert list(EDITS) == [f"Own {x}" for x in ("model", "data", "optimizer", "loss", "metric")]
+@pytest.fixture
+def holds_everywhere(train_resume_and_evaluate, folder, capsys):
+    """Apply an edit, and take it through a resume, --evaluate, predict.py and export.py."""
+
+    def run(title, *flags):
+        with edited_copy("imagenet_elastic", EDITS[title]) as load:
+            run = train_resume_and_evaluate(*flags, main=load())
+            assert_predicts_as_it_validated(run, folder, capsys, load("predict.py"))
+            load("export.py")(words(run / LAST, "model.safetensors"))
+        exported = safetensors.torch.load_file("model.safetensors")
+        assert_identical(exported, dict(weights(run / LAST)))
+        return run
+
+    return run
 
 
-def test_own_model(train_resume_and_evaluate, folder, capsys):
-    with edited_copy("imagenet_elastic", EDITS["Own model"]) as load:
-        run = train_resume_and_evaluate(LEARN, main=load())
-        assert_predicts_as_it_validated(run, folder, capsys, load("predict.py"))
-        load("export.py")(words(run / LAST, "model.safetensors"))
-    assert saved(run)["layers"]["Conv2d"] == 2 and result(run)["top1"] > 60
-    exported = safetensors.torch.load_file("model.safetensors")
-    assert_identical(exported, dict(weights(run / LAST)))
+def test_every_edit_has_a_test_here():
+    source = Path(__file__).read_text()
+    assert len(EDITS) == 10 and all(f'"{title}"' in source for title in EDITS)
 
 
-def test_own_data(tiny, train_resume_and_evaluate, folder, capsys):
-    with edited_copy("imagenet_elastic", EDITS["Own data"]) as load:
-        run = train_resume_and_evaluate(LEARN, main=load())
-        assert_predicts_as_it_validated(run, folder, capsys, load("predict.py"))
-    assert saved(run)["own_input_shape"] == [3, 32, 32] and result(run)["top1"] > 50
+def test_own_flag(holds_everywhere, train, folder, capsys, monkeypatch):
+    def stem_and_head(_, num_classes):
+        layers = {"conv1": nn.Conv2d(3, 8, 3, 2), "rest": tiny_model("", num_classes)[1:]}
+        return nn.Sequential(OrderedDict(layers))
+
+    monkeypatch.setattr(torchvision.models, "get_model", stem_and_head)
+    older = train("older", "--max-steps 2")
+    run = holds_everywhere("Own flag", "--stem-stride 7")
+    assert result(run)["val_loss"] != result(train("unedited"))["val_loss"]
+    assert "--stem-stride, which flags.py lacks" in refusal(
+        capsys, predict, capsys, run / LAST, folder
+    )
+    with edited_copy("imagenet_elastic", EDITS["Own flag"], project=Path("again")) as load:
+        main = load()
+        assert "--stem-stride 2, not 1" in refusal(
+            capsys, train, older, "--stem-stride 1", main=main
+        )
+        assert_identical(weights(train(older, main=main) / LAST), weights(Path("unedited", LAST)))
+        train("inherits", "--stem-stride 7 --max-steps 2", main=main)
+        assert_identical(weights(train("inherits", main=main) / LAST), weights(run / LAST))
+
+
+def test_own_model(holds_everywhere):
+    run = holds_everywhere("Own model", LEARN)
+    assert weights(run / LAST)["3.weight"].shape == (64, 32, 3, 3) and result(run)["top1"] > 60
+
+
+def test_own_augmentation(tiny, holds_everywhere, train):
+    run = holds_everywhere("Own augmentation")
+    assert metrics(run)[0]["train_loss"] != metrics(train("unedited"))[0]["train_loss"]
+
+
+def test_own_data(tiny, holds_everywhere, train):
+    run = holds_everywhere("Own data", LEARN)
+    assert result(run)["top1"] > 50
+    assert [row["path"] for row in predictions(run)] == [
+        row["path"] for row in predictions(train("unedited"))
+    ]
+
+
+def test_freezing_the_backbone(tiny, holds_everywhere, train):
+    start = weights(train("start", "--lr 0 --max-steps 1") / LAST)
+    run = holds_everywhere("Freeze the backbone for an epoch")
+    first, second = weights(run / f"{LAST}.previous"), weights(run / LAST)
+    assert_identical(first["0.weight"], start["0.weight"])
+    assert not torch.equal(first["9.weight"], start["9.weight"])
+    assert not torch.equal(second["0.weight"], start["0.weight"])
+
+
+def test_an_ema(tiny, holds_everywhere, train):
+    heads = [weights(train("start", "--lr 0 --max-steps 1") / LAST)["9.bias"]]
+    with register_optimizer_step_post_hook(
+        lambda optimizer, *_: heads.append(optimizer.param_groups[0]["params"][-1].detach().clone())
+    ):
+        unedited = train("unedited")
+    mean = heads[0]
+    for step, head in enumerate(heads[1:]):
+        decay = (1 + step) / (10 + step)
+        mean = decay * mean + (1 - decay) * head
+    state = saved(holds_everywhere("An EMA of the weights"))
+    assert_identical(state["live_weights"], weights(unedited / LAST))
+    torch.testing.assert_close(state["state_dict"]["9.bias"], mean)
+
+
+def test_distillation(tiny, holds_everywhere, train):
+    teacher = train("teacher", LEARN)
+    run = holds_everywhere("Distillation from a teacher", "--teacher", teacher / LAST)
+    assert metrics(run)[0]["train_loss"] != metrics(train("unedited"))[0]["train_loss"]
+    assert saved(run)["settings"]["teacher"] == str(teacher / LAST)
 
 
 def test_own_optimizer(tiny, train, train_resume_and_evaluate, capsys):
@@ -72,7 +147,7 @@ def test_own_optimizer(tiny, train, train_resume_and_evaluate, capsys):
     rates = [0.001 * (1 + np.cos(np.pi * step / 10)) / 2 for step in (4, 9)]
     assert [row["lr"] for row in metrics(run)] == pytest.approx(rates)
     assert optimizer["param_groups"][0]["lr"] == pytest.approx(rates[1])
-    assert "create_optimizer" in refusal(capsys, train, "parts")
+    assert "create_optimizer" in refusal(capsys, train, "parts", "--epochs 3")
 
 
 def test_own_loss(tiny, train):
@@ -109,9 +184,9 @@ class Noisy(Dataset):
 
 
 class Viewing(nn.Module):
-    def __init__(self, activation=nn.ReLU):
+    def __init__(self):
         super().__init__()
-        self.features = nn.Sequential(nn.Conv2d(1, 4, 2, stride=2), activation())
+        self.features = nn.Sequential(nn.Conv2d(1, 4, 2, stride=2), nn.ReLU())
         self.head = nn.Linear(60, 2)
 
     def forward(self, images):
@@ -126,9 +201,7 @@ def test_any_dataset_and_a_model_that_cannot_take_channels_last(
     run = train_resume_and_evaluate("--epochs 4 --lr 0.03 --balance-classes")
     assert result(run)["top1"] == 100
     assert [row["path"] for row in predictions(run)] == [str(index) for index in range(22)]
-    assert "square RGB" in refusal(capsys, predict, capsys, run / LAST, folder)
-    monkeypatch.setattr(script, "create_model", lambda *_: Viewing(nn.GELU))
-    assert "create_model's model differs" in refusal(capsys, train, "whole", "--epochs 4")
+    assert "a way of its own" in refusal(capsys, predict, capsys, run / LAST, folder)
 
 
 def test_floats_reach_the_model_unchanged_and_new_labels_stop_a_resume(
@@ -137,23 +210,25 @@ def test_floats_reach_the_model_unchanged_and_new_labels_stop_a_resume(
     data = TensorDataset(torch.randn(6, 3, 8, 8), torch.tensor([0, 1] * 3))
     monkeypatch.setattr(script, "create_datasets", lambda _: (data, data, "ab"))
     run = train("run", "--max-steps 1")
-    model = script.build_arch(script.parse_args(words("data --image-size 8")), 2)
+    model = tiny_model("", 2)
     model.load_state_dict(weights(run / LAST))
     loss = F.cross_entropy(model.eval()(data.tensors[0]), data.tensors[1])
     assert result(run)["val_loss"] == pytest.approx(loss.item(), rel=1e-5)
     data.tensors[1][0] = 1
-    assert "labels of the training data have changed" in refusal(capsys, train, "run")
+    assert "other files or labels" in refusal(capsys, train, "run")
 
 
 def test_a_random_part_of_the_folder_is_the_same_on_every_start(
     tiny, train_resume_and_evaluate, monkeypatch
 ):
+    whole_folder = script.create_datasets
+
     def create_datasets(args):
-        train, val, classes = read_image_folder(args)
+        train, val, classes = whole_folder(args)
         return train and random_split(train, [0.75, 0.25])[0], val, classes
 
     monkeypatch.setattr(script, "create_datasets", create_datasets)
-    assert saved(train_resume_and_evaluate())["settings"]["train_count"] == 18
+    assert saved(train_resume_and_evaluate())["trained_on"]["count"] == 18
 
 
 def pairs(*samples):
@@ -168,15 +243,15 @@ IMAGE = torch.zeros(3, 8, 8)
     [
         ("create_optimizer", lambda model, _: torch.optim.SGD(model[9].parameters()), "0.weight"),
         ("create_optimizer", lambda model, _: torch.optim.LBFGS(model.parameters()), "LBFGS"),
-        ("compute_loss", lambda x, y, args: F.cross_entropy(x, y, reduction="sum"), "mean"),
-        ("create_model", lambda *_: nn.Linear(5, 6), "[2, 3, 32, 32]"),
+        ("create_model", lambda *_: nn.Linear(5, 6), "image size of 32"),
         ("create_model", lambda *_: nn.Sequential(nn.Flatten(), nn.Linear(3072, 3)), "6 classes"),
         ("create_datasets", lambda _: ([], []), "class names"),
         ("create_datasets", lambda _: (ChainDataset([]), ChainDataset([]), "ab"), "map-style"),
         ("create_datasets", pairs({"image": IMAGE}), "pairs"),
-        ("create_datasets", pairs((IMAGE.numpy(), 0)), "ToTensor"),
-        ("create_datasets", pairs((IMAGE, "a")), "one integer"),
-        ("create_datasets", pairs((IMAGE, 0), (IMAGE, 2)), "label 2, of 2 classes"),
+        ("create_datasets", pairs((IMAGE.numpy(), 0)), "PIL image or"),
+        ("create_datasets", pairs((IMAGE, "a")), "class indices"),
+        ("create_datasets", pairs((IMAGE, 0), (IMAGE, 2)), "the label 2"),
+        ("create_datasets", pairs((IMAGE, 0), (IMAGE, 0.5)), "class indices"),
         ("create_datasets", pairs((IMAGE, 0), (IMAGE[:, :7], 1)), "[3, 8, 8]"),
     ],
 )
@@ -187,3 +262,82 @@ def test_an_edit_that_cannot_work_names_its_seam(
     message = refusal(capsys, train, "run")
     assert seam in message and cause in message
     assert not Path("run", LAST).exists()
+
+
+def test_a_layer_in_eval_mode_stays_so(train_resume_and_evaluate, monkeypatch):
+    def create_model(_, num_classes):
+        model = tiny_model("", num_classes)
+        model[1].eval()
+        return model
+
+    monkeypatch.setattr(script, "create_model", create_model)
+    state = weights(train_resume_and_evaluate("-b 23") / LAST)  # the second batch has one image
+    assert (state["1.num_batches_tracked"], state["5.num_batches_tracked"]) == (0, 2)
+
+
+@pytest.mark.parametrize("kind", ["StepLR", "ReduceLROnPlateau"])
+def test_a_scheduler_is_refused_and_not_ignored(kind, tiny, train, monkeypatch, capsys):
+    def create_optimizer(model, _):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        if kind == "StepLR":
+            torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        else:
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+            optimizer.register_step_post_hook(lambda *_: plateau.step(1.0))
+        return optimizer
+
+    monkeypatch.setattr(script, "create_optimizer", create_optimizer)
+    assert "function learning_rate" in refusal(capsys, train, "run")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [({"betas": (0.5, 0.9)}, "betas"), ({"lr": 0.5}, "learning rate")]
+)
+def test_an_optimizer_edited_in_mid_run_is_refused(change, cause, tiny, train, monkeypatch, capsys):
+    settings = {"lr": 0.01}
+    monkeypatch.setattr(
+        script,
+        "create_optimizer",
+        lambda model, _: torch.optim.Adam(model.parameters(), **settings),
+    )
+    train("run", "--max-steps 2")
+    settings.update(change)
+    assert f"{cause} has changed" in refusal(capsys, train, "run")
+
+
+def test_a_loss_may_use_features_that_a_hook_keeps(train_resume_and_evaluate, monkeypatch):
+    features = {}
+
+    def create_model(_, num_classes):
+        model = tiny_model("", num_classes)
+        model[7].register_forward_hook(lambda _, __, output: features.update(last=output))
+        return model
+
+    def compute_loss(logits, labels, _):
+        losses = F.cross_entropy(logits, labels, reduction="none")
+        return (losses + 100 + features["last"].square().mean(1)).mean()
+
+    monkeypatch.setattr(script, "create_model", create_model)
+    monkeypatch.setattr(script, "compute_loss", compute_loss)
+    assert metrics(train_resume_and_evaluate())[0]["train_loss"] > 100
+
+
+def test_timms_rand_augment_resumes_exactly(tiny, train_resume_and_evaluate, monkeypatch, capsys):
+    whole_folder = script.create_datasets
+
+    def create_datasets(args):
+        train, val, classes = whole_folder(args)
+        if train:
+            train.transform.transforms.insert(0, timm.data.rand_augment_transform("rand-m9", {}))
+        return train, val, classes
+
+    monkeypatch.setattr(script, "create_datasets", create_datasets)
+    train_resume_and_evaluate()
+    assert "augmentation: RandAugment" in capsys.readouterr().out
+
+
+def test_a_weight_of_five_dimensions_trains(train, monkeypatch):
+    layers = [nn.Unflatten(1, (1, 3)), nn.Conv3d(1, 6, 3), nn.AdaptiveAvgPool3d(1), nn.Flatten()]
+    monkeypatch.setattr(script, "create_model", lambda *_: nn.Sequential(*layers))
+    before = layers[1].weight.detach().clone()
+    assert not torch.equal(weights(train("run") / LAST)["1.weight"], before)

@@ -1,32 +1,27 @@
 """Training, saving and resuming in one process."""
 
+import copy
 import os
 import shutil
-import time
-from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
-import elastic_lock
-import image_folder.loading
-from elastic_checkpoint import read_checkpoint, set_momentum
-from elastic_cluster import Cluster
-from elastic_data import EpochPlan, load
-from elastic_lock import JobLock
-from elastic_machine import choose_precision
-from elastic_model import restore_model
-from elastic_resume import settle_settings
-from elastic_run import Run
-from image_folder import PictureDataset, Scanner, normalise, train_transform
+from image_files import Preprocessing, load_image
+from image_folder import CropAndFlip, mix_seeds, to_input
 from support import (
     STORED,
     assert_identical,
+    load_script,
     messy_folder,
     metrics,
     refusal,
@@ -66,24 +61,81 @@ def textbook_adamw(model):
 
 
 @pytest.mark.parametrize(
-    ("flags", "textbook", "smoothing"),
-    [("", textbook_sgd, 0), ("--optimizer adamw --label-smoothing 0.2", textbook_adamw, 0.2)],
+    ("flags", "textbook", "smoothing", "clip"),
+    [
+        ("", textbook_sgd, 0, None),
+        ("--clip-grad 0.01", textbook_sgd, 0, 0.01),
+        ("--optimizer adamw --label-smoothing 0.2", textbook_adamw, 0.2, None),
+    ],
 )
 def test_accumulated_steps_equal_a_textbook_loop(
-    flags, textbook, smoothing, train, folder, monkeypatch
+    flags, textbook, smoothing, clip, train, folder, monkeypatch
 ):
     monkeypatch.setattr(torchvision.models, "get_model", partial(tiny_model, norm=False))
     run = train("run", "--global-batch-size 12 --epochs 1", flags)
     torch.manual_seed(0)
     model = tiny_model("", 6, norm=False)
     optimizer = textbook(model)
-    dataset = PictureDataset(Scanner(folder, False).train()[0], train_transform(32))
-    for indices in EpochPlan(24, 0, 1, 12, 12, 0, 1).order.reshape(2, 12).tolist():
-        images, labels, _ = torch.utils.data.default_collate([dataset[1, i] for i in indices])
+    for indices in np.random.default_rng([0, 1]).permutation(24).reshape(2, 12).tolist():
+        images, labels = first_epoch_batch(folder, indices)
         optimizer.zero_grad()
-        F.cross_entropy(model(normalise(images)), labels, label_smoothing=smoothing).backward()
+        F.cross_entropy(model(images), labels, label_smoothing=smoothing).backward()
+        if clip:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
         optimizer.step()
     torch.testing.assert_close(weights(run / LAST), model.state_dict())
+
+
+def first_epoch_batch(folder, indices):
+    samples, crops = ImageFolder(folder / "train").samples, []
+    for index in indices:
+        torch.manual_seed(mix_seeds(0, 1, index))
+        crops.append(CropAndFlip(32)(load_image(samples[index][0])))
+    images = to_input(torch.stack(crops), torch.device("cpu"), Preprocessing.default(32))
+    return images, torch.tensor([samples[index][1] for index in indices])
+
+
+def test_clipping_under_fp16_sees_the_true_gradient(train, monkeypatch):
+    monkeypatch.setattr(torchvision.models, "get_model", partial(tiny_model, norm=False))
+    monkeypatch.setattr(torch.amp, "GradScaler", partial(torch.amp.GradScaler, init_scale=256))
+    start = weights(train("start", "--lr 0 --max-steps 1") / LAST)
+    flags = "--clip-grad 0.01 --max-steps 1 --wd 0 --precision fp16"
+    after = weights(train("run", flags) / LAST)
+    change = torch.cat([(after[key] - start[key]).flatten() for key in start])
+    assert change.norm().item() == pytest.approx(0.1 * 0.01, rel=0.01)
+
+
+@pytest.mark.parametrize("flags", ["--mixup 1", "--cutmix 1"])
+def test_mixing_is_torchvisions(flags, train, folder, monkeypatch):
+    monkeypatch.setattr(torchvision.models, "get_model", partial(tiny_model, norm=False))
+    seen, loss = [], script.compute_loss
+    monkeypatch.setattr(script, "compute_loss", lambda *given: seen.append(given) or loss(*given))
+    run = train("run", "-b 24 --epochs 1", flags)
+    torch.manual_seed(0)
+    model = tiny_model("", 6, norm=False)
+    batch = first_epoch_batch(folder, np.random.default_rng([0, 1]).permutation(24).tolist())
+    torch.manual_seed(mix_seeds(0, 0, 0, 1))
+    kind = v2.MixUp if "mixup" in flags else v2.CutMix
+    images, labels = v2.RandomChoice([kind(num_classes=6)])(*batch)
+    assert (labels.amax(1) < 1).any() and "train_top1" not in metrics(run)[0]
+    torch.testing.assert_close(seen[0][:2], (model(images), labels))
+
+
+def test_the_augmentation_is_printed_and_follows_its_flags(tiny, train, folder, capsys):
+    def first_batch(output, flags):
+        seen = []
+        with torch.nn.modules.module.register_module_forward_pre_hook(
+            lambda layer, inputs: seen.append(inputs[0]) if layer.training else None
+        ):
+            train(output, "--max-steps 1 --scale 0.5 0.6", flags)
+        return seen[0]
+
+    plain = first_batch("plain", "--hflip 0")
+    assert "augmentation: random crop of 50 to 60% of the area, no flip" in capsys.readouterr().out
+    assert_identical(first_batch("across", "--hflip 1"), plain.flip(3))
+    assert_identical(first_batch("down", "--hflip 0 --vflip 1"), plain.flip(2))
+    assert not torch.equal(first_batch("auto", "--hflip 0 --auto-augment ra"), plain)
+    assert "RandAugment" in capsys.readouterr().out
 
 
 def test_the_schedules_are_torchs():
@@ -92,7 +144,7 @@ def test_the_schedules_are_torchs():
         ("step", lambda optimizer: schedulers.StepLR(optimizer, 30 * 2)),
         ("cosine", lambda optimizer: schedulers.CosineAnnealingLR(optimizer, 90 * 2)),
     ):
-        args = script.parse_args(words("data --warmup-epochs 2 --lr-schedule", name))
+        args = script.Config(warmup_epochs=2, lr_schedule=name)
         optimizer = torch.optim.SGD([torch.zeros(1)], 0.1)
         scheduler = make(optimizer)
         for step in range(180):
@@ -102,7 +154,15 @@ def test_the_schedules_are_torchs():
             scheduler.step()
 
 
-@pytest.mark.parametrize("recipe", ["", "--precision fp16", "--optimizer adamw --balance-classes"])
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "",
+        "--precision fp16",
+        "--optimizer adamw --balance-classes",
+        "--auto-augment --mixup 0.2 --cutmix 1 --vflip 0.5 --freeze-bn",
+    ],
+)
 def test_resuming_anywhere_equals_the_uninterrupted_run(recipe, tiny, train):
     whole = train("whole", recipe)
     for flags in ("--max-steps 2", "--max-steps 5", "--max-steps 5", "--max-steps 6 -j 2", "", ""):
@@ -151,20 +211,14 @@ def test_loader_workers_start_once_and_end_with_the_run(tiny, train, monkeypatch
     def note_start(_):
         Path(f"worker-{os.getpid()}").touch()
 
-    monkeypatch.setattr(image_folder.loading, "outlast_sigterm", note_start)
+    monkeypatch.setattr(
+        load_script("imagenet_elastic/image_folder.py"), "outlast_sigterm", note_start
+    )
     with_workers = train("run", "-j 1 --epochs 3")
     workers = [int(path.name.partition("-")[2]) for path in Path().glob("worker-*")]
     assert len(workers) == 2  # for training and for validation
     assert not any(map(psutil.pid_exists, workers))
     assert untimed_metrics(with_workers) == untimed_metrics(train("alone", "--epochs 3"))
-
-
-def test_a_slow_loader_is_pointed_out_once(tiny, train, monkeypatch, capsys):
-    read = PictureDataset.__getitem__
-    monkeypatch.setattr(PictureDataset, "__getitem__", lambda *a: time.sleep(0.01) or read(*a))
-    monkeypatch.setattr(image_folder.DataWait, "MIN_SECONDS", 0.15)
-    train("run", "--epochs 3")
-    assert capsys.readouterr().out.count("waiting for data. Raise --workers") == 1
 
 
 @pytest.mark.parametrize("damage", ["cut", "one byte"])
@@ -207,7 +261,7 @@ def test_a_full_disk_costs_no_earlier_save_and_the_rerun_works(
 
 def test_it_saves_by_elapsed_time(tiny, train):
     run = train("run", "--checkpoint-seconds 0 --max-steps 1 --epochs 1")
-    assert torch.load(run / f"{LAST}.previous", weights_only=True)["history"] == []
+    assert torch.load(run / f"{LAST}.previous", weights_only=True)["log"]["rows"] == []
 
 
 def test_divergence_leaves_the_last_good_checkpoint(tiny, train, capsys, monkeypatch):
@@ -222,7 +276,7 @@ def test_a_last_step_that_diverges_gives_no_best_model_and_no_result(tiny, train
 
 
 def test_nan_stops_a_long_epoch_early(tiny, train, capsys, monkeypatch):
-    monkeypatch.setattr(script, "CHECK_EVERY", 4)
+    monkeypatch.setattr(script.plumbing, "CHECK_EVERY", 4)
     monkeypatch.setattr(script, "learning_rate", lambda *_: float("nan"))
     assert "not finite by step 5," in refusal(capsys, train, "run", "-b 2")
 
@@ -240,7 +294,7 @@ def test_a_bad_validation_image_does_not_cost_the_epoch(tiny, train, capsys):
 
 def test_a_bad_image_in_a_worker_is_named_and_removing_it_mends_the_run(tiny, train, capsys):
     data = messy_folder.write(Path("data"), "truncated")
-    skipping = train("skipping", "--skip-bad-pictures", data=data)
+    skipping = train("skipping", "--skip-bad-images", data=data)
     flags = "-j 1 --checkpoint-steps 1"
     assert "cat_train_0.jpg" in refusal(capsys, train, "run", flags, data=data)
     assert saved("run")["step"] > 0
@@ -259,16 +313,18 @@ def test_a_bare_checkpoint_file_name_works_and_keeps_its_best_model(tiny, folder
 MISTAKES = {
     "-a resnet34": "--arch resnet18, not resnet34",
     "--lr 0.5 --wd 0": "--lr 0.1, not 0.5; --weight-decay 0.0001, not 0",
-    "--global-batch-size 6": "a global batch of 5, not 6",
+    "--global-batch-size 6": "--global-batch-size 5, not 6",
     "--image-size 48": "--image-size 32, not 48",
     "--interpolation bicubic": "--interpolation bilinear, not bicubic",
     "--optimizer adamw": "--optimizer sgd, not adamw",
     "--epochs 1": "--epochs 2, not 1",
-    "--output new -a get_model": "not a torchvision classifier",
+    "--output new -a get_model": "not a known classifier",
     "--output new --weights absent.pth": "no file at absent.pth",
     "--output new --weights IMAGENET9": "IMAGENET1K_V1",
     "--output new --resize 20": "--resize 20 is below the image size",
-    "--output new --image-size 100000000": "out of memory",
+    "--output new --scale 0.9 0.1": "--scale needs",
+    "--output new --whole-image --resize 40": "leave out --resize",
+    "--hflip 0": "--hflip 0.5, not 0",
     "--output new --evaluate run/result.json": "not a checkpoint",
     "--dist-backend nccl": "needs GPUs",
     "--output run/result.json/below": "--output",
@@ -284,7 +340,7 @@ def test_a_mistake_gets_a_short_error_and_changes_nothing(tiny, train, capsys):
 
 @pytest.mark.parametrize(
     ("state", "cause"),
-    [("three_classes", "other classes (dog, eel, fox)"), ("clean", "24 training images, not 25")],
+    [("three_classes", "other classes"), ("clean", "25 images, not 24")],
 )
 def test_changed_data_is_refused_by_name(state, cause, tiny, train, capsys):
     train("run", "--max-steps 1")
@@ -294,8 +350,10 @@ def test_changed_data_is_refused_by_name(state, cause, tiny, train, capsys):
 
 
 def test_a_folder_is_shared_within_a_job_and_closed_to_others(tiny, train, capsys, monkeypatch):
-    monkeypatch.setattr(elastic_lock, "PATIENCE", 0)
-    with JobLock(Path("run"), "job") as frozen, JobLock(Path("run"), "job") as restarted:
+    locking = load_script("common/locking.py")
+    monkeypatch.setattr(locking, "PATIENCE", 0)
+    lock = partial(locking.FolderLock, Path("run"), "job")
+    with lock() as frozen, lock() as restarted:
         assert "in use by another job" in refusal(capsys, train, "run")
         frozen.close()
         restarted.claim()
@@ -310,7 +368,7 @@ def test_three_classes_on_a_network_whose_head_is_a_convolution(train, capsys):
 
 
 def test_a_size_that_the_network_cannot_take_is_refused(train, capsys):
-    assert "--image-size 8" in refusal(capsys, train, "run", "-a squeezenet1_0 --image-size 8")
+    assert "image size of 8" in refusal(capsys, train, "run", "-a squeezenet1_0 --image-size 8")
 
 
 def test_the_originals_checkpoint_evaluates_and_resumes(tiny, train, capsys, monkeypatch):
@@ -325,12 +383,17 @@ def test_the_originals_checkpoint_evaluates_and_resumes(tiny, train, capsys, mon
     assert result(train("scored", "--evaluate", Path("run", LAST)))["val_count"] == 13
     assert "1,000 outputs" in capsys.readouterr().out
 
-    with monkeypatch.context() as patch:  # a step that changes nothing shows what was loaded
-        patch.setattr(script.Trainer, "step", lambda *_: None)
+    loaded = []
+
+    def before_the_step(resumed, *_):
+        loaded.append(copy.deepcopy((resumed.param_groups[0]["params"], resumed.state_dict())))
+
+    with register_optimizer_step_pre_hook(before_the_step):
         state = saved(train("run", "--max-steps 6"))
     assert (state["step"], state["epochs_done"], len(state["classes"])) == (6, 1, 6)
-    assert_identical(state["state_dict"], model.state_dict())
-    assert_identical(state["optimizer"]["state"], optimizer.state_dict()["state"])
+    ((parameters, optimizer_state),) = loaded
+    assert_identical(parameters, list(model.parameters()))
+    assert_identical(optimizer_state["state"], optimizer.state_dict()["state"])
     assert metrics(train("run"))[-1]["step"] == 10
 
 
@@ -339,41 +402,20 @@ def test_a_version_1_run_resumes_with_its_own_recipe_and_transform(tiny, folder,
     flags = script.main(words(folder, CPU, "--output run"))["flags"]
     assert (flags["optimizer"], flags["lr"], flags["epochs"]) == ("sgd", 0.001, 2)
     assert "resize to 37, centre crop 32, bilinear, mean 0.485" in capsys.readouterr().out
-    assert (saved("run")["format_version"], saved("run")["step"]) == (2, 8)
+    assert (saved("run")["format_version"], saved("run")["step"]) == (3, 8)
 
 
-def test_the_first_releases_functions_take_a_plain_namespace(tiny, folder):
-    shutil.copytree(STORED / "v1" / "imagenet_elastic", "run")
-    flags = {**result(Path("run"))["flags"], "data": folder, "output": Path("run")}
-    flags["checkpoint_file"] = Path("run", LAST)
-    state = read_checkpoint(Path("run", LAST))
-    model = restore_model(state)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
-    set_momentum(optimizer, state["optimizer"])
-    assert_identical(optimizer.state_dict()["state"], state["optimizer"]["state"])
-
-    args = Namespace(**{**flags, "image_size": None})
-    settle_settings(state, args, state["classes"], 24, 1)
-    assert args.image_size == 32
-    with Run(Namespace(**flags), Cluster()) as run:
-        assert_identical(run.model.state_dict(), model.state_dict())
-        run.state["step"] += 1
-        assert run.position.step == 5
-        ((_, labels, _),) = load(run.val, [[0, 12]], 0, torch.device("cpu"))
-    assert labels.tolist() == [0, 5]
+def test_a_finished_run_is_not_passed_off_for_a_command_without_its_flags(tiny, train, capsys):
+    torch.save(tiny_model("", 6).state_dict(), "start.pth")
+    before = result(train("run", "--weights start.pth"))
+    assert "--weights this command lacks" in refusal(capsys, train, "run")
+    assert result(train("run", "--resume")) == before
 
 
-def test_auto_precision_looks_at_the_model(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True}, raising=False)
-    with torch.device("meta"):
-        names = ("resnet18", "shufflenet_v2_x0_5", "vit_b_32")
-        models = [torchvision.models.get_model(name) for name in names]
-
-    def choices(device):
-        return [choose_precision("auto", torch.device(device), model) for model in models]
-
-    assert choices("cpu") == ["bf16", "fp32", "bf16"]
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    assert choices("cuda") == ["fp16", "fp16", "bf16"]
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
-    assert choices("cuda") == ["fp16"] * 3
+def test_an_earlier_epoch_that_scored_better_is_named(tiny, train, capsys, monkeypatch):
+    flags = "--epochs 13 -b 12"
+    monkeypatch.setattr(script, "learning_rate", lambda _, step, __: 0.1 if step < 24 else 30)
+    best = max(metrics(train("run", flags)), key=lambda row: row["top1"])
+    note = f"epoch {best['epoch']} scored better, {best['top1']:.2f}%, and is in run/model_best"
+    assert note in capsys.readouterr().out
+    assert result(train("best", "--evaluate run/model_best.pth.tar"))["top1"] == best["top1"]

@@ -3,6 +3,7 @@
 import json
 import sys
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,6 @@ import torch
 from PIL import Image
 from torchvision import models
 
-import elastic_model
-from elastic_architectures import build_model
-from elastic_settings import new_run_values
-from elastic_weight_sources import fetch_weights
 from support import (
     ROOT,
     assert_identical,
@@ -33,6 +30,7 @@ from support.shipping import write_noise
 from support.tiny_model import tiny_model
 
 FROZEN = "--lr 0 --max-steps 1"
+DEFAULT_LR, HEAD_FACTOR = 2e-4, 25
 IMAGENET = models.ResNet18_Weights.DEFAULT.meta["categories"]
 
 
@@ -69,41 +67,107 @@ def test_a_healthy_file_of_any_kind_loads(kind, tiny, train):
     source = tiny_model("", 6)
     torch.save(KINDS[kind](source.state_dict()), "start.pth")
     loaded = weights(train("run", FROZEN, "--weights start.pth") / LAST)
-    for name, weight in source.named_parameters():
-        assert_identical(loaded[name], weight.data)
+    for name, weight in source[:9].state_dict().items():
+        assert_identical(loaded[name], weight)
 
 
-@pytest.mark.parametrize("outputs", [6, 1000])
 @pytest.mark.parametrize("name", ["start.safetensors", "pytorch_model.bin"])
-def test_a_head_that_fits_is_kept(name, outputs, tiny, train, capsys):
-    source = tiny_model("", outputs).state_dict()
+def test_a_head_of_unknown_classes_is_replaced_even_if_it_fits(name, tiny, train, capsys):
+    source = tiny_model("", 6).state_dict()
     (torch.save if name.endswith("bin") else safetensors.torch.save_file)(source, name)
     run = train("run", FROZEN, "--weights", name)
-    assert result(run)["flags"]["lr_schedule"] == "cosine"
     assert_identical(weights(run / LAST)["4.weight"], source["4.weight"])
-    assert torch.equal(weights(run / LAST)["9.weight"], source["9.weight"]) == (outputs == 6)
-    assert ("a new one replaces it" in capsys.readouterr().out) == (outputs != 6)
+    assert not weights(run / LAST)["9.weight"].any()
+    assert "the head is new" in capsys.readouterr().out
     Path(name).unlink()  # a resume does not need the file again
     assert metrics(train("run", "--lr 0 --weights", name))[-1]["step"] == 10
 
 
+def write_classes(root, names):
+    for name in names:
+        for seed in range(2):
+            write_noise(Path(root, name, f"{seed}.png"), 8, 8, seed + 2 * names.index(name))
+    return Path(root)
+
+
 @pytest.mark.parametrize(
-    ("outputs", "flags", "peaks"),
+    ("outputs", "rows"),
     [
-        (1000, "", [0.02]),
-        (1000, "--optimizer adamw", [1e-4, 1e-3]),
-        (1000, "--optimizer adamw --lr 0.05", [0.05]),
-        (1000, "--lr 0.05 --head-lr-factor 2", [0.05, 0.1]),
-        (6, "--optimizer adamw", [1e-4]),
+        (12, {str(number): number for number in range(12)}),  # sorted, 10 comes before 2
+        (12, {f"{number:03}": number for number in range(12)}),
+        (1000, {"0": None, "1": None}),  # digits, and not ImageNet's first two classes
+        (1000, {"n01440764": 0, "n03888257": 701, "other": None}),
+        (1000, {"parachute": 701, "tench": 0}),
     ],
 )
-def test_only_a_new_head_learns_faster_and_a_given_rate_is_kept(outputs, flags, peaks, tiny, train):
-    torch.save(tiny_model("", outputs).state_dict(), "start.pth")
+def test_a_row_is_kept_for_the_class_that_it_is_known_to_be(outputs, rows, tiny, train):
+    source = tiny_model("", outputs).state_dict()
+    torch.save(source, "start.pth")
+    state = saved(train("run", FROZEN, "--weights start.pth", data=write_classes("data", [*rows])))
+    for name, kept in zip(state["classes"], state["state_dict"]["9.weight"]):
+        expected = torch.zeros(16) if rows[name] is None else source["9.weight"][rows[name]]
+        assert_identical(kept, expected)
+
+
+def test_our_checkpoint_keeps_its_rows_for_more_or_fewer_classes(tiny, train):
+    first = train("first", "--max-steps 2")  # ant, bee, cat, dog, eel, fox
+    data = write_classes("data", ["aardvark", "cat", "fox"])
+    second = weights(train("second", FROZEN, "--weights", first / LAST, data=data) / LAST)
+    for key in ("9.weight", "9.bias"):
+        assert_identical(second[key][1:], weights(first / LAST)[key][[2, 5]])
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind", "peaks"),
+    [
+        ("", "AdamW", [DEFAULT_LR, HEAD_FACTOR * DEFAULT_LR]),
+        ("--lr 0.001", "AdamW", [0.001]),
+        ("--optimizer adamw --lr 0.05", "AdamW", [0.05]),
+        ("--optimizer sgd", "SGD", [0.02]),
+        ("--optimizer sgd --lr 0.05 --head-lr-factor 2", "SGD", [0.05, 0.1]),
+    ],
+)
+def test_a_new_head_learns_faster_and_a_given_rate_is_kept(flags, kind, peaks, tiny, train):
+    torch.save(tiny_model("", 1000).state_dict(), "start.pth")
     run = train("run", "--weights start.pth --warmup-epochs 0 --max-steps 1", flags)
     groups = saved(run)["optimizer"]["param_groups"]
+    assert saved(run)["optimizer"]["class"] == kind
     assert sorted({group["lr"] for group in groups}) == pytest.approx(peaks)
     assert groups[-1]["lr"] == pytest.approx(peaks[-1])
     assert metrics(run)[0]["lr"] == pytest.approx(peaks[0])
+
+
+def test_a_rate_that_was_meant_for_sgd_stops_and_asks(tiny, train, capsys):
+    torch.save(tiny_model("", 6).state_dict(), "start.pth")
+    assert "--optimizer sgd" in refusal(capsys, train, "run", "--weights start.pth --lr 0.002")
+    write_timm_folder("test_efficientnet")  # it always had AdamW
+    assert result(train("run", "--weights hub --lr 0.002 --max-steps 1"))["flags"]["lr"] == 0.002
+
+
+@pytest.mark.parametrize(("flags", "batches"), [("", 0), ("--no-freeze-bn", 10)])
+def test_fine_tuning_freezes_batch_norm_and_does_not_flip(flags, batches, tiny, train, capsys):
+    torch.save(tiny_model("", 6).state_dict(), "start.pth")
+    run = train("run", "--weights start.pth", flags)
+    assert weights(run / LAST)["1.num_batches_tracked"] == batches
+    assert "50 to 100% of the area, no flip" in capsys.readouterr().out
+
+
+def test_fine_tuning_sees_the_ends_of_tall_images(train, monkeypatch):
+    """The classes differ only in the colour of the top, which a centre crop would cut off."""
+    for label, name in enumerate(["red", "green"]):
+        for seed in range(10):
+            pixels = np.random.default_rng(seed).integers(100, 110, (160, 32, 3), np.uint8)
+            pixels[:55, :, label] = 255
+            Path("data", name).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(f"data/{name}/{name}{seed}.png")
+    monkeypatch.setattr(models, "get_model", partial(tiny_model, norm=False))
+    torch.manual_seed(0)
+    torch.save(tiny_model("", 6, norm=False).state_dict(), "start.pth")
+    flags = "--weights start.pth --optimizer adamw --lr 0.02 --epochs 10"
+    whole = train("whole", flags, data=Path("data"))
+    assert (saved(whole)["preprocessing"]["resize"], result(whole)["top1"]) == (None, 100)
+    cropped = train("cropped", flags, "--no-whole-image", data=Path("data"))
+    assert saved(cropped)["preprocessing"]["resize"] and result(cropped)["top1"] < 100
 
 
 class Payload:
@@ -113,13 +177,13 @@ class Payload:
 
 def test_files_that_are_refused_say_what_they_are(tiny, train, capsys):
     state = tiny_model("", 6).state_dict()
-    *kept, _ = renamed(state, str).items()
+    _, *kept = state.items()
     for content, cause in [
         (tiny_model("", 6), "pickled whole model"),
         ({"model": state, "extra": Payload()}, "could run code"),
         ({"student": state, "teacher": state}, "several state dicts (student, teacher)"),
         ({"epoch": 3}, "no state dict"),
-        (dict(kept), "9.bias"),
+        (dict(kept), "0.weight"),
         ({**state, "10.weight": torch.ones(1)}, "10.weight"),
     ]:
         torch.save(content, "file.pth")
@@ -149,9 +213,7 @@ def test_lightning_resnets_checkpoint_scores_here_as_it_did_there(folder):
     flags += " --device cpu --precision fp32"
     lightning = load_script("lightning_resnet/train.py").main
     theirs = lightning(words(flags, "--output theirs --imagenet-data-path", folder))
-    with pytest.MonkeyPatch.context() as patch:  # or BatchNorm's statistics would move
-        patch.setattr(script.Trainer, "step", lambda *_: None)
-        ours = script.main(words(folder, CPU, FROZEN, "--weights", Path(theirs["checkpoint"])))
+    ours = script.main(words(folder, CPU, FROZEN, "--weights", Path(theirs["checkpoint"])))
     assert ours["val_loss"] == pytest.approx(theirs["val_loss"], rel=1e-4)
 
 
@@ -163,9 +225,9 @@ def test_every_torchvision_entry_keeps_its_validation_transform(monkeypatch):
     image = Image.open(write_noise("noise.png", 61, 37))
     for arch in models.list_models(module=models):
         for entry in models.get_model_weights(arch):
-            args = script.parse_args(words("data -a", arch, "--weights", entry.name))
-            ours = new_run_values(args, fetch_weights(entry.name, arch))["preprocessing"]
-            pixels = ours.normalise(ours.val_transform()(image)[None])[0]
+            args, _ = script.start.new_config({"arch": arch, "weights": entry.name, "data": Path()})
+            crop = torch.from_numpy(np.array(args.preprocessing.crop(image))).permute(2, 0, 1)
+            pixels = script.to_input(crop[None], torch.device("cpu"), args.preprocessing)[0]
             torch.testing.assert_close(pixels, entry.transforms()(image), msg=str(entry))
 
 
@@ -181,7 +243,7 @@ def as_densenet_was_published(state):
 
 
 @pytest.mark.parametrize("arch", ["googlenet", "densenet121", "mnasnet0_5"])
-def test_a_name_and_its_file_give_torchvisions_model(arch, monkeypatch, tmp_path):
+def test_a_name_and_its_file_give_torchvisions_model(arch, train, monkeypatch, tmp_path):
     options = {"init_weights": False} if arch == "googlenet" else {}
     state = models.get_model(arch, **options).state_dict()
     state = as_densenet_was_published(state) if arch == "densenet121" else state
@@ -199,17 +261,15 @@ def test_a_name_and_its_file_give_torchvisions_model(arch, monkeypatch, tmp_path
             return model.eval()(torch.linspace(-2, 2, 3072).view(1, 3, 32, 32)), outputs
 
     expected = first_block(models.get_model(arch, weights="DEFAULT"))
-    for name in ("DEFAULT", str(path)):
-        spec = {"arch": arch, "outputs": 1000, "image_size": 32}
-        model = elastic_model.start_from(name, spec, IMAGENET, print)
-        torch.testing.assert_close(first_block(model), expected, rtol=1e-4, atol=1e-4)
-    assert fetch_weights(str(path), arch).preprocessing == fetch_weights("DEFAULT", arch)[2]
-
-
-def test_training_by_path_keeps_googlenets_rescaled_input(train):
-    torch.save(models.googlenet(init_weights=False).state_dict(), "renamed.pth")
-    run = train("run", FROZEN, "-a googlenet --weights renamed.pth")
-    assert elastic_model.restore_model(saved(run)).transform_input
+    data = write_classes("data", IMAGENET[:2])
+    for output, name in {"by name": "DEFAULT", "by file": path}.items():
+        run = train(Path(output), FROZEN, "-a", arch, "--weights", name, data=data)
+        model, classes, _ = script.load_classifier(run / LAST, {})
+        logits, outputs = first_block(model)
+        rows = [IMAGENET.index(each) for each in classes]
+        torch.testing.assert_close(logits, expected[0][:, rows], rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(outputs, expected[1], rtol=1e-4, atol=1e-4)
+    assert saved("by name")["preprocessing"] == saved("by file")["preprocessing"]
 
 
 def test_a_torchvision_vit_gets_resized_position_embeddings(train, folder, monkeypatch):
@@ -298,20 +358,46 @@ def test_a_timm_architecture_trains_from_scratch_with_its_own_preprocessing(fold
     timm.create_model("test_vit", num_classes=6).load_state_dict(weights(run["checkpoint"]))
 
 
-def test_mistakes_with_timm_name_their_cause(train, capsys, monkeypatch):
+def test_mistakes_with_timm_name_their_cause(train, capsys):
     write_timm_folder("test_efficientnet")
     assert "leave --arch out" in refusal(capsys, train, "run", "--weights hub -a squeezenet1_1")
     assert "nearest are test_vit" in refusal(capsys, train, "run", "-a timm/test_vitt")
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "timm", None)
-        assert "pip install timm" in refusal(capsys, train, "run", "--weights hub")
     Path("hub/config.json").write_text('{"architecture": ')
     assert "config.json" in refusal(capsys, train, "run", "--weights hub")
 
 
-def test_a_config_cannot_make_timm_open_another_file():
-    options = {"pretrained": True, "checkpoint_path": "absent.pth"}
-    assert build_model("test_efficientnet", 2, 32, False, options).num_classes == 2
+def edit_config(**changes):
+    config = json.loads(Path("hub/config.json").read_text())
+    Path("hub/config.json").write_text(json.dumps(config | changes))
+
+
+def test_a_config_cannot_make_timm_open_another_file(train):
+    model, _ = write_timm_folder("test_efficientnet")
+    edit_config(model_args={"pretrained": True, "checkpoint_path": "absent.pth"})
+    run = train("run", FROZEN, "--weights hub")
+    assert_identical(weights(run / LAST)["conv_stem.weight"], model.conv_stem.weight.data)
+
+
+@pytest.mark.parametrize(
+    "view", [{"crop_mode": "squash"}, {"crop_mode": "border"}, {"input_size": [3, 32, 48]}]
+)
+def test_a_view_of_timm_that_we_cannot_match_is_refused_until_one_is_chosen(view, train, capsys):
+    write_timm_folder("test_efficientnet")
+    edit_config(**view)
+    assert "--resize" in refusal(capsys, train, "run", "--weights hub")
+    assert "--resize" in refusal(capsys, predict, capsys, "hub", write_noise("noise.png"))
+    assert (
+        saved(train("run", FROZEN, "--weights hub --resize 0"))["preprocessing"]["resize"] is None
+    )
+
+
+def test_a_model_that_caches_in_eval_mode_predicts_as_it_validated(train, folder, capsys):
+    """TinyViT keeps its attention biases from the first pass, until it trains again."""
+    write_timm_folder("tiny_vit_5m_224", embed_dims=[8] * 4, depths=[1] * 4, num_heads=[1] * 4)
+    run = train("run", "--weights hub --lr 0.05 -b 12")
+    validated = [float(row["confidence"]) for row in predictions(run)]
+    lines = predict(capsys, run / LAST, folder / "val")
+    assert [line["probabilities"][0] for line in lines] == pytest.approx(validated, abs=1e-5)
 
 
 def test_published_weights_predict_as_timm_does_and_need_no_timm(train, capsys, monkeypatch):
@@ -328,4 +414,4 @@ def test_published_weights_predict_as_timm_does_and_need_no_timm(train, capsys, 
     monkeypatch.delitem(sys.modules, "timm")
     run = train("run", FROZEN, "--weights timm/resnet18.a1_in1k")
     assert_identical(weights(run / LAST)["layer4.1.conv2.weight"], source["layer4.1.conv2.weight"])
-    assert result(run)["flags"]["optimizer"] == "sgd" and "timm" not in sys.modules
+    assert result(run)["flags"]["optimizer"] == "adamw" and "timm" not in sys.modules

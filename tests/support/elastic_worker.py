@@ -12,43 +12,55 @@ import sys
 import time
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).parents[1])
+sys.path[:1] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[2])]
 
 import torch
 import torchvision
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from support import load_script
 from support.tiny_model import tiny_model
 
 train = load_script("imagenet_elastic/train.py")
-dataset_class = sys.modules["image_folder"].PictureDataset
 torchvision.models.get_model = functools.partial(tiny_model, norm="NO_NORM" not in os.environ)
 rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-real_step, real_read, real_save = train.Trainer.step, dataset_class.__getitem__, torch.save
-images = []
+real_rate, real_read, real_save = train.learning_rate, train.ImageDataset.__getitem__, torch.save
+current = {"step": None, "images": []}
 
 
-def read(dataset, key):
-    path = dataset.path(key[1])
-    images.append(path.name)
-    if path.parents[1].name == "val":
+def read(dataset, index):
+    path = dataset.images.path(index)
+    current["images"].append(path.name)
+    if path.parents[1].name == "val" and current["step"] is not None:
         with Path("validated").open("a") as file:
             print(path.name, file=file)
-    return real_read(dataset, key)
+    return real_read(dataset, index)
 
 
-def step(trainer, number, *rest):
+def wait_for_go_or_sigterm():
+    signals, handler = [], signal.getsignal(signal.SIGTERM)
+    signal.signal(signal.SIGTERM, lambda *given: signals.append(handler(*given)))
+    if world == int(os.environ["FAULT_WORLD"]):
+        Path(f"waiting-{os.getpid()}").touch()
+    while not (Path("go").exists() or signals):
+        time.sleep(0.05)
+    signal.signal(signal.SIGTERM, handler)
+
+
+def learning_rate(args, step, steps_per_epoch):
+    """The loop asks for it before each step, and again for the log."""
     wanted = int(os.environ.get("FAULT_WORLD", 0))
-    if wanted and (number == 7 or world != wanted) and not Path("go").exists():
-        if world == wanted:
-            Path(f"waiting-{os.getpid()}").touch()
-        while not (Path("go").exists() or trainer.cluster.signalled):
-            time.sleep(0.05)
-    images.clear()
-    real_step(trainer, number, *rest)
-    record = {"step": number, "rank": rank, "world": world, "pid": os.getpid(), "time": time.time()}
+    is_cue = wanted and (step == 7 or world != wanted) and step != current["step"]
+    if is_cue and not Path("go").exists():
+        wait_for_go_or_sigterm()
+    current.update(step=step, images=[])
+    return real_rate(args, step, steps_per_epoch)
+
+
+def record_step(*_):
+    record = {**current, "rank": rank, "world": world, "pid": os.getpid(), "time": time.time()}
     with Path("steps.jsonl").open("a") as file:
-        print(json.dumps({**record, "images": images}), file=file)
+        print(json.dumps(record), file=file)
 
 
 def save(state, file, **options):
@@ -61,5 +73,6 @@ def save(state, file, **options):
 
 if rank == 1 and Path("go").exists():
     time.sleep(2)  # a rank that comes back late must not meet its dead peer's address
-train.Trainer.step, dataset_class.__getitem__, torch.save = step, read, save
+train.learning_rate, train.ImageDataset.__getitem__, torch.save = learning_rate, read, save
+register_optimizer_step_post_hook(record_step)
 train.main()

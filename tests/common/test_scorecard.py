@@ -8,7 +8,7 @@ import pytest
 import torch
 from sklearn import metrics
 
-from scorecard import Predictions
+from common.accuracy import Predictions
 
 CPU = torch.device("cpu")
 
@@ -109,7 +109,7 @@ def test_the_result_line_exposes_a_constant_answer():
 
 def test_even_classes_get_the_plain_line():
     card = judge(list("abcdef"), [0, 1, 2, 3, 4, 5], [0, 1, 2, 3, 4, 0])
-    assert card.summary() == f"result: {card.scores}"
+    assert card.summary() == f"result: {card.scores.describe(6)}"
 
 
 def test_an_output_beyond_the_classes_is_a_mistake_with_a_name():
@@ -122,6 +122,7 @@ def test_names_stay_text_and_paths_are_absolute():
     cells = {
         "=1+1": "'=1+1",
         "\t@SUM(A1)": "'\t@SUM(A1)",
+        "-1": "-1",
         "-2+3": "'-2+3",
         "'=1+1": "''=1+1",
         "'s-Hertogenbosch": "'s-Hertogenbosch",
