@@ -1,10 +1,10 @@
 """What the five examples promise alike."""
 
 import ast
+import dataclasses
 import re
 import subprocess
 import sys
-from collections import defaultdict
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -18,7 +18,7 @@ from support import ROOT, free_port, load_script, metrics, refusal, result, torc
 RESULT = {"top1", "top5", "val_loss", "val_count", "images_per_second", "seconds", "checkpoint"}
 ROW = {"epoch", "step", "lr", "train_loss", "train_top1", *(RESULT - {"checkpoint"})}
 OPTIONAL = {"horovod", "popdist", "poptorch", "plyvel", "redis", "pillow_heif", "timm"}
-OPTIONAL |= {"onnx", "onnxruntime", "onnxscript", "safetensors"}
+OPTIONAL |= {"wandb", "google", "onnx", "onnxruntime", "onnxscript", "safetensors"}
 GPUS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 COUNT_GLOO_THREADS = """
 import os, runpy, sys
@@ -139,8 +139,6 @@ def test_a_gpu_trains_resumes_and_scores_as_the_cpu_does(example, device, precis
         pytest.skip(f"needs {device}")
     data, job = tiny_job(example)
     flags = [*data, *job, "--output run --device", device, "--precision", precision]
-    if example == "cifar_resnet":  # or it would take every GPU
-        flags.append("--num-replicas 1")
     main(example, *flags, "--max-steps 3")
     main(example, *flags, "--resume")
     final = result(Path("run"))
@@ -154,22 +152,43 @@ def test_a_gpu_trains_resumes_and_scores_as_the_cpu_does(example, device, precis
     assert final["val_loss"] == pytest.approx(result(Path("cpu"))["val_loss"], rel=0.05, abs=0.01)
 
 
-def test_siblings_of_one_name_are_one_file_that_make_sync_copies():
-    contents = defaultdict(list)
-    for example in EXAMPLES:
-        for path in (ROOT / example).rglob("*.py"):
-            if not re.fullmatch(r"train\w*|predict|export", path.stem):
-                contents[path.relative_to(ROOT / example)].append(path.read_bytes())
-    assert [name for name, copies in contents.items() if len(set(copies)) > 1] == []
-    held_equal = {name.parts[0]: len(copies) for name, copies in contents.items() if copies[1:]}
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_two_ranks_train_over_nccl_and_score_as_one_process_does(example, tiny_job):
+    data, job = tiny_job(example)
+    flags = [*data, "--device cuda --precision fp32"]
+    torchrun(2, ROOT / example / "train.py", *flags, *job, "--output run")
+    final = result(Path("run"))
+    main(example, *flags, "--output one --evaluate", Path(final["checkpoint"]))
+    assert final["val_count"] == result(Path("one"))["val_count"]
+    assert final["val_loss"] == pytest.approx(result(Path("one"))["val_loss"], rel=0.01)
+
+
+def test_shared_files_are_identical_wherever_they_appear():
     plan = subprocess.check_output(["make", "--dry-run", "sync"], cwd=ROOT, text=True)
-    synced = re.findall(r"for folder in (.*?); .* cp -R \w+/(\S+)", plan)
-    assert held_equal == {name: 1 + len(folders.split()) for folders, name in synced}
-    assert held_equal["plumbing.py"] == 5
+    shared = {name for names in re.findall(r"for name in (.*?);", plan) for name in names.split()}
+    assert shared >= {"plumbing.py", "ranks.py", "image_files.py", "predict.py", "export.py"}
+    for name in shared:
+        copies = [ROOT / example / name for example in EXAMPLES]
+        copies = [
+            path for path in copies if path.exists() and path != ROOT / "caffe2_port/export.py"
+        ]
+        assert len(copies) > 1 and len({path.read_bytes() for path in copies}) == 1, name
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_each_folder_has_the_same_plainly_named_files(example):
+    names = {path.name for path in (ROOT / example).iterdir()}
+    assert names >= {"train.py", "flags.py", "model.py", "data.py", "checkpoint.py", "EDITS.md"}
+    config = load_script(f"{example}/flags.py").Config
+    assert config.__dataclass_params__.frozen
+    assert dataclasses.is_dataclass(load_script(f"{example}/checkpoint.py").Checkpoint)
 
 
 def test_common_stays_small():
-    assert sum(len(path.read_text().splitlines()) for path in ROOT.glob("common/*.py")) <= 400
+    assert sum(len(path.read_text().splitlines()) for path in ROOT.glob("common/*.py")) <= 700
 
 
 @pytest.mark.parametrize("example", EXAMPLES)

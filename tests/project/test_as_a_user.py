@@ -1,5 +1,6 @@
 """Installing, copying and following the manual."""
 
+import math
 import os
 import re
 import shutil
@@ -17,7 +18,12 @@ from tools.examples import EXAMPLES
 
 from support import ROOT, environment, needs_hub, refusal, result, run_python, words
 
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *(ROOT / e / "README.md" for e in EXAMPLES)]
+PAGES = [
+    *ROOT.glob("*.md"),
+    *ROOT.glob("docs/*.md"),
+    *ROOT.glob("[!.]*/README.md"),
+    *ROOT.glob("*/EDITS.md"),
+]
 TOP1 = r"result: loss \S+ +top-1 ([\d.]+)%"
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
@@ -89,7 +95,8 @@ def test_the_first_commands_of_each_readme_give_what_it_shows(example):
     shown = first_block(page, "text")
     assert re.search(r"global batch .*|class tokens .*", shown)[0] in printed
     ours, promised = (float(re.search(TOP1, text)[1]) for text in (printed, shown))
-    assert 100 - ours < 2 * (100 - promised) + 3  # short runs differ between machines
+    # Another CPU rounds in another way, so allow three standard errors of a score on 360 images.
+    assert ours > promised - 3 * math.sqrt(promised * (100 - promised) / 360) - 1
     assert re.search(r"of 360\nrun folder: .*", shown)[0] in printed
 
 

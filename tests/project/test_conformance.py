@@ -1,5 +1,6 @@
 """Every example meets the same faults in the same way. A further example needs a row in JOBS."""
 
+import csv
 import os
 import random
 import shutil
@@ -9,8 +10,10 @@ import zipfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image, ImageOps
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from support import (
@@ -23,7 +26,8 @@ from support import (
     weights,
     words,
 )
-from support.jobs import JOBS, MACHINE
+from support.edits import edited_copy
+from support.jobs import JOBS, MACHINE, make_databases
 
 
 class Example:
@@ -105,15 +109,9 @@ def test_a_missing_key(example, capsys):
     *kept, (lost, _) = whole["state_dict"].items()
     torch.save({**whole, "state_dict": dict(kept)}, checkpoint)
     assert_refused_both_ways(example, checkpoint, capsys, lost.rpartition(".")[2])
-    for key in whole:  # whatever else is missing, it is optional or it is refused
+    for key in whole.keys() & {"optimizer", "optimizer_states", "step", "settings", "trained_on"}:
         torch.save({name: value for name, value in whole.items() if name != key}, checkpoint)
-        shutil.copytree("run", key)
-        try:
-            example.start("--resume --max-steps 1 --output", Path(key))
-        except SystemExit as ended:
-            assert ended.code == 2, key
-        else:
-            assert key not in ("optimizer", "optimizer_states")
+        assert key in refusal(capsys, example.run, "--output run --resume")
 
 
 def test_changed_training_data(example, capsys, cifar, folder):
@@ -214,9 +212,71 @@ def test_a_damaged_row_of_metrics(example):
     example.assert_ends_as_the_whole_run(example.run("--output run --resume"))
 
 
-def test_a_finished_run_says_that_it_took_no_step(example, capsys):
+def test_a_finished_run_says_that_it_took_no_step_and_is_never_rewritten(example, capsys):
     shutil.copytree(example.whole["run_folder"], "run")
+    before = contents("run")
     with after_each_step(lambda *_: None) as steps:
         again = example.run("--output run --resume")
     assert "no step was taken; for a new run" in capsys.readouterr().out and steps == []
-    assert (again["val_loss"], again["run_folder"]) == (example.whole["val_loss"], "run")
+    assert again == {**example.whole, "run_folder": "run"}
+    assert "--seed 0, not 1" in refusal(capsys, example.run, "--output run --resume --seed 1")
+    assert contents("run") == before
+    assert len(metrics(Path(example.run("--output run --resume --epochs 4")["run_folder"]))) == 4
+
+
+def test_a_finished_run_of_other_code_is_refused(example, capsys):
+    shutil.copytree(example.whole["run_folder"], "run")
+    before = contents("run")
+    with edited_copy(example.name) as load:
+        command = words(*example.data, MACHINE, "--output run --resume")
+        assert load()(command)["code_digest"] == example.whole["code_digest"]
+        with Path("project/train.py").open("a") as script:
+            script.write("SMOOTHING = 0.3\n")
+        assert "other code" in refusal(capsys, load(), command)
+    assert contents("run") == before
+
+
+def test_other_pixels_under_the_same_names_stop_a_resume(example, capsys, cifar, folder):
+    data = example.job.write_data(Path("own").resolve(), (cifar, folder))
+    example.start("--output run --max-steps 1", data=data)
+    for path in Path("own").glob("data/train/*/*"):
+        ImageOps.invert(Image.open(path).convert("RGB")).save(path)
+    for path in Path("own").glob("data/*/data_batch_1.bin"):
+        records = np.fromfile(path, np.uint8).reshape(-1, 3073)
+        records[:, 1:] = 255 - records[:, 1:]
+        records.tofile(path)
+    if example.name == "caffe2_port":
+        make_databases(Path("own"), ["train"])
+    assert "resume" in refusal(capsys, example.run, "--output run --resume", data=data)
+
+
+def test_ctrl_c_in_a_validation_costs_neither_the_epoch_nor_its_row(example, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as ended:
+        patch.setattr(load_script("common/accuracy.py").Predictions, "scorecard", interrupt)
+        example.start("--output run")
+    assert ended.value.code != 0
+    with after_each_step(lambda *_: None) as steps:
+        example.assert_ends_as_the_whole_run(example.run("--output run --resume"))
+    rows = metrics(Path("run"))
+    assert len(steps) == rows[-1]["step"] - rows[0]["step"]
+
+
+def test_predictions_agree_with_the_score(example):
+    with Path(example.whole["run_folder"], "predictions.csv").open(newline="") as file:
+        hits = [row["label"] == row["prediction"] for row in csv.DictReader(file)]
+    assert len(hits) == example.whole["val_count"]
+    assert 100 * sum(hits) / len(hits) == pytest.approx(example.whole["top1"])
+
+
+def test_a_resume_continues_tensorboards_curves(example):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    rows = metrics(Path(example.whole["run_folder"]))
+    example.start("--output run --tensorboard --max-steps", rows[0]["step"])
+    example.run("--output run --resume")
+    events = EventAccumulator("run/tensorboard").Reload().Scalars("val_loss")
+    assert [event.step for event in events] == [row["step"] for row in rows]
+    assert [event.value for event in events] == pytest.approx([row["val_loss"] for row in rows])

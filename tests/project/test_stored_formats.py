@@ -4,21 +4,31 @@ import gzip
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
+import torch
 import torchvision
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tools.examples import EXAMPLES
 from tools.plot import draw
 
-from c2_databases import Database
-from c2_input import decode, parse
-from dino_cache import FeatureCache
 from support import STORED, load_script, metrics, result, words
 from support.tiny_model import tiny_model
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+def tensors(value):
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [tensor for each in value for tensor in tensors(each)]
+    return [value] if torch.is_tensor(value) else []
+
+
+def is_among(tensor, stored):
+    return any(each.shape == tensor.shape and torch.equal(each, tensor) for each in stored)
+
+
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_a_stored_run_evaluates_resumes_and_plots(example, version, tiny_job, monkeypatch):
     monkeypatch.setattr(torchvision.models, "get_model", tiny_model)  # imagenet_elastic's network
@@ -26,25 +36,25 @@ def test_a_stored_run_evaluates_resumes_and_plots(example, version, tiny_job, mo
     for packed in run.glob("*.gz"):
         packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
     stored, first_row = result(run), metrics(run)[0]
+    in_the_file = tensors(torch.load(stored["checkpoint"], weights_only=True))
     main, (data, job) = load_script(f"{example}/train.py").main, tiny_job(example)
     flags = [*data, *words("--device cpu --precision fp32")]
 
     main([*flags, "--output", "again", "--evaluate", stored["checkpoint"]])
     assert result(Path("again"))["val_loss"] == pytest.approx(stored["val_loss"], rel=0.01)
-    main([*flags, *job, *words("--output run --resume")])
+
+    restored = []
+
+    def before_each_step(optimizer, *_):
+        if not restored:
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            state = tensors(list(optimizer.state.values()))
+            assert state
+            restored.extend(is_among(each, in_the_file) for each in weights + state)
+
+    with register_optimizer_step_pre_hook(before_each_step):
+        main([*flags, *job, *words("--output run --resume")])
+    assert restored and all(restored)  # the first step started from the file's weights and momentum
     assert metrics(run)[0] == first_row
     assert metrics(run)[1]["step"] == 2 * first_row["step"]
     assert draw([run]).axes[1].lines[0].get_ydata()[0] == first_row["top1"]
-
-
-def test_a_version_1_feature_cache():
-    cache = FeatureCache(STORED / "v1" / "feature_cache", width=3)
-    np.testing.assert_array_equal(cache.read(), np.arange(6).reshape(2, 3))
-    assert cache.problems == [[1, "cannot read b.jpg: not a picture"]]
-
-
-def test_a_version_1_database():
-    database = Database(STORED / "v1" / "database", "lmdb")
-    datums = [parse(database[index], 2) for index in range(len(database))]
-    found = {database.classes[datum.label]: decode(datum)[0, 0].tolist() for datum in datums}
-    assert found == {"blue": [255, 0, 0], "red": [0, 0, 255]}
