@@ -9,7 +9,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --d
 # CI has no GPU, and there a skipped test fails.
 NO_GPU := $(if $(CI),and not gpu)
 
-.PHONY: help demo test test-slow test-legacy lint sync bench
+.PHONY: help demo test test-slow test-legacy lint sync bench gpu-check
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
@@ -49,6 +49,9 @@ sync: ## Copy each shared file from its master
 
 bench: .venv/dev.done ## Time the examples against plain PyTorch; BENCH="--help" lists the options
 	$(BIN)/python -m benchmarks.bench $(BENCH)
+
+gpu-check: .venv/dev.done ## On a GPU: run its tests, and print each example's images a second
+	$(BIN)/python -m benchmarks.gpu_check $(GPU_CHECK)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Set PYTHON to 3.10 or later.")'

@@ -1,4 +1,4 @@
-"""Time each example and the baseline in turn, and print the READMEs' tables."""
+"""Time each example and the baseline in turn, and print the tables of docs/benchmarks.md."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from .fine_tuning import main as beside_peers
 from .runner import ROOT, example, machine, plain, row, run, spread, table
 
 RECIPES = ["quick", "standard", "speedrun", "best"]
@@ -119,10 +120,16 @@ def caffe2_port(args: argparse.Namespace) -> None:
 
 def loader(args: argparse.Namespace) -> None:
     """Decoding is the CPU's work, whatever --device says."""
-    from .loader import decoding, digest  # late: PyTorch here would count in the others' memory
+    from .loader import decoding, listing  # late: PyTorch here would count in the others' memory
 
     decoding(args.data / "imagenet-100")
-    digest()
+    listing()
+
+
+def fine_tuning(args: argparse.Namespace) -> None:
+    """Always on the CPU, whose time it compares."""
+    figure = ["--figure", str(args.figure)] if args.figure else []
+    beside_peers(["--data", str(args.data), *figure])
 
 
 def with_short_validation(photos: Path, folder: Path) -> Path:
@@ -135,15 +142,14 @@ def with_short_validation(photos: Path, folder: Path) -> Path:
     return folder
 
 
-JOBS = {
-    job.__name__: job
-    for job in (cifar_resnet, imagenet_elastic, lightning_resnet, dino_linear, caffe2_port, loader)
-}
+EXAMPLES = (cifar_resnet, imagenet_elastic, lightning_resnet, dino_linear, caffe2_port)
+JOBS = {job.__name__: job for job in (*EXAMPLES, loader, fine_tuning)}
 # The folder under --data that a job reads, where that is not imagenette.
 NEEDS = {
     "cifar_resnet": "cifar-10-batches-bin",
     "dino_linear": "cifar10-2k",
     "loader": "imagenet-100",
+    "fine_tuning": "clothing",
 }
 ARCHS = ["resnet18", "resnet50", "shufflenet_v2_x1_0", "mobilenet_v3_large", "vit_b_32"]
 
@@ -151,19 +157,20 @@ ARCHS = ["resnet18", "resnet50", "shufflenet_v2_x1_0", "mobilenet_v3_large", "vi
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     flag = parser.add_argument
-    flag("examples", nargs="*", metavar="EXAMPLE", help="an example, or loader (default: all)")
+    flag("examples", nargs="*", metavar="EXAMPLE", help="an example, loader or fine_tuning")
     flag("--data", type=Path, default="data", help="laid out as docs/benchmarks.md says")
     flag("--device", choices=["cpu", "cuda", "mps"], default="cpu", help="where both sides run")
     flag("--recipes", nargs="+", default=RECIPES, help="cifar_resnet's recipes to time")
     flag("--seeds", type=int, help="runs of each recipe (default: 3, and fewer of the long ones)")
-    flag("--figure", "--picture", type=Path, help="draw cifar_resnet's accuracy against time here")
+    flag("--figure", type=Path, help="draw accuracy against time here")
     flag("--archs", nargs="+", default=ARCHS, help="imagenet_elastic's architectures to time")
     flag("--steps", type=int, help="timed steps of a throughput run (default: 10; 60 on a GPU)")
     flag("--repeats", type=int, default=3, help="pairs of throughput runs (default: 3)")
     args = parser.parse_args(argv)
     args.steps = args.steps or (10 if args.device == "cpu" else 60)
     args.data = args.data.expanduser().resolve()
-    for name in args.examples or JOBS:
+    names = args.examples or [name for name in JOBS if name != "fine_tuning"]  # it needs the peers
+    for name in names:
         if name not in JOBS:
             parser.error(f"{name} is not one of {', '.join(JOBS)}")
         if not (path := args.data / NEEDS.get(name, "imagenette")).is_dir():
@@ -171,10 +178,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(machine(args.device))
     with tempfile.TemporaryDirectory() as folder:
         args.photos = with_short_validation(args.data / "imagenette", Path(folder))
-        for name, job in JOBS.items():
-            if name in args.examples or not args.examples:
-                print(f"\n## {name}")
-                job(args)
+        for name in names:
+            print(f"\n## {name}")
+            JOBS[name](args)
 
 
 if __name__ == "__main__":

@@ -1,134 +1,130 @@
-"""Compare ways to fine-tune with imagenet_elastic, and timm's own recipe, on an image folder.
+"""Fine-tune with imagenet_elastic's defaults, beside a probe and two peers, on the same weights.
 
-python -m benchmarks.fine_tuning DIR head timm prepare balance
+python -m benchmarks.fine_tuning --data data
+python -m benchmarks.fine_tuning --data data --sets cifar arrows --peers probe --epochs 5 --seeds 3
 """
 
 from __future__ import annotations
 
 import argparse
-import runpy
-import sys
+import json
+import random
+import shlex
+import statistics
 import tempfile
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import timm
-import timm.optim
-import timm.scheduler
-import torch
-import torch.nn.functional as F
-from torchvision.datasets import ImageFolder
+from matplotlib.figure import Figure
+from PIL import Image, ImageDraw
 
-from tools.cli import main as vision_recipes
+from .runner import ROOT, Result, example, machine, row, run, spread, table
 
-from .runner import ROOT, Result, machine, row, table
-
-RARE_PAIR = {"n02979186": 120, "n03425413": 8}  # training images: cassette players, petrol pumps
-Runs = Iterator[tuple[str, Result]]
+PEER_EPOCHS = 10
+Point = tuple[float, float]  # CPU seconds, top-1
 
 
-def ours(args: argparse.Namespace, *flags: object, data: Path | None = None) -> Result:
-    train = runpy.run_path(str(ROOT / "imagenet_elastic" / "train.py"))["main"]
-    job = ["--weights", args.weights, "--image-size", args.image_size, "--epochs", args.epochs]
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-        machine_flags = ["--device", "cpu", "--precision", args.precision, "--output", folder]
-        words = [data or args.data, *job, *machine_flags, "--seed", args.seed, *flags]
-        return train([str(word) for word in words])
+def link(source: Path, target: Path, limit: int | None = None) -> None:
+    """Link the first images of each class folder. Their names gain their split's."""
+    for folder in sorted(source.iterdir()):
+        (target / folder.name).mkdir(parents=True, exist_ok=True)
+        for path in sorted(folder.iterdir())[:limit]:
+            (target / folder.name / f"{source.name}-{path.name}").symlink_to(path.resolve())
 
 
-def head(args: argparse.Namespace) -> Runs:
-    for factor in args.factors:
-        yield f"`--head-lr-factor {factor}`", ours(args, "--head-lr-factor", factor)
+def clothing(data: Path, folder: Path) -> int:
+    """Validation and test images are scored together. Each set returns its image size, in px."""
+    link(data / "clothing/train", folder / "train")
+    link(data / "clothing/val", folder / "val")
+    link(data / "clothing/test", folder / "val")
+    return 112
 
 
-def timms_recipe(args: argparse.Namespace) -> Runs:
-    """The defaults of timm's train.py at a batch of 32, but for its five epochs of warm-up."""
-    torch.manual_seed(args.seed)
-    train, val = ImageFolder(args.data / "train"), ImageFolder(args.data / "val")
-    name = args.weights.removeprefix("timm/")
-    model = timm.create_model(name, pretrained=True, num_classes=len(train.classes))
-    model.to(memory_format=torch.channels_last)
-    config = timm.data.resolve_data_config({"img_size": args.image_size}, model=model)
-    val.transform = timm.data.create_transform(**config)
-    config.update(is_training=True, color_jitter=0.4, interpolation="random")
-    train.transform = timm.data.create_transform(**config)
-    loader = torch.utils.data.DataLoader(train, 32, shuffle=True, drop_last=True)
-    optimizer = timm.optim.create_optimizer_v2(model, "sgd", 0.1 * 32 / 256, 2e-5, 0.9)
-    scheduler, _ = timm.scheduler.create_scheduler_v2(
-        optimizer,
-        "cosine",
-        num_epochs=args.epochs,
-        warmup_epochs=0.5,  # type: ignore[arg-type]
-        step_on_epochs=False,
-        updates_per_epoch=len(loader),
-    )
-
-    def forward(images: torch.Tensor) -> torch.Tensor:
-        with torch.autocast("cpu", torch.bfloat16, enabled=args.precision == "bf16"):
-            return model(images.to(memory_format=torch.channels_last)).float()
-
-    for epoch in range(args.epochs):
-        for step, (images, labels) in enumerate(loader, epoch * len(loader) + 1):
-            optimizer.zero_grad()
-            F.cross_entropy(forward(images), labels, label_smoothing=0.1).backward()
-            optimizer.step()
-            scheduler.step_update(step)
-    model.eval()
-    with torch.no_grad():
-        answers = [forward(images).argmax(1) for images, _ in torch.utils.data.DataLoader(val, 32)]
-    hits = torch.cat(answers) == torch.tensor(val.targets)
-    yield "timm's recipe", {"top1": 100 * hits.float().mean().item(), "val_count": len(val)}
+def cifar(data: Path, folder: Path) -> int:
+    link(data / "cifar10-2k/train", folder / "train", limit=100)
+    link(data / "cifar10-2k/val", folder / "val")
+    return 64
 
 
-def prepare(args: argparse.Namespace) -> Runs:
-    size = round(args.image_size * 256 / 224)
-    with tempfile.TemporaryDirectory() as folder:
-        with redirect_stdout(sys.stderr):
-            vision_recipes(["prepare", str(args.data), f"{folder}/small", "--size", str(size)])
-        yield f"After `prepare --size {size}`", ours(args, data=Path(folder, "small"))
+def arrows(_: Path, folder: Path) -> int:
+    """Two classes that are each other's mirror image, which a flip would confuse."""
+    draw = random.Random(0)
+    for split, count in ("train", 60), ("val", 100):
+        for name, way in ("left", -1), ("right", 1):
+            (folder / split / name).mkdir(parents=True)
+            for number in range(count):
+                paper = tuple(draw.randint(150, 255) for _ in range(3))
+                ink = tuple(draw.randint(0, 110) for _ in range(3))
+                x, y, half = draw.randint(40, 56), draw.randint(30, 66), draw.randint(18, 32)
+                tip, neck = x + way * half, x + way * half // 3
+                image = Image.new("RGB", (96, 96), paper)
+                pen = ImageDraw.Draw(image)
+                pen.line([(x - way * half, y), (neck, y)], ink, width=draw.randint(3, 8))
+                pen.polygon([(tip, y), (neck, y - half // 2), (neck, y + half // 2)], ink)
+                image.save(folder / split / name / f"{number}.png")
+    return 64
 
 
-def balance(args: argparse.Namespace) -> Runs:
-    """Two of Imagenette's classes, at 15 to 1 in training."""
-    with tempfile.TemporaryDirectory() as folder:
-        for name, count in RARE_PAIR.items():
-            for split, limit in (("train", count), ("val", None)):
-                Path(folder, split, name).mkdir(parents=True)
-                for path in sorted((args.data / split / name).iterdir())[:limit]:
-                    Path(folder, split, name, path.name).symlink_to(path.resolve())
-        yield "15 to 1", ours(args, data=Path(folder))
-        yield "15 to 1, `--balance-classes`", ours(args, "--balance-classes", data=Path(folder))
+SETS = {each.__name__: each for each in (clothing, cifar, arrows)}
 
 
-JOBS: dict[str, Any] = {"head": head, "timm": timms_recipe, "prepare": prepare, "balance": balance}
+def summarise(name: str, epochs: object, runs: list[Result]) -> Point:
+    seconds, top1 = ([each[key] for each in runs] for key in ("cpu", "top1"))
+    row(name, epochs, spread(top1, 1), f"{statistics.mean(seconds):.0f}")
+    return statistics.mean(seconds), statistics.mean(top1)
+
+
+def compare(args: argparse.Namespace, folder: Path, size: int) -> dict[str, list[Point]]:
+    """Each run is a whole process, so its time includes importing, loading and validating."""
+    table("Method", "Epochs", "Top-1 (%)", "CPU seconds")
+    points: dict[str, list[Point]] = {"imagenet_elastic": []}
+    for epochs in args.epochs:
+        flags = [folder, "--weights", f"timm/{args.weights}", "--image-size", size]
+        flags += ["--epochs", epochs, *shlex.split(args.flags), "--seed"]
+        runs = [example("cpu", "imagenet_elastic", *flags, seed) for seed in range(args.seeds)]
+        points["imagenet_elastic"].append(summarise("imagenet_elastic", epochs, runs))
+    for peer in args.peers:
+        flags = [peer, folder, "--weights", args.weights, "--image-size", size]
+        measured = run(ROOT / "benchmarks" / "peers.py", *flags, "--epochs", PEER_EPOCHS)
+        measured |= json.loads(measured["printed"].splitlines()[-1])
+        points[peer] = [summarise(peer, "" if peer == "probe" else PEER_EPOCHS, [measured])]
+    return points
+
+
+def draw(points: dict[str, list[Point]], title: str, path: Path) -> None:
+    figure = Figure(figsize=(7, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for name, runs in points.items():
+        axes.plot(*zip(*runs), marker="o", label=name)
+    axes.set(title=title, xlabel="CPU seconds, whole process", ylabel="top-1 (%)", xlim=(0, None))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=110)
+    print(f"\nwrote {path}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     flag = parser.add_argument
-    flag(
-        "data", type=Path, metavar="DIR", help="Imagenette, or another folder with train/ and val/"
-    )
-    flag("jobs", nargs="+", choices=JOBS, help="the comparisons to make")
-    flag("--weights", default="timm/resnet18.a1_in1k", help="(default: %(default)s)")
-    flag("--image-size", type=int, default=112, help="px (default: 112)")
-    flag("--epochs", type=int, default=2, help="passes over the training set (default: 2)")
-    flag("--factors", type=int, nargs="+", default=[1, 10], help="of the head's learning rate")
-    flag("--precision", choices=["fp32", "bf16"], default="bf16", help="(default: bf16)")
-    flag("--seed", type=int, default=0, help="random seed (default: 0)")
+    peers = ["probe", "timm", "fastai"]
+    flag("--data", type=Path, default="data", help="laid out as docs/benchmarks.md says")
+    flag("--sets", nargs="+", choices=SETS, default=["clothing"], help="(default: clothing)")
+    flag("--weights", default="resnet18.a1_in1k", help="timm's name (default: %(default)s)")
+    flag("--epochs", type=int, nargs="*", default=[1, 2, 3, 5], help="our runs (default: 1 2 3 5)")
+    flag("--seeds", type=int, default=1, help="repeats of each of our runs (default: 1)")
+    flag("--flags", default="", help="more flags for our runs, as --flags='--precision fp32'")
+    flag("--peers", nargs="*", choices=peers, default=peers, help="(default: all three)")
+    flag("--figure", type=Path, default="fine_tuning.png", help="of the first set")
     args = parser.parse_args(argv)
     print(machine())
-    table("Run", "Top-1", "Balanced accuracy", "Of", "CPU seconds")
-    for job in args.jobs:
-        started = time.process_time()
-        for name, result in JOBS[job](args):
-            balanced = f"{result['balanced_top1']:.1f}%" if "balanced_top1" in result else ""
-            seconds = round(time.process_time() - started)
-            row(name, f"{result['top1']:.1f}%", balanced, result["val_count"], seconds)
-            started = time.process_time()
+    for name in args.sets:
+        with tempfile.TemporaryDirectory() as folder:
+            size = SETS[name](args.data, Path(folder))
+            title = f"{name} at {size} px, from {args.weights}"
+            print(f"\n{title}")
+            points = compare(args, Path(folder), size)
+        if name == args.sets[0]:
+            draw(points, title, args.figure)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ Result = dict[str, Any]
 
 
 def run(*command: object) -> Result:
-    """Run Python. Give its output, its wall time and its peak memory on the host."""
+    """Run Python. Give its output, its wall and CPU time, and its peak memory on the host."""
     words = [str(word) for word in command]
     print("$ python", *words, file=sys.stderr, flush=True)
     started = time.perf_counter()
@@ -32,10 +32,11 @@ def run(*command: object) -> Result:
     seconds = time.perf_counter() - started
     if status:
         raise SystemExit(f"{printed}\nThat command failed.")
-    times = f"{seconds:.0f} s, and {usage.ru_utime + usage.ru_stime:.0f} s of CPU time"
+    cpu = usage.ru_utime + usage.ru_stime
+    times = f"{seconds:.0f} s, and {cpu:.0f} s of CPU time"
     print(*printed.splitlines()[-3:], times, sep="\n", file=sys.stderr, flush=True)
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)  # bytes
-    return {"printed": printed, "wall": seconds, "peak_gb": peak / 1e9}
+    return {"printed": printed, "wall": seconds, "cpu": cpu, "peak_gb": peak / 1e9}
 
 
 def plain(device: str, *flags: object) -> Result:

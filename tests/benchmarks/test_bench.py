@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import bench, runner
+from benchmarks import bench, fine_tuning, gpu_check, runner
 
-from support import load_script, words
+from support import load_script, needs_hub, words
 from support.cifar import write_cifar
 
 
@@ -48,7 +48,7 @@ def test_both_sides_of_every_table_get_the_device(data, monkeypatch, capsys):
             devices[flags[0]] = flags[flags.index("--device") + 1]
             measured["printed"] = json.dumps({"images_per_second": 10, "top1": 50})
         elif name.endswith("train.py"):
-            devices[name] = load_script(name).parse_args([str(flag) for flag in flags]).device
+            devices[name] = load_script(name).parse_args([str(flag) for flag in flags])["device"]
             scores = {"top1": 90, "knn_top1": 80, "extraction_images_per_second": 30}
             result = json.dumps({"images_per_second": 30, **scores})
             Path(flags[flags.index("--output") + 1], "result.json").write_text(result)
@@ -56,7 +56,23 @@ def test_both_sides_of_every_table_get_the_device(data, monkeypatch, capsys):
 
     monkeypatch.setattr(runner, "run", pretend)
     monkeypatch.setattr(bench, "run", pretend)
-    examples = [name for name in bench.JOBS if name != "loader"]
+    examples = [job.__name__ for job in bench.EXAMPLES]
     bench.main(words(*examples, "--repeats 1 --device cuda --data", data))
     assert len(devices) == 3 + 5 and set(devices.values()) == {"cuda"}
     assert cells(capsys.readouterr().out, "resnet50")[2] == "3.00"
+
+
+@pytest.mark.slow
+def test_the_gpu_check_measures_every_example_at_a_tiny_size(capsys):
+    gpu_check.main(words("--device cpu --size tiny"))
+    printed = capsys.readouterr().out
+    for job in bench.EXAMPLES:
+        assert float(cells(printed, job.__name__)[2].replace(",", "")) > 0
+
+
+@pytest.mark.slow
+def test_fine_tuning_with_no_flags_tells_left_from_right(capsys):
+    needs_hub("timm/resnet18.a1_in1k")
+    fine_tuning.main(words("--sets arrows --epochs 5 --peers"))
+    assert float(cells(capsys.readouterr().out, "imagenet_elastic")[1]) >= 95
+    assert Path("fine_tuning.png").exists()
