@@ -52,6 +52,17 @@ def write_csv(root: Path, count: int) -> None:
             (root / f"{key}.jpg").write_bytes(content)
 
 
+def write_reused_names(root: Path, count: int) -> None:
+    """Each class folder numbers its images afresh, so that a row's name alone means 100 files."""
+    with (root / "labels.csv").open("w") as labels:
+        print("file,label", file=labels)
+        for key, label, content in images(count):
+            name = f"{int(key) // CLASSES}.jpg"
+            print(name, label, sep=",", file=labels)
+            (root / str(label)).mkdir(exist_ok=True)
+            (root / str(label) / name).write_bytes(content)
+
+
 def write_parquet(root: Path, count: int) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -77,6 +88,7 @@ def write_webdataset(root: Path, count: int) -> None:
 WRITERS = {
     "class folders": write_folders,
     "CSV": write_csv,
+    "CSV, with names that recur": write_reused_names,
     "parquet": write_parquet,
     "tar shards": write_webdataset,
 }

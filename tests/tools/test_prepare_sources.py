@@ -35,6 +35,7 @@ IN_THE_WORDS = {
     "--split-value PublicTest=val": "--split-value PublicTest=",
     "--label-value 0=cat --label-value 1=dog": "--label-value OLD=NEW",
     "--ignore '*2.txt'": "--ignore",
+    "--layout folders --ignore unlabeled": "--layout folders",
 }
 CAUSES = {
     "empty_label_column": "'label' of labels.csv is empty",
@@ -234,6 +235,29 @@ def a_table_beside_shards(s):
     s.tar("a.tar", [("x.png", s.pixels()), ("x.cls", "cat")])
 
 
+@needs("--layout folders --ignore unlabeled")
+def a_column_beside_class_folders_and_a_heap(s):
+    folders(s)
+    s.image("unlabeled/x.png")
+    s.table("quality.csv", "file,quality", (f"i{i}.png,{i % 3}" for i in TWENTY))
+
+
+@needs("--label-column 2")
+def numbered_folders_to_train_and_a_list_to_validate(s):
+    folders(
+        s, lambda i: f"train/{i % 2}/i{i}.png" if i < 14 else f"val/i{i}.png", VAL, lambda i: i % 2
+    )
+    s.table("val.txt", "", (f"i{i}.png {i % 2}" for i in range(14, 20)))
+
+
+@needs("--ignore cat/i0.json")
+def a_damaged_sidecar(s):
+    folders(s)
+    s.write("cat/i0.json", "{")
+    s.write("cat/i2.json", "{}")
+    s.write("cat/i4.json", "{}")
+
+
 # Which image a row names
 
 
@@ -289,6 +313,17 @@ def a_list_with_spaces_in_names_and_labels(s):
     names = ("tabby cat", "dog")
     folders(s, lambda i: f"my images/a pet {i}.png", label=lambda i: names[i % 2])
     s.table("list.txt", "", (f"my images/a pet {i}.png {names[i % 2]}" for i in TWENTY))
+
+
+@needs()
+def a_list_with_the_label_first(s):
+    sites(s)
+    s.table("labels.txt", "", (f"{pet(i)} {('north', 'south')[i // 10]}/i{i}.png" for i in TWENTY))
+
+
+@needs()
+def a_list_with_comments(s):
+    flat(s, "# made by me\n# file label", lambda i: f"i{i}.png {pet(i)}", name="labels.txt")
 
 
 @needs()
@@ -580,6 +615,22 @@ def a_class_called_test_with_numbers_for_labels(s):
     s.table("labels.csv", "file,label", (f"i{i}.png,{i % 3}" for i in TWENTY))
 
 
+@needs("--split-value tr=train --split-value te=test")
+def splits_in_short(s):
+    flat(s, "file,label,mode", lambda i: f"i{i}.png,{pet(i)},{TEST(i)[:2]}", TEST)
+
+
+@needs()
+def a_split_that_only_the_old_paths_show(s):
+    flat(s, "path,label", lambda i: f"/old/{VAL(i)}/i{i}.png,{pet(i)}", VAL)
+
+
+@needs("--split-value val=train")
+def only_dev_and_test(s):
+    names = {"train": "dev", "test": "test"}
+    flat(s, "file,label,split", lambda i: f"i{i}.png,{pet(i)},{names[TEST(i)]}", TEST)
+
+
 # Copies, links and subjects
 
 
@@ -614,6 +665,11 @@ def patients(s):
     flat(s, "file,PatientID,label", lambda i: f"i{i}.png,{i // 2},{label(i)}", label=label)
 
 
+@needs("--group-column none")
+def ids_that_need_not_stay_together(s):
+    flat(s, "file,label,camera_id", lambda i: f"i{i}.png,{pet(i)},{i % 3}")
+
+
 @needs("--group-column folder")
 def a_folder_for_each_video(s):
     label = pairs(s)
@@ -634,6 +690,20 @@ def columns_that_are_no_subjects(s):
 
 
 # Names and spellings
+
+
+@needs("--ignore .22")
+def a_hidden_folder_that_may_be_a_class(s):
+    folders(s)
+    for i in range(3):
+        s.image(f".22/{i}.png")
+        s.image(f".thumbnails/{i}.png")
+
+
+@needs("--ignore masks")
+def masks_beside_class_folders(s):
+    folders(s)
+    s.image("masks/i0.png")
 
 
 @needs()

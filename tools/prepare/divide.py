@@ -8,7 +8,8 @@ from .shared import fold, image_files
 from .table import Row, Table, flags, say, sets_of, some, stop
 from .words import SUBJECT, matches
 
-SUBJECT_HEADING = rf"(.* )?({SUBJECT})( ?(id|uid|no|nr|num|number|name|code|key|idx))?|.* (id|uid)"
+ID = "id|uid|no|nr|num|number|name|code|key|idx|file|filename|path"
+SUBJECT_HEADING = rf"(.* )?({SUBJECT})( ?({ID}))?|.* (id|uid)|[psv]id"
 NEVER_LISTED = ("unreadable: empty", "unreadable: a broken link")  # by the examples
 POOL = "--split-value val=train --split-value test=train"
 PLACEHOLDER = r"|\d+|un(known|labell?ed)|n ?a|nan|none|null|test"
@@ -71,7 +72,8 @@ def divide(table: Table, labelled: Sequence[Row], fraction: float | None) -> Non
 def _settle_roles(table: Table) -> None:
     train, val, test = table.kept("train"), table.kept("val"), table.kept("test")
     if not train and val and test:
-        raise ValueError("SRC has validation and test images, but no training images")
+        cause = "SRC has validation and test images, but no training images"
+        stop(cause, "Pass --split-value val=train to train on the first")
     if not train:
         say(f"note: SRC has only {'validation' if val else 'test'} images; dividing those")
         for row in val or test:

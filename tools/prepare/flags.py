@@ -45,7 +45,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("destination", type=Path, metavar="DEST", help="a new or empty folder outside SRC")
     flag("--size", type=positive, metavar="N", help="shrink larger images to a short side of N")
     about = "scale N-bit levels in 16-bit files to 8-bit files"
-    flag("--bit-depth", type=int, choices=range(8, 17), metavar="N", help=about)
+    flag("--bit-depth", type=int, choices=range(8, 33), metavar="N", help=about)
     about = "fraction of each class to hold out if SRC has no validation split (default: 0.2)"
     flag("--val-fraction", type=fraction, metavar="F", help=about)
     about = "keep images on one side if they share a value in this column, such as a patient's id"

@@ -11,7 +11,7 @@ from .words import SPLITS, matches, split_in
 
 Folder = tuple[str, ...]  # the names on its path
 STORAGE = (
-    r"(jpeg )?(images?|imgs?|annotations?|labels|thumbnails|un(labell?ed|sorted))( \d+)?"
+    r"(jpeg )?(images?|imgs?|annotations?|labels|thumb(nail)?s|un(labell?ed|sorted))( \d+)?"
     r"|(.* )?(part|batch|shard|chunk|fold|folder|disk|volume|images) \d+|0000\d+"
 )
 
@@ -46,8 +46,11 @@ class Folders:
             if len(below) > level and not row.shard.endswith(".parquet")  # its paths are leftovers
         }
         classes = sorted(set(self.labels.values()))
-        self.storage = [] if options.class_level else [x for x in classes if matches(STORAGE, x)]
-        self.could_be_classes = len(classes) > 1 and not self.storage
+        self._storage = [name for name in classes if matches(STORAGE, name)]
+        masks = [name for name in classes if "mask" in fold(name)]
+        if list(map(fold, masks)) == ["masks"]:  # beside no_masks, it is a class
+            self._storage += masks
+        self.could_be_classes = len(classes) - len(self._storage) > 1 or bool(options.class_level)
 
     def take_for_a_class(self, row: Row, label: str) -> None:
         """A folder such as test/ is no split for an image whose label says the same."""
@@ -63,9 +66,17 @@ class Folders:
                 meanings = [f"{name}=none", f"{name}={self._splits[tuple(parent)][name]}"]
                 advice = f"Say which, with {flags('split-value', meanings, ' or ')}"
                 stop(f"the folder {name} could be a class or a split", advice)
+        if not as_classes or self._options.class_level:
+            return
+        if self._storage and self._options.layout != "folders":
+            stop(
+                f"folders such as {some(self._storage)} do not look like classes",
+                "Pass --layout folders if they are, or name a table of labels with --labels, "
+                f"or pass {flags('ignore', self._storage)}",
+            )
         nested = {below[:2] for below in self._below.values() if len(below) > 1}
         inner = {name for _, name in nested}
-        if not as_classes or len(inner) < 2 or self._options.class_level:
+        if len(inner) < 2:
             return
         top, count = Counter(self.labels.values()).most_common(1)[0]
         is_wrapper = count >= 0.9 * len(self.labels) and (top,) not in self._below.values()

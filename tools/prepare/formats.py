@@ -6,6 +6,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from unicodedata import normalize
@@ -65,7 +66,7 @@ def flatten(value: Any, heading: str) -> dict[str, str]:
     """The cells of a JSON value. An object within an object gives headings such as meta.label."""
     if not isinstance(value, dict):
         return {} if value is None else {heading: text(value)}
-    cells = {}
+    cells: dict[str, str] = {}
     for key, inner in value.items():
         if isinstance(inner, dict):
             cells |= {f"{key}.{name}": text(each) for name, each in inner.items()}
@@ -82,7 +83,12 @@ def text(value: Any) -> str:
         return "|".join(map(text, value))
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return " ".join(re.sub("[\0\u200b\ufeff]", "", normalize("NFC", str(value))).split())
+    return _tidy(str(value))
+
+
+@lru_cache(10_000)  # most cells repeat, and then share one string
+def _tidy(cell: str) -> str:
+    return " ".join(re.sub("[\0\u200b\ufeff]", "", normalize("NFC", cell)).split())
 
 
 def _grid(
@@ -146,6 +152,9 @@ def _split_lines(content: str, name: str) -> Iterator[tuple[int, list[str]]]:
 
 def _split_at_spaces(lines: Sequence[str]) -> list[list[str]]:
     """A path runs up to its suffix. If the lines differ in length, some labels have spaces."""
+    pairs = [line.rsplit(maxsplit=1) for line in lines]
+    if all(len(pair) == 2 and IMAGE_NAME.fullmatch(pair[1]) for pair in pairs[1:] if pair):
+        return pairs  # the path comes last
     rows = []
     for line in lines:
         path = None if re.match(r"\d+\s+\S*/", line) else IMAGE_NAME.match(line)  # "1 a/b.jpg"

@@ -23,6 +23,7 @@ OTHER_FORMATS = re.compile(
     r".*\.(xls|xlsb|ods|numbers|xml|mat|np[yz]|pkl|pickle|db|sqlite3?|arrow|feather|h5|tfrecords?)"
     r"|.*\.(csv|tsv|jsonl?)\.\w+|(.*/)?[^/]*(label|annotation)[^/]*(?<!\.py)(?<!\.md)(?<!\.ipynb)"
 )
+HIDDEN_BY_PROGRAMS = re.compile(r"\.(ipynb_checkpoints|cache|thumb.*|trash.*)", re.IGNORECASE)
 LABEL_HINT = r".*\b(label|class|categor|annot|gt\b|ground|solution).*"
 SPLIT_HINT = r".*\b(split|partition|set ?id).*"
 # Tiny ImageNet's and Kaggle's ImageNet files: an image, its class, and then boxes.
@@ -86,15 +87,23 @@ def _walk(root: Path, prefix: str, seen: dict[Path, str], options: Options) -> I
     for entry in entries:
         name = prefix + entry.name
         if is_junk(entry.name):
-            is_hidden = entry.name.startswith(".") and entry.name != ".ipynb_checkpoints"
-            if is_hidden and entry.is_dir() and image_files.holds_images(Path(entry)):
-                say(f"note: left out the images in the hidden folder {name}")
+            is_own = entry.name.startswith(".") and not HIDDEN_BY_PROGRAMS.fullmatch(entry.name)
+            if is_own and entry.is_dir() and not is_ignored(name, options):
+                _require_few_images(Path(entry), name)
         elif not os.path.isdir(entry):  # noqa: PTH112  (false for a link to itself)
             yield name
         elif entry.is_symlink() and real.is_relative_to(Path(entry).resolve()):
             say(f"note: {name} is a link that leads back up, and is not followed")
         elif not (entry.is_symlink() and is_ignored(name, options)):
             yield from _walk(root, f"{name}/", seen, options)
+
+
+def _require_few_images(hidden: Path, name: str) -> None:
+    """The examples pass over a hidden folder too, but .22 may be a class."""
+    count = sum(bool(split_suffix(path.name)[1]) for path in hidden.iterdir())
+    if count > 2:
+        cause = f"the hidden folder {name} holds {count:,} images"
+        stop(cause, f"Rename it if it is a class, or pass {flag('ignore', name)}")
 
 
 def _is_image_in_disguise(path: Path) -> bool:

@@ -34,8 +34,8 @@ def store_all(rows: Sequence[Row], root: Path, folder: Path, options: Options) -
     # they already are what it sets.
     with warnings.catch_warnings(), ThreadPoolExecutor(cores) as pool:
         warnings.simplefilter("ignore")
-        contents = tqdm(_contents(rows, root, options), total=len(rows), unit=" images", delay=1)
-        for number, (row, content) in enumerate(zip(rows, contents)):
+        counted = tqdm(rows, unit=" images", delay=1, mininterval=1)
+        for number, (row, content) in enumerate(zip(counted, _contents(rows, root, options))):
             pending.append(pool.submit(store, row, content, folder / str(number), options))
             if len(pending) > 4 * (cores or 1):
                 pending.popleft().result()

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from statistics import median_high
 
 from .flags import Options
 from .formats import Grid, text
@@ -99,6 +100,10 @@ def join(grid: Grid, index: Index, options: Options, split: str) -> Sheet | None
         for heading, cells in columns.items()
         if not _numbers_the_rows(heading, cells) and (any(cells) or is_label_heading(heading))
     }
+    places = [next(filter(None, map(split_called, _parts(name)[:-1])), "") for name in names]
+    if len({*places} - {""}) > 1 and not any(row.split for row in rows if row):
+        # The images have left the folders of their splits, but the table remembers those.
+        cells_of[f"split in {file}"] = [place for place, row in zip(places, rows) if row]
     sheet = Sheet(grid.name, list(filter(None, rows)), cells_of)
     ids = [cells for heading, cells in columns.items() if matches("(.* )?id|1", heading)]
     if "".join(names).isdecimal():
@@ -127,9 +132,10 @@ def _header_and_lines(grid: Grid, index: Index) -> tuple[list[str], dict[int, li
         above.append((number, cells))
     start, header = max(above, key=lambda line: _width(line[1]), default=(0, []))
     body = {number: cells for number, cells in lines if number > start and cells != header}
-    widths = sorted(map(len, body.values())) or [0]
-    if len(header) < min(2, widths[0]) or not header or header[0].startswith("# "):
-        return [str(place + 1) for place in range(widths[len(widths) // 2])], body
+    width = median_high([len(cells) for cells in body.values()] or [0])
+    is_comment = header and header[0].startswith("#") and len(header) != width
+    if not header or len(header) < min(2, width) or is_comment:
+        return [str(place + 1) for place in range(width)], body
     headings: list[str] = []
     for place, cell in enumerate(header):
         heading = cell or f"Unnamed: {place}"  # as pandas reads it, and writes it back
@@ -163,7 +169,7 @@ def _file_column(
         rivals += [] if file in named else files + named
     if rivals or wanted:
         choices = [each for each in columns if each in (file, *rivals)]
-        advice = flags("file-column", filter(counts.__getitem__, choices), " or ")
+        advice = flags("file-column", [each for each in choices if counts[each]], " or ")
         stop(f"the images of {name} could be named in {some(choices)}", f"If so, pass {advice}")
     return file
 

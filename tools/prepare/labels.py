@@ -17,7 +17,7 @@ LABELS_FILE = rf"(.* )?({'|'.join(LABEL_WORDS)})( (train|val|test)\w*| v| \d+)*"
 NEVER_LABELS = rf"(.* )?(width|height|url|sha \d*|md 5|hash|({SUBJECT}) id)|exif.*|key"
 SELDOM_LABELS = (
     r".*\b(licen[cs]e|copyright|rights|source|author|photographer|annotator|camera|date|time"
-    r"|timestamp|year|caption|text|prompt|description|comment|note|size|format|pred\w*)s?\b.*"
+    r"|timestamp|year|caption|text|title|alt|prompt|description|comment|note|size|format|pred\w*)s?\b.*"
     rf"|{SUBJECT}"
 )
 
@@ -60,7 +60,7 @@ def assign_labels(table: Table, folders: Folders, options: Options) -> bool:
             labels = _merge(same) | labels
     folders.check(labels, as_classes=by_folder in chosen or not chosen)
     if not labels:
-        _explain_no_labels(chosen, folders, table)
+        _explain_no_labels(chosen, table)
 
     say(f"labels from {some(chosen)}")
     for row in table.kept():
@@ -194,15 +194,9 @@ def _require_all_read(table: Table, splits_only: bool) -> None:
         )
 
 
-def _explain_no_labels(chosen: Sequence[Offer], folders: Folders, table: Table) -> NoReturn:
+def _explain_no_labels(chosen: Sequence[Offer], table: Table) -> NoReturn:
     if chosen and chosen[0].heading != FOLDERS:
         stop(f"{chosen[0]} is empty", "Fill it in, or choose with --label-column or --layout")
-    if folders.storage:
-        stop(
-            f"folders such as {some(folders.storage)} do not look like classes, "
-            "and no table labels their images",
-            "Pass --layout folders if they are, or else --labels FILE or --ignore FOLDER",
-        )
     stop(
         f"SRC needs images of two classes or more, but nothing labels {table.kept()[0].origin}",
         "Sort them into class folders, or name a table with --labels. For a class that has a "

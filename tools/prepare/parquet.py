@@ -78,7 +78,7 @@ def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
     columns = {}
     for column, feature in about.get("info", {}).get("features", {}).items():
         if isinstance(feature, dict) and feature.get("names"):
-            uses = Counter(feature["names"])
+            uses: Counter[str] = Counter(feature["names"])
             columns[column] = [
                 str(name) if uses[name] == 1 and name != "" else f"{name} ({number})".lstrip()
                 for number, name in enumerate(feature["names"])

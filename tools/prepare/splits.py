@@ -11,6 +11,7 @@ from .words import SPLITS, TRUTH, is_label_heading, matches, split_called, split
 
 SPLIT_HEADING = r"(.* )?(split|subset|partition|usage)( .*)?|(data )?set|(k ?)?fold"
 OTHER = "other"  # an image's split if it has none; in --split-value, also any unknown one
+IS = ("is", "in", "for")  # as in is_valid
 NOT_TRAIN = "not train"  # what a false is_train says
 
 
@@ -138,18 +139,20 @@ def _says_split(heading: str, values: set[str], beside_labels: bool) -> bool:
     if not values or is_label_heading(heading):
         return len(values) > 1 and all(map(split_called, values))
     split, rest = split_in(heading)
-    is_boolean = split and (rest in ("is", "in") or (not rest and len(values) < 3))
-    if is_boolean or matches(SPLIT_HEADING, heading):
+    is_boolean = split and len(values) < 3 and (beside_labels or not rest)
+    if is_boolean or (split and rest in IS) or matches(SPLIT_HEADING, heading):
         return True
     splits = {split_in(value)[0] for value in values} if len(values) < 9 else {""}
-    is_doubtful = len(splits) > 2 or (beside_labels and len(values) < 4)
-    return "" not in splits or ("train" in splits and is_doubtful)
+    if "" not in splits or ("train" in splits and len(splits) > 2):
+        return True
+    one_is_split = any(split_called(value) or fold(value) in ("tr", "trn") for value in values)
+    return beside_labels and len(values) < 4 and one_is_split and "invalid" not in map(fold, values)
 
 
 def _meaning(heading: str, cell: str) -> str:
     """A split, or else the cell itself. A false is_valid gives "", which others may refine."""
     split, rest = split_in(heading)
-    if not (split and rest in ("is", "in") and fold(cell) in TRUTH):
+    if not (split and rest in IS and fold(cell) in TRUTH):
         return split_called(cell) or cell or OTHER
     if TRUTH[fold(cell)]:
         return split

@@ -7,7 +7,8 @@ from .shared import fold, split_named
 
 SPLITS = ("train", "val", "test")
 # A hold-out set is a split, but only its author knows which. So it is named, and then asked about.
-MORE_SPLITS = {"eval": "val", "trainval": "train", "holdout": "holdout", "heldout": "heldout"}
+MORE_SPLITS = {"eval": "val", "evaluation": "val", "trainval": "train"}
+MORE_SPLITS |= {name: name for name in ("holdout", "heldout", "unseen")}
 LABEL_WORDS = {"label", "labels", "class", "classes", "category", "categories", "cls"}
 TRUTH = dict.fromkeys(("1", "1.0", "true", "yes"), True)
 TRUTH |= dict.fromkeys(("0", "0.0", "false", "no"), False)
