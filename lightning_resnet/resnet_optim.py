@@ -1,4 +1,4 @@
-"""The five optimizers and the three schedules."""
+"""The three schedules, and the optimizers that --optimizer names."""
 
 from __future__ import annotations
 
@@ -8,26 +8,28 @@ from typing import Any
 import torch
 from torch import nn
 
+from flags import Config
 
-def rate_factor(recipe: Any, step: int) -> float:
+
+def rate_factor(args: Config, step: int, steps_per_epoch: int) -> float:
     """What --lr is multiplied by at optimizer step 0, 1, 2..."""
-    epochs = step / recipe.steps_per_epoch
-    if recipe.lr_scheduler_freq:  # the decay stands still between its updates
-        updates = math.floor(epochs * recipe.lr_scheduler_freq + 1e-9)
-        last_update = updates / recipe.lr_scheduler_freq  # in epochs
+    epochs = step / steps_per_epoch
+    if args.lr_scheduler_freq:  # the decay stands still between its updates
+        updates = math.floor(epochs * args.lr_scheduler_freq + 1e-9)
+        last_update = updates / args.lr_scheduler_freq  # in epochs
     else:  # one update an epoch, spread smoothly over its steps
         updates = last_update = epochs
 
-    if recipe.lr_schedule == "cosine":
-        decay = (1 + math.cos(math.pi * last_update / recipe.epoch)) / 2
-    elif recipe.lr_schedule == "step":
-        drops = sum(last_update >= drop for drop in recipe.lr_epoch_decay)
-        decay = recipe.lr_decay**drops
+    if args.lr_schedule == "cosine":
+        decay = (1 + math.cos(math.pi * last_update / args.epoch)) / 2
+    elif args.lr_schedule == "step":
+        drops = sum(last_update >= drop for drop in args.lr_epoch_decay)
+        decay = args.lr_decay**drops
     else:
-        decay = recipe.lr_decay**updates
+        decay = args.lr_decay**updates
 
     # The warm-up moves with every step. If it stood still too, its first stretch would be at 0.
-    warm_up = min(1, epochs / recipe.warmup_epoch) if recipe.warmup_epoch else 1
+    warm_up = min(1, epochs / args.warmup_epoch) if args.warmup_epoch else 1
     return decay * warm_up
 
 
@@ -39,31 +41,16 @@ def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, An
     ]
 
 
-def optimizer_options(recipe: Any) -> dict[str, float]:
+def optimizer_options(args: Config) -> dict[str, float]:
     """The arguments that PyTorch's optimizers and PopTorch's have in common."""
-    options = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
-    if recipe.optimizer != "adamw":
-        options["momentum"] = recipe.momentum
-    if not recipe.optimizer.startswith("sgd"):
-        options["eps"] = recipe.optimizer_eps
-    if recipe.optimizer.startswith("rmsprop"):
-        options["alpha"] = recipe.rmsprop_decay
+    options = {"lr": args.lr, "weight_decay": args.weight_decay}
+    if args.optimizer != "adamw":
+        options["momentum"] = args.momentum
+    if not args.optimizer.startswith("sgd"):
+        options["eps"] = args.optimizer_eps
+    if args.optimizer.startswith("rmsprop"):
+        options["alpha"] = args.rmsprop_decay
     return options
-
-
-def build_optimizer(model: nn.Module, recipe: Any, fused: bool) -> torch.optim.Optimizer:
-    kinds: dict[str, Any] = {
-        "sgd": torch.optim.SGD,
-        "sgd_combined": torch.optim.SGD,  # it differs only in how an IPU stores its momentum
-        "adamw": torch.optim.AdamW,
-        "rmsprop": torch.optim.RMSprop,
-        "rmsprop_tf": TFRMSprop,
-    }
-    groups = parameter_groups(model, recipe.weight_decay)
-    options = optimizer_options(recipe)
-    if fused and not recipe.optimizer.startswith("rmsprop"):
-        options["fused"] = True  # never False, which would also turn off the foreach kernels
-    return kinds[recipe.optimizer](groups, **options)
 
 
 class TFRMSprop(torch.optim.Optimizer):
@@ -90,3 +77,12 @@ class TFRMSprop(torch.optim.Optimizer):
         root = (state["square"] + group["eps"]).sqrt()
         state["momentum"].mul_(group["momentum"]).addcdiv_(gradient, root, value=group["lr"])
         weight.sub_(state["momentum"])
+
+
+OPTIMIZERS: dict[str, Any] = {
+    "sgd": torch.optim.SGD,
+    "sgd_combined": torch.optim.SGD,  # it differs only in how an IPU stores its momentum
+    "adamw": torch.optim.AdamW,
+    "rmsprop": torch.optim.RMSprop,
+    "rmsprop_tf": TFRMSprop,
+}

@@ -8,6 +8,8 @@ from typing import Any
 from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
+from plumbing import UsageError
+
 # The block, the blocks per stage, the groups and their width.
 MODELS = {
     "resnet18": (BasicBlock, [2, 2, 2, 2], 1, 64),
@@ -30,7 +32,7 @@ class ScaledResNet(ResNet):
         self, name: str, classes: int, norm_type: str, norm_groups: int, stem: str, width: int
     ) -> None:
         if norm_type == "group" and width % norm_groups:
-            raise ValueError(f"--norm-num-groups {norm_groups} must divide the width, {width}")
+            raise UsageError(f"--norm-num-groups {norm_groups} must divide the width, {width}")
         norms: dict[str, Any] = {"batch": nn.BatchNorm2d, "none": nn.Identity}
         norm = norms.get(norm_type, partial(nn.GroupNorm, norm_groups))
         block, depths, groups, group_width = MODELS[name]

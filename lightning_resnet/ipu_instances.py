@@ -1,16 +1,14 @@
-"""The host processes that poprun starts for train_ipu.py, and their PopTorch options."""
+"""The host processes, or instances, that poprun starts for train_ipu.py, and their options."""
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 
-from common.meters import ScoreMeter
-
-from resnet_flags import Config
+from flags import Config
+from plumbing import UsageError
 
 try:
     import popdist
@@ -29,29 +27,28 @@ NO_SDK = (
 class Instances:
     """The IPUs average their gradients themselves; Horovod only carries what is on the hosts."""
 
-    def __init__(self, args: Config) -> None:
+    def __init__(self, replicas: int) -> None:
         if poptorch is None:
-            raise ImportError(NO_SDK)
+            raise UsageError(NO_SDK)
         if not pl.__version__.startswith("1.9"):
-            raise ImportError(f"Lightning is {pl.__version__}; install requirements-ipu.txt")
+            raise UsageError(f"Lightning is {pl.__version__}; install requirements-ipu.txt")
         if not poptorch.ipuHardwareIsAvailable():
-            raise ValueError("no IPU is here, and IPUStrategy cannot use the simulator")
-        self.args, self.launched = args, popdist.isPopdistEnvSet()
-        self.index, self.count, self.hvd = 0, 1, None
+            raise UsageError("no IPU is here, and IPUStrategy cannot use the simulator")
+        self.replicas, self.launched = replicas, popdist.isPopdistEnvSet()
+        self.index, self.count = 0, 1
+        self.hvd: Any = None
         if self.launched:  # the launcher decides
             popdist.init()
             self.index, self.count = popdist.getInstanceIndex(), popdist.getNumInstances()
-            args.replicas = popdist.getNumTotalReplicas()
-        if args.replicas > 1 and os.environ.get("POPTORCH_IPU_MODEL") == "1":
-            raise ValueError("POPTORCH_IPU_MODEL=1 has no replication; pass --replicas 1")
+            self.replicas = popdist.getNumTotalReplicas()
         if self.count > 1:
             import horovod.torch as hvd
 
             hvd.init()
             self.hvd = hvd
 
-    def options(self, training: bool) -> Any:
-        args, stages = self.args, len(self.args.pipeline_splits) + 1
+    def options(self, args: Config, training: bool) -> Any:
+        stages = len(args.pipeline_splits) + 1
         if self.launched:
             options = popdist.poptorch.Options(ipus_per_replica=stages)  # has its replicas set
         else:
@@ -71,7 +68,7 @@ class Instances:
         # Horovod's own name is the value's type, and ranks whose names differ wait for ever.
         return self.hvd.allgather_object(value, name="gather") if self.hvd else [value]
 
-    def total(self, meter: ScoreMeter) -> ScoreMeter:
+    def share_weights(self, module: pl.LightningModule) -> None:
+        """Give every instance the first one's weights and BatchNorm statistics."""
         if self.hvd:
-            meter.sums = self.hvd.allreduce(meter.sums, op=self.hvd.Sum)
-        return meter
+            self.hvd.broadcast_parameters(module.state_dict(), root_rank=0)
