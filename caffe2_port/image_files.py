@@ -858,6 +858,7 @@ class _Reader:
             if folder not in (self.train_folder, scored) and holds_images(folder):
                 is_test = folder == self.splits.get("test") and subfolders(folder)
                 hint = "; --evaluate with --split test scores them" if is_test else ""
+                hint = hint if self.args.split else ""  # a script that has no such flag
                 self.note(f"note: the images in {folder} are not used{hint}")
 
 

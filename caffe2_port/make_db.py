@@ -56,7 +56,7 @@ class Reading(NamedTuple):
     skip_bad_images: bool
     val_fraction: float = 0
     score_copies: bool = True
-    split: str = "val"
+    split: str = ""
     evaluate: None = None
     output: None = None
     trained_on: None = None
