@@ -12,60 +12,59 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-sys.path[:0] = [str(Path(__file__).resolve().parent), str(Path(__file__).resolve().parents[1])]
+HERE = Path(__file__).resolve().parent
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
 
 import torch
 
-from common.locking import atomic_write  # copy common/ with this folder
+from common.locking import atomic_write
 
-from dino_backbone import describe
-from dino_flags import preprocessing_flags
-from dino_hub import locate
-from dino_published import Published, read_published
-from dino_weights import read_backbone
-from plumbing import new_parser, short_errors
+import plumbing
+import weights
+from flags import Config
+from model import HEAD_WIDTH, describe_vit
+from published import published_flags
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = new_parser(__doc__, "WEIGHTS OUT.pth [flags]")
-    flag = parser.add_argument
-    flag("weights", metavar="WEIGHTS", help="a file, a model folder or a Hugging Face name")
-    flag("output", type=Path, metavar="OUT.pth", help="the file to write")
-    network = "which network to take from a training checkpoint (default: teacher)"
-    flag("--checkpoint_key", "--checkpoint-key", default="teacher", help=network)
+    raw = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=raw, allow_abbrev=False)
+    add = parser.add_argument
+    add("weights", metavar="WEIGHTS", help="a file, a model folder or a Hugging Face name")
+    add("output", type=Path, metavar="OUT.pth", help="the file to write")
+    plumbing.add_flags(parser, Config, ["checkpoint_key"])
+    parser.set_defaults(checkpoint_key=Config.checkpoint_key)
     return parser.parse_args(argv)
 
 
-def needed_flags(published: Published, width: int) -> list[str]:
+def needed_flags(name: str, width: int) -> str:
     """The flags that say what the weights' config files said, where that is not the default."""
-    values = preprocessing_flags(published.preprocessing)
-    defaults = preprocessing_flags(Published().preprocessing)
-    values = {} if values == defaults else values
-    if published.num_heads not in (None, width / 64):
-        values["num_heads"] = published.num_heads
-    if published.norm_eps:
-        values["norm_eps"] = published.norm_eps
+    defaults = {**Config().features, "num_heads": width // HEAD_WIDTH}
+    published = published_flags(name, typed={})
+    published.pop("timm_model", None)
+    if "image_size" in published:  # or it would rescale the default --resize
+        defaults["resize"] = None
     words = []
-    for name, value in values.items():
-        words.append(f"--{name.replace('_', '-')}")
-        words.extend(map(str, value if isinstance(value, list) else [value]))
-    return words
+    for flag, value in published.items():
+        if value not in (None, defaults[flag]):
+            words.append(f"--{flag.replace('_', '-')}")
+            words.extend(map(str, value if isinstance(value, tuple) else [value]))
+    return " ".join(words)
 
 
+@plumbing.short_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    with short_errors(OSError, ValueError):
-        if args.output.exists():
-            raise FileExistsError(f"{args.output} is already there; name another file")
-        source = locate(args.weights)
-        weights = read_backbone(source, args.checkpoint_key)
-        about = describe(weights)
-        flags = needed_flags(read_published(args.weights, source), about["width"])
-        with atomic_write(args.output) as file:
-            torch.save(weights, file)
-    print(f"wrote {args.output}: width {about['width']}, depth {about['depth']}")
+    if args.output.exists():
+        raise FileExistsError(f"{args.output} is already there; name another file")
+    tensors = weights.read_vit(weights.locate(args.weights), args.checkpoint_key)
+    about = describe_vit(tensors)
+    flags = needed_flags(args.weights, about.width)
+    with atomic_write(args.output) as file:
+        torch.save(tensors, file)
+    print(f"wrote {args.output}: width {about.width}, depth {about.depth}")
     if flags:
-        print(f"note: the file holds only tensors, so use it with {' '.join(flags)}")
+        print(f"note: the file holds only tensors, so use it with {flags}")
 
 
 if __name__ == "__main__":

@@ -1,289 +1,335 @@
 """Judge a frozen backbone on an image folder, by a linear probe and by k-NN.
 
-  python train.py --data_path DIR
-  python train.py --data_path DIR --pretrained_weights dino_deitsmall16_pretrain.pth
-  python train.py --data_path DIR --pretrained_weights timm/resnet50.a1_in1k
-  torchrun --standalone --nproc-per-node 2 train.py --data_path DIR --augment --lr 0.001
+  python train.py --data DIR
+  python train.py --data DIR --weights timm/resnet50.a1_in1k
+  torchrun --standalone --nproc-per-node 2 train.py --data DIR --augment --lr 0.001
 
-Each image goes through the backbone once, and its features are kept for later runs.
+The backbone turns each image into a vector of features, once, and a cache keeps them for later
+runs. The probe is one linear layer, the head, which learns the classes from those features.
 """
 
 from __future__ import annotations
 
-import argparse
+import io
 import math
-import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from datetime import timedelta
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, nullcontext, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-sys.path[:0] = [str(Path(__file__).resolve().parent), str(Path(__file__).resolve().parents[1])]
+HERE = Path(__file__).resolve().parent
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common.meters import Scores, Throughput  # copy common/ with this folder
+from common.accuracy import Predictions, Scorecard, ScoreMeter
+from common.meters import Log, code_digest, progress, say
 
-from dino_backbone import feature_width, last_class_token
-from dino_extract import Extractor, broadcast, gather
-from dino_features import FeatureSet, knn_top1
-from dino_flags import CACHE, Config, build_parser
-from dino_head import MOMENTUM, HeadMeter, Heads, hold_out, rate_factor, score
-from dino_machine import choose_precision, choose_workers, tune
-from dino_run import Run
-from dino_sweep import Sweep, rates_to_try
-from dino_weights import open_safely
-from image_folder import BAD
-from plumbing import (
-    Sigterm,
-    UsageError,
-    agreed_precision,
-    at_least,
-    choose_device,
-    flag_group,
-    naming_lost_peers,
-    parse_flags,
-    safe_printing,
-    short_errors,
-)
+import checkpoint
+import harness
+import plumbing
+import ranks
+import search
+import start
+from checkpoint import Checkpoint
+from data import Data, from_launcher, global_batches, image_weights, open_loader
+from features import Batch, Extractor, FeatureSet
+from flags import BASE_BATCH, Config
+from image_files import Preprocessing, read_folder
+from image_folder import CropAndFlip, ImageDataset
+from knn import knn_top1
+from plumbing import UsageError
 
-Batch = tuple[Tensor, Tensor, Tensor]  # features, labels, and the images' indices
-
-# Two seams. "Make it yours" in README.md shows them, with those for the backbone and the data.
+# The seams: the functions that you edit to make this example yours. Training, resuming,
+# --evaluate, predict.py and export.py all go through them. EDITS.md has worked examples.
 
 
-def create_optimizer(heads: Heads) -> Optimizer:
+def create_datasets(args: Config) -> tuple[ImageDataset | None, ImageDataset, Sequence[str]]:
+    """Two lists of image files with their transforms, and the class names.
+
+    Only --augment uses the training transform. Cached features all come from validation's.
+    """
+    train, val, classes = read_folder(args.data_path, args)  # under --evaluate, `train` is None
+    interpolation = args.interpolation if args.timm_model else "bilinear"  # as DINO trains
+    augment = CropAndFlip(
+        args.image_size, args.scale, args.hflip, 0, interpolation, args.whole_image
+    )
+    train_set = ImageDataset(train, augment) if train else None
+    return train_set, ImageDataset(val, args.preprocessing.crop), classes
+
+
+def create_backbone() -> nn.Module | None:
+    """Any module from normalised images (N, 3, size, size) to features (N, width)."""
+    return None  # take --pretrained_weights
+
+
+def create_optimizer(head: nn.Linear) -> Optimizer:
     """Any optimizer that treats each weight alone. The loop sets its learning rate."""
-    return torch.optim.SGD(heads.parameters(), momentum=MOMENTUM, fused=True)
+    return torch.optim.SGD(head.parameters(), momentum=0.9, fused=not head.weight.is_mps)
 
 
 def compute_losses(logits: Tensor, labels: Tensor) -> Tensor:
-    """Each image's loss: (N, outputs) and (N,) to (N,)."""
+    """Each image's loss, so that classes can be weighted: (N, outputs) and (N,) to (N,)."""
     return F.cross_entropy(logits, labels, reduction="none")
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Config:
-    parser = build_parser(__doc__)
-    flag = flag_group(parser, "features")
-    flag("--cache_dir", Path, CACHE, "folder that keeps the features between runs")
-    flag("--augment", bool, False, "train on random crops, through the backbone in every step")
-    flag = flag_group(parser, "machine")
-    whole = "images per step at any rank count (default: --batch_size x --ga x ranks, or 256)"
-    flag("--global_batch_size", at_least(1), None, whole)
-    flag("--device", str, "auto", "where to train", choices=["auto", "cpu", "cuda", "mps"])
-    precision = "the backbone's number format; auto uses mixed precision where the hardware has it"
-    flag("--precision", str, "auto", precision, choices=["auto", "fp32", "bf16", "fp16"])
-    flag("--compile", bool, False, "compile the backbone with torch.compile")
-    for word in sys.argv[1:] if argv is None else argv:
-        if (name := word.partition("=")[0]) in ("--di", "--replica", "--compile-only"):
-            parser.error(f"{name} is for IPUs: use train_ipu.py")
-    args = Config(**vars(parse_flags(parser, argv, argparse.Namespace())))
-    if args.evaluate and args.resume:
-        parser.error("--evaluate and --resume exclude each other")
-    if args.ga and not (args.batch_size or args.resume):
-        parser.error("--ga needs --batch_size")
-    args.cache_dir = args.cache_dir.expanduser()
-    return args
+def extra_metrics(scorecard: Scorecard) -> dict[str, Any]:
+    """More numbers for result.json. `scorecard.rows` has each validation image's answer."""
+    return {}
 
 
-def make_step(sweep: Sweep, trainers: int) -> Callable[[Batch, float, HeadMeter], None]:
-    """The function that takes one optimizer step for all heads, and counts their scores."""
-    heads, optimizer, weights = sweep.heads, sweep.optimizer, sweep.loss_weights()
-
-    def step(batch: Batch, factor: float, meter: HeadMeter) -> None:
-        features, labels, indices = batch
-        logits = heads(features)  # (N, heads, outputs)
-        losses = heads.losses(logits, labels, compute_losses)  # (N, heads)
-        optimizer.zero_grad()
-        losses.backward(weights[indices])  # the gradient of the losses' weighted sum
-        if trainers > 1:
-            for parameter in heads.parameters():
-                assert parameter.grad is not None
-                dist.all_reduce(parameter.grad)
-        for group in optimizer.param_groups:
-            group["lr"] = factor  # each head's own rate is in its weights
-        optimizer.step()
-        meter.add(logits, labels, losses)
-
-    return step
+def learning_rate(args: Config, step: int, steps_per_epoch: int) -> float:
+    """The learning rate of step 0, 1, 2...: --lr, scaled by the batch, on a cosine to zero."""
+    assert args.lr is not None
+    decay = (1 + math.cos(math.pi * step / (args.epochs * steps_per_epoch))) / 2
+    return args.lr * args.global_batch_size / BASE_BATCH * decay
 
 
-def augmented(run: Run, extract: Extractor, epoch: int, shares: list[Tensor]) -> Iterator[Batch]:
-    """For each of this rank's shards of a batch, the features of fresh crops, chunk by chunk."""
-    chunks = [shard.split(extract.chunk) if len(shard) else () for shard in shares]
-    keys = ([(epoch, index) for index in part.tolist()] for parts in chunks for part in parts)
-    loaded = extract.load(run.crops, keys)
-    nothing = torch.zeros(0, feature_width(run.args, run.backbone), device=extract.device)
-    for shard, parts in zip(shares, chunks):
-        features, labels = [nothing], [shard[:0]]
-        for _ in parts:
-            images, part_labels, problems = next(loaded)
-            for problem in filter(None, problems):
-                run.skip(problem)
-            features.append(extract(images))
-            labels.append(part_labels)
-        good = torch.cat(labels) != BAD
-        yield torch.cat(features)[good], torch.cat(labels)[good].to(extract.device), shard[good]
+def checked_losses(logits: Tensor, labels: Tensor) -> Tensor:
+    losses = compute_losses(logits, labels)
+    if losses.shape != labels.shape:
+        raise UsageError("compute_losses must return a loss for each image, not their mean")
+    return losses
 
 
-def train(
-    run: Run, extract: Extractor, cached: FeatureSet | None, val: FeatureSet | None
-) -> tuple[dict[str, Tensor], dict[str, Any], float]:
-    """Take the run's remaining steps. Return the chosen head, its choice, and images a second.
+class Trainer(ExitStack):
+    """The training loop, from one `step` up to the whole run in `fit`.
 
-    Only rank 0 has the cached features. With --augment the other ranks train beside it.
+    One process trains on cached features. Under --augment, each process of the job, called a
+    rank, passes its shard of every batch through the backbone, and has its own copy of the head.
     """
-    args = run.args
-    trainers = run.world_size if args.augment else 1
-    sweep = Sweep(run, extract.device, create_optimizer)
-    take_step = make_step(sweep, trainers)
 
-    throughput = Throughput(extract.device)
-    with sweep.keeping_chosen_curves(), Sigterm() as sigterm:
-        for epoch, steps in run.epochs():
-            indices = run.batches(epoch, steps)
-            if args.augment:
-                shards = [batch[run.rank :: trainers] for batch in indices]
-                batches = augmented(run, extract, epoch, shards)
-            else:
-                assert cached
-                batches = cached.batches(indices)
-            meter = sweep.new_meter(steps.start)
+    def __init__(
+        self,
+        args: Config,
+        head: nn.Linear,
+        extractor: Extractor,
+        data: Data,
+        state: Checkpoint,
+        log: Log,
+    ) -> None:
+        super().__init__()
+        self.args, self.head, self.extractor, self.data = args, head, extractor, data
+        self.state, self.log = state, log  # `state.step` is the position
+        self.steps_per_epoch = data.steps_per_epoch
+        # An image has the same weight however the batch is sharded, and in a short last batch.
+        full_batch = min(args.global_batch_size, len(data.train_set))
+        self.weights = image_weights(data.train_labels, args.balance_classes) / full_batch
+        self.crops = self.enter_context(open_loader(data.train_set, args, extractor.device))
+        self.meter = ScoreMeter(extractor.device)
+        self.sigterm = self.enter_context(ranks.Sigterm())
 
-            throughput.start()
-            for step, whole in zip(run.progress(epoch, steps, meter.lowest_loss), indices):
-                factor = rate_factor(step, run.total_steps, args.global_batch_size)
-                take_step(next(batches), factor, meter)
-                throughput.step(len(whole))
-                if any_trainer(sigterm.received, trainers):
-                    break
-            throughput.stop()
+        self.optimizer = create_optimizer(head)
+        first_rate = self.optimizer.param_groups[0]["lr"]  # other groups keep their ratio to it
+        harness.adopt_optimizer(self.optimizer, head, first_rate, state.optimizer)
 
-            if trainers > 1:
-                dist.all_reduce(meter.sums)
-            if run.rank == 0:
-                assert cached and val
-                end_epoch(sweep, cached, val, step + 1, meter, throughput.lap())
-            if any_trainer(sigterm.received, trainers):  # this also waits until rank 0 has saved
-                run.stop(step + 1)
-    return sweep.head, sweep.choice, throughput.overall()
+    def step(self, features: Tensor, labels: Tensor, indices: Tensor) -> None:
+        """Update the head once. No gradient reaches the backbone: its features are just numbers."""
+        logits = self.head(features)
+        losses = checked_losses(logits, labels)
+        loss = (losses * self.weights[indices].to(losses.device)).sum()
+        self.optimizer.zero_grad()
+        loss.backward()
+        if ranks.world_size() > 1:
+            for weight in self.head.parameters():
+                dist.all_reduce(weight.grad)  # the sum of the shards' gradients is the batch's
+        self.optimizer.step()
+        self.meter.add(logits, labels, losses.sum())
+
+    def augmented(self, epoch: int, batches: Sequence[Tensor]) -> Iterator[Batch]:
+        """The features of fresh crops, for this rank's shard of each batch."""
+        shards = [batch[ranks.rank() :: ranks.world_size()] for batch in batches]
+        chunks = [shard.split(self.extractor.chunk) for shard in shards]
+        keys = ([(epoch, index) for index in part.tolist()] for parts in chunks for part in parts)
+        loaded = self.crops.batches(keys)
+        for parts in chunks:
+            crops = [next(loaded) for _ in parts]
+            features = torch.cat([self.extractor(each.images) for each in crops])
+            indices = torch.cat([each.indices for each in crops])
+            yield features, self.data.train_labels[indices].to(features.device), indices
+
+    def train_epoch(self, epoch: int, steps: range, cached: FeatureSet | None) -> None:
+        """Take these steps of an epoch, on `cached` features or else on fresh crops."""
+        args, state, throughput = self.args, self.state, self.log.throughput
+        done = steps.start - (epoch - 1) * self.steps_per_epoch
+        order = global_batches(args, len(self.data.train_set), epoch)[done : done + len(steps)]
+        batches = map(cached.take, order) if cached else self.augmented(epoch, order)
+        # If the epoch was stopped midway, one rank carries its sums on.
+        sums = state.train_sums if done and ranks.rank() == 0 else None
+        self.meter = ScoreMeter(self.extractor.device, sums)
+
+        title, every = f"epoch {epoch}/{args.epochs}", args.print_freq if args.augment else None
+        shown = progress(steps, title, self.steps_per_epoch, done=done, every=every)
+        throughput.start()
+        for step, indices in zip(shown, order):
+            rate = learning_rate(args, step, self.steps_per_epoch)
+            harness.set_learning_rate(self.optimizer, rate)
+            self.step(*next(batches))
+            state.step = step + 1
+            throughput.step(len(indices))
+            if step % plumbing.CHECK_EVERY == 0:
+                plumbing.check_finite(self.meter.total().scores().loss, step + 1)
+            if ranks.anyone(self.sigterm.received)[0]:
+                throughput.stop()
+                self.agree_on_state()
+                self.write_checkpoint()
+                ranks.exit_after_saving(state.step)
+        throughput.stop()
+
+    def fit(self, train: FeatureSet | None, val: FeatureSet | None) -> None:
+        """Take the run's remaining steps, and validate after each epoch. Rank 0 has the features."""
+        args, state = self.args, self.state
+        last_step = min(args.epochs * self.steps_per_epoch, args.max_steps or sys.maxsize)
+        last_epoch = math.ceil(max(last_step, state.step) / self.steps_per_epoch)
+        epochs_done = self.log.logged_step // self.steps_per_epoch  # trained and validated
+        first_epoch = max(epochs_done + 1, math.ceil(state.step / self.steps_per_epoch))
+        for epoch in range(first_epoch, last_epoch + 1):
+            end = min(epoch * self.steps_per_epoch, last_step)
+            self.train_epoch(epoch, range(state.step, end), None if args.augment else train)
+            self.agree_on_state()
+            if val:
+                self.end_epoch(epoch, val)
+
+    def end_epoch(self, epoch: int, val: FeatureSet) -> None:
+        """Validate, log and save an epoch, or the part of one that --max-steps left."""
+        args, step = self.args, self.state.step
+        try:
+            scorecard = validate(self.head, val, self.data.classes)
+        except BaseException:  # Ctrl-C must not cost the epoch
+            self.write_checkpoint()
+            raise
+        plumbing.check_scores(scorecard.scores)
+        rate = learning_rate(args, step - 1, self.steps_per_epoch)
+        train = ScoreMeter(torch.device("cpu"), self.state.train_sums).scores()
+        is_shown = args.augment or epoch % args.print_freq == 0
+        with nullcontext() if is_shown else redirect_stdout(io.StringIO()):
+            self.log.add_epoch(epoch, args.epochs, step, rate, train, scorecard)
+        self.write_checkpoint()
+
+    def agree_on_state(self) -> None:
+        """Give every rank the same state to save. A run that has diverged stops here, unsaved."""
+        total = self.meter.total()
+        plumbing.check_finite(total.scores().loss, self.state.step, self.head)
+        self.state.train_sums = total.sums.tolist()
+        skipped = ranks.gather(self.crops.skipped | self.extractor.skipped)
+        self.state.skipped = sorted(set().union(*skipped))
+
+    def write_checkpoint(self) -> None:
+        if ranks.rank() == 0:
+            self.state.state_dict = self.head.state_dict()
+            self.state.optimizer = harness.optimizer_state(self.optimizer)
+            self.state.log = self.log.state()
+            checkpoint.write(self.state, self.args, self.steps_per_epoch)
+            self.log.write_metrics()
 
 
-def end_epoch(
-    sweep: Sweep, cached: FeatureSet, val: FeatureSet, step: int, meter: HeadMeter, speed: float
-) -> None:
-    """Choose the best head so far, check it, save, and log. SIGTERM also ends an epoch, early."""
-    run = sweep.run
-    best = sweep.choose(cached)
-    train_scores, val_scores = meter.scores(), sweep.heads.validate(val)
-    run.check_loss(step, train_scores[best].loss + val_scores[best].loss)
-    sweep.save(step, meter)
-    if run.is_due_a_row(step):
-        sweep.log_epoch(step, speed, train_scores, val_scores)
+@torch.no_grad()
+def validate(head: nn.Linear, val: FeatureSet, classes: Sequence[str]) -> Scorecard:
+    """Score every validation image once."""
+    predictions = Predictions(classes, val.device)
+    for features, labels, indices in val.chunks():
+        predictions.add(indices, head(features), labels)
+    return predictions.scorecard()
 
 
-def any_trainer(vote: bool, trainers: int) -> bool:
-    """Whether any training rank says yes. Signals reach them at different times."""
-    if trainers == 1:
-        return vote
-    tally = torch.tensor(int(vote))
-    dist.all_reduce(tally)
-    return bool(tally)
+def probe(
+    args: Config, extractor: Extractor, data: Data, state: Checkpoint, log: Log, job: ExitStack
+) -> dict[str, Any]:
+    """Extract the features, choose a learning rate, train the head, and score it beside k-NN."""
+    backbone, rank = extractor.backbone, ranks.rank()
+    head = start.first_head(args, backbone.width, state.state_dict).to(extractor.device)
+    train = None if args.evaluate else extractor.features(data.train_set.images)
+    val = extractor.features(data.val_set.images)
+    if speed := extractor.throughput.overall():
+        say(f"extracted {speed:,.1f} images/s")
+    extractor.skipped = set().union(*ranks.gather(extractor.skipped))
+    if args.evaluate or not args.augment:
+        job.close()  # the backbone's work is done, and rank 0 goes on alone
+        if rank > 0:
+            return {}
 
-
-def report_rates(run: Run, chosen_lr: float, held_out: list[list[Any]]) -> None:
-    if not held_out:
-        return
-    rates = rates_to_try(run)
-    run.say("--lr      on images held out of the training set, with label smoothing")
-    for rate, row in zip(rates, held_out):
-        mark = "  <- chosen" if rate == chosen_lr else ""
-        run.say(f"{rate:<8g}  {Scores(*row).describe(len(run.classes))}{mark}")
-    if chosen_lr in (rates[0], rates[-1]):
-        run.say(
-            "warning: the best learning rate is at the edge of the table; try an --lr beyond it"
-        )
-
-
-def prepare(run: Run, device: torch.device) -> Extractor:
-    """Find the backbone, take its settings unless a checkpoint has fixed them, and begin."""
-    args = run.args
-    extract = Extractor(args, device)
-    if not run.checkpoint.get("features"):
-        vars(args).update(extract.published_flags())
-    if not args.evaluate and args.lr is None and not hold_out(run.train.labels, 0).any():
-        raise UsageError("no class has an image to spare for choosing a learning rate; give --lr")
-    steps_per_epoch = 0 if args.evaluate else math.ceil(len(run.train) / args.global_batch_size)
-    run.begin(extract.describe(), steps_per_epoch)
-    run.callback(extract.close)
-    return extract
-
-
-def probe(run: Run, device: torch.device) -> dict[str, Any]:
-    """Extract, train and score. Only rank 0 has a result."""
-    args = run.args
-    with short_errors(ValueError):
-        extract = prepare(run, device)
-        run.announce(device.type)
-        cached = None if args.evaluate else extract.features(run, run.train)
-        val = extract.features(run, run.val)
-    extraction = extract.throughput.overall()
-    if extraction:
-        run.say(f"extracted {extraction:,.1f} images/s")
-
-    head, speed = run.first_head(), 0.0
-    if not args.evaluate and (args.augment or run.rank == 0):
-        head, choice, speed = train(run, extract, cached, val)
+    if not args.evaluate:
+        if train and state.chosen_lr is None:
+            rates = search.DINO_RATES if backbone.about.version else search.OTHER_RATES
+            recipe = search.Recipe(create_optimizer, checked_losses, learning_rate)
+            state.chosen_lr = search.choose_learning_rate(train, rates, recipe, args)
+        args = replace(args, lr=ranks.broadcast(state.chosen_lr))
+        with Trainer(args, head, extractor, data, state, log) as trainer:
+            trainer.fit(train, val)
     if val is None:
         return {}
 
-    results = {"extraction_images_per_second": extraction or None}
-    if cached:
-        report_rates(run, **choice)
-        results["chosen_lr"] = choice["chosen_lr"]
-        results["knn_top1"] = knn_top1(cached, val, last_class_token(args, run.backbone))
-        run.say(f"k-NN: top-1 {results['knn_top1']:.2f}%")
-    meter = score(head, val, run.classes)
-    return run.finish(meter, speed, **results)
+    scorecard = validate(head, val, data.classes)
+    plumbing.check_scores(scorecard.scores)
+    details = {**extra_metrics(scorecard), **start.run_details(backbone, data, state)}
+    details["skipped_pictures"] = len(extractor.skipped.union(state.skipped if train else []))
+    details["extraction_images_per_second"] = speed or None
+    if train:
+        details["chosen_lr"] = state.chosen_lr
+        details["knn_top1"] = knn_top1(train, val, backbone.last_class_token())
+        say(f"k-NN: top-1 {details['knn_top1']:.2f}%")
+    path = args.evaluate or args.output / checkpoint.NAME
+    return log.finish(scorecard, path, details, data.val_set.images.path)
 
 
-@contextmanager
-def connected(rank: int, world_size: int, device: torch.device) -> Iterator[None]:
-    """Join the other ranks, if there are any."""
-    if world_size == 1:
-        yield
-        return
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    with naming_lost_peers(rank):
-        # The others may wait long for rank 0: for the cache's lock, or while it validates.
-        dist.init_process_group(backend, timeout=timedelta(hours=12))
-        yield
-    dist.destroy_process_group()  # not after an error: NCCL would wait for peers that wait for us
+def run(typed: dict[str, Any], device: torch.device, job: ExitStack) -> dict[str, Any]:
+    """Start, resume or evaluate, as the command line's `typed` flags say."""
+    is_first, code = ranks.rank() == 0, code_digest(HERE)
+    with ExitStack() as stack:
+        claimed = stack.enter_context(start.claimed_folder(typed)) if is_first else None
+        folder, saved = ranks.broadcast(claimed)
+        if typed.get("resume") and saved.ipu:
+            raise UsageError("cannot resume: momentum does not move from an IPU; use train_ipu.py")
+        own = start.own_backbone(create_backbone)
+        args = start.configure({**typed, "output": folder}, saved, own, ranks.world_size())
+        data = Data(create_datasets, args)
+        args, backbone = start.load_backbone(start.fit_to_data(args, data), own, saved)
+        if args.resume:
+            total = args.epochs * data.steps_per_epoch
+            if result := plumbing.finished_result(folder, saved.step, total, args.max_steps, code):
+                return result
+        state = saved if args.evaluate else start.state_to_train(args, saved, data, backbone.about)
+        args = start.fit_to_machine(args, device)  # after that, so that "auto" is saved
+        extractor = Extractor(backbone, data.val_set.transform, args, device)
+
+        log = stack.enter_context(start.open_log(args, state, code, device, is_first))
+        start.announce(args, ranks.world_size(), data, backbone, state)
+        return probe(args, extractor, data, state, log, job)
 
 
-@safe_printing()
+def load_classifier(
+    path: Path, typed: dict[str, Any]
+) -> tuple[nn.Module, list[str] | None, Preprocessing]:
+    """For predict.py and export.py: a checkpoint's head on its backbone."""
+    own = start.own_backbone(create_backbone)
+    return start.load_classifier(own, path, typed, code_digest(HERE))
+
+
+def parse_args(argv: Sequence[str] | None = None) -> dict[str, Any]:
+    """The flags that were typed. The rest depend on the weights or the checkpoint."""
+    for word in sys.argv[1:] if argv is None else argv:
+        if word.partition("=")[0] in ("--di", "--replica", "--compile-only"):  # the original's
+            raise UsageError(f"{word} is for IPUs: use train_ipu.py")
+    return start.checked(plumbing.typed_flags(Config, __doc__, argv, usage="--data DIR [flags]"))
+
+
+@plumbing.short_errors()
+@plumbing.safe_printing()
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     """Train or evaluate. Return what result.json holds, with the run folder as `run_folder`."""
-    args = parse_args(argv)
-    launcher = os.environ if "LOCAL_RANK" in os.environ else {}
-    rank, world_size = int(launcher.get("RANK", 0)), int(launcher.get("WORLD_SIZE", 1))
-    with short_errors(OSError, FloatingPointError):
-        device = choose_device(args.device, int(launcher.get("LOCAL_RANK", 0)))
-        tune(device)
-        if args.num_workers is None:
-            args.num_workers = choose_workers(device, int(launcher.get("LOCAL_WORLD_SIZE", 1)))
-        with connected(rank, world_size, device):
-            with short_errors(ValueError):
-                run = Run(args, open_safely, rank, world_size, broadcast)
-            with run:
-                args.precision = agreed_precision(gather(choose_precision(args.precision, device)))
-                return probe(run, device)
+    typed = parse_args(argv)
+    device = plumbing.choose_device(typed.get("device", "auto"), from_launcher("LOCAL_RANK", 0))
+    rank, size = from_launcher("RANK", 0), from_launcher("WORLD_SIZE", 1)
+    with ExitStack() as job:
+        # The other ranks may wait long for rank 0, which may itself wait for the cache's lock.
+        job.enter_context(ranks.process_group(device, rank, size, seconds=12 * 3600))
+        return run(typed, device, job)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,148 @@
+"""Choose the head's learning rate by cross-validation on the training set's cached features.
+
+The validation set has no say, so its score stays honest. Nothing here is saved but the choice.
+All that is random follows from the images' own bytes, so that one more image changes little.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from common.meters import progress, say
+
+import harness
+from data import image_weights
+from features import FeatureSet
+from flags import Config
+from plumbing import UsageError
+from start import first_head
+
+DINO_RATES = (0.00003, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1)
+OTHER_RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)  # pooled features are shorter vectors
+FOLDS = 5
+MAX_CLASSES, MAX_IMAGES = 40, 4000  # a larger training set is sampled
+DOUBT = 0.5  # this many of the held-out images are taken to have a random label
+
+
+class Recipe(NamedTuple):
+    """The functions of train.py that say how a head is trained."""
+
+    create_optimizer: Callable[[nn.Linear], Optimizer]
+    losses: Callable[[Tensor, Tensor], Tensor]
+    learning_rate: Callable[[Config, int, int], float]
+
+
+def choose_learning_rate(
+    train: FeatureSet, rates: Sequence[float], recipe: Recipe, args: Config
+) -> float:
+    """Print each rate's score on held-out images, and return the best rate."""
+    features, labels, indices = train.take(sample(train))
+    labels, digests = labels.unique(return_inverse=True)[1], train.digests[indices]
+    folds = deal_folds(labels.cpu(), digests).to(train.device)
+    held = folds >= 0
+    if not held.any():
+        raise UsageError("no class has an image to spare for choosing a learning rate; give --lr")
+
+    losses, accuracies = [], []
+    weights = image_weights(labels[held].cpu(), args.balance_classes)
+    for rate in progress(rates, "trying learning rate", len(rates)):
+        logits = cross_validate(features, labels, folds, digests, recipe, replace(args, lr=rate))
+        logits, answers = logits[held].cpu(), labels[held].cpu()
+        losses.append(held_out_losses(logits, answers, weights))
+        accuracies.append(100 * (logits.argmax(1) == answers).float().mean())
+    best = best_rate(torch.stack(losses))
+
+    say(f"--lr      on {int(held.sum()):,} training images, each held out in one of {FOLDS} folds")
+    for number, (rate, loss, accuracy) in enumerate(zip(rates, losses, accuracies)):
+        mark = "  <- chosen" if number == best else ""
+        say(f"{rate:<8g}  loss {loss.mean():.4f}  top-1 {accuracy:.2f}%{mark}")
+    if best in (0, len(rates) - 1):
+        say("warning: the best learning rate is at the edge of the table; try an --lr beyond it")
+    return rates[best]
+
+
+def sample(train: FeatureSet) -> Tensor:
+    """The indices of the images to search on: of evenly spaced classes, the lowest digests."""
+    readable = train.readable()
+    readable = readable[train.digests[readable].argsort(stable=True)]
+    labels = train.labels[readable]
+    classes = labels.unique()
+    classes = classes[:: math.ceil(len(classes) / MAX_CLASSES)]
+    members = [readable[labels == label] for label in classes]
+    is_small = sum(map(len, members)) <= MAX_IMAGES
+    return torch.cat([each if is_small else each[: MAX_IMAGES // len(classes)] for each in members])
+
+
+def deal_folds(labels: Tensor, digests: Tensor) -> Tensor:
+    """The fold that holds each image out, or -1 if that would leave nothing of its class."""
+    folds = digests % FOLDS
+    counts = (labels * FOLDS + folds).bincount()
+    is_whole_class = counts[labels * FOLDS + folds] == labels.bincount()[labels]
+    return folds.masked_fill(is_whole_class, -1)
+
+
+def cross_validate(
+    features: Tensor, labels: Tensor, folds: Tensor, digests: Tensor, recipe: Recipe, args: Config
+) -> Tensor:
+    """Each image's logits, from a head that was trained as the run's will be, without its fold.
+
+    The folds' heads stand side by side in one layer, so that they share a matrix product.
+    """
+    count, classes, device = len(labels), int(labels.max()) + 1, features.device
+    heads = first_head(replace(args, num_labels=FOLDS * classes), features.shape[1]).to(device)
+    optimizer = recipe.create_optimizer(heads)
+    harness.adopt_optimizer(optimizer, heads, peak=optimizer.param_groups[0]["lr"])
+    learns = folds[:, None] != torch.arange(FOLDS, device=device)  # (N, folds)
+    weights = learns * image_weights(labels.cpu(), args.balance_classes).to(device)[:, None]
+    weights /= min(args.global_batch_size, count)
+
+    steps_per_epoch = math.ceil(count / args.global_batch_size)
+    for epoch in range(args.epochs):
+        batches = shuffled(digests, epoch).to(device).split(args.global_batch_size)
+        for step, batch in enumerate(batches, epoch * steps_per_epoch):
+            harness.set_learning_rate(optimizer, recipe.learning_rate(args, step, steps_per_epoch))
+            logits = heads(features.index_select(0, batch)).view(-1, classes)
+            losses = recipe.losses(logits, labels[batch].repeat_interleave(FOLDS))
+            optimizer.zero_grad()
+            (losses * weights[batch].flatten()).sum().backward()
+            optimizer.step()
+    logits = heads(features).detach().view(count, FOLDS, classes)
+    return logits[torch.arange(count, device=device), folds]
+
+
+def shuffled(digests: Tensor, epoch: int) -> Tensor:
+    """An order in which a new image leaves the others' as it is, unlike a random permutation."""
+    odd = np.random.default_rng(epoch).integers(2**63) | 1
+    return torch.from_numpy(np.argsort(digests.numpy() * odd, kind="stable"))  # it wraps around
+
+
+def held_out_losses(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """Each image's weighted cross-entropy. Accuracy on few images is too coarse to rank by.
+
+    If a few images are all right, their loss falls as far as the learning rate rises, while the
+    head grows sure of its mistakes elsewhere. Label smoothing charges it for such a mistake, and
+    fades as the images grow in number.
+    """
+    effective_count = len(weights) ** 2 / weights.square().sum().item()
+    smoothing = DOUBT / effective_count
+    return weights * F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+
+
+def best_rate(losses: Tensor) -> int:
+    """The lowest rate whose losses (rates, N) are within a standard error of the best rate's.
+
+    Near the best, neighbouring rates differ by less than the noise, which must not decide.
+    """
+    means = losses.mean(1).nan_to_num(math.inf, math.inf)
+    best = int(means.argmin())
+    errors = (losses - losses[best]).std(1, correction=0) / math.sqrt(losses.shape[1])
+    return next((low for low in range(best) if means[low] <= means[best] + errors[low]), best)
