@@ -44,22 +44,24 @@ class Ignored:
 
 
 def download(repository: str) -> Path:
-    """The folder in Hugging Face's cache that holds the repository's config and weights."""
+    """The repository's weights in Hugging Face's cache, with its config.json beside them."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import errors, snapshot_download  # slow, and most runs do without
+    from huggingface_hub import errors, hf_hub_download  # slow, and most runs do without
 
-    try:
-        for file in HUB_FILES:
-            folder = Path(snapshot_download(repository, allow_patterns=["config.json", file]))
-            if (folder / file).is_file():
-                break
-    except errors.GatedRepoError as error:
-        advice = "accept its terms on Hugging Face, then run `hf auth login`"
-        raise OSError(f"{repository} is gated: {advice}") from error
-    except Exception as error:  # the client raises its own errors and its HTTP library's
-        cause = f"Hugging Face cannot be reached or has no such model ({type(error).__name__})"
-        raise OSError(f"{repository} is no file, and {cause}") from error
-    return folder
+    # File by file, since some mirrors serve a repository's files but not their list.
+    for file in ("config.json", *HUB_FILES):
+        try:
+            path = Path(hf_hub_download(repository, file))
+        except errors.EntryNotFoundError:
+            continue
+        except errors.GatedRepoError as error:
+            advice = "accept its terms on Hugging Face, then run `hf auth login`"
+            raise OSError(f"{repository} is gated: {advice}") from error
+        except Exception:  # the client raises its own errors and its HTTP library's
+            break
+        if file in HUB_FILES:
+            return path
+    raise OSError(f"{repository} is no file, and Hugging Face is offline or has no such weights")
 
 
 def read_file(path: Path) -> dict[str, Any]:
