@@ -6,8 +6,6 @@ python -m benchmarks.tricks DATA_DIR
 from __future__ import annotations
 
 import argparse
-import json
-import runpy
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -16,16 +14,19 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from tools.isolation import example_module
 from tools.sample_data import write_cifar_layout
 
-from .runner import ROOT, machine, row, table
+from .runner import machine, row, table
 
 HELD_OUT = 5000
 
 
 def variants() -> dict[str, tuple[list[str], Any]]:
     """For each change, its flags and the patch that makes it."""
-    recipes = sys.modules["cifar_flags"].RECIPES
+    recipes = example_module("cifar_resnet", "flags").RECIPES
+    stem = example_module("cifar_resnet", "model").WhiteningStem
+    optimizer = example_module("cifar_resnet", "optimizer")
 
     def recipe(**changes: Any) -> Any:
         return patch.dict(recipes, quick=recipes["quick"]._replace(**changes))
@@ -33,10 +34,13 @@ def variants() -> dict[str, tuple[list[str], Any]]:
     return {
         "None": ([], nullcontext()),
         "Plain SGD in place of Muon": (["--optimizer", "sgd"], nullcontext()),
-        "A random stem in place of whitening": ([], patch("cifar_model.WhiteningStem.fit")),
+        "A random stem in place of whitening": ([], patch.object(stem, "fit")),
         "Random initialisation in place of the identity": ([], patch("torch.nn.init.dirac_")),
-        "No higher learning rate for BatchNorm's biases": ([], patch("cifar_optim.BIAS_RATIO", 1)),
-        "No label smoothing": ([], recipe(smoothing=0)),
+        "No higher learning rate for BatchNorm's biases": (
+            [],
+            patch.object(optimizer, "BIAS_RATIO", 1),
+        ),
+        "No label smoothing": (["--smoothing", "0"], nullcontext()),
         "Half the steps at 24 px, as in `standard`": ([], recipe(small_share=0.5)),
     }
 
@@ -45,8 +49,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data_dir", type=Path, metavar="DATA_DIR", help="as train.py's --data-dir")
     data_dir = parser.parse_args(argv).data_dir
-    train = runpy.run_path(str(ROOT / "cifar_resnet" / "train.py"))["main"]
-    (data,) = sys.modules["cifar_files"].load_cifar(data_dir, "train")
+    train = example_module("cifar_resnet", "train").main
+    (data,) = example_module("cifar_resnet", "cifar_files").load_cifar(data_dir, "train")
     images, labels = data.images.permute(0, 2, 3, 1).numpy(), data.labels.numpy()
 
     print(machine())
@@ -55,10 +59,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         kept, held = ((images[s], labels[s]) for s in (slice(-HELD_OUT), slice(-HELD_OUT, None)))
         write_cifar_layout(Path(folder), kept, held, data.classes)
         for index, (name, (flags, change)) in enumerate(variants().items()):
-            output = Path(folder, str(index))
+            job = ["--recipe", "quick", "--data-dir", folder, "--output", f"{folder}/{index}"]
             with change, redirect_stdout(sys.stderr):
-                train(["--recipe", "quick", "--data-dir", folder, "--output", str(output), *flags])
-            result = json.loads((output / "result.json").read_text())
+                result = train([*job, *flags])
             row(name, f"{result['top1']:.1f}", f"{result['images_per_second']:.0f}")
 
 

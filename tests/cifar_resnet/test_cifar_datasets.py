@@ -16,11 +16,11 @@ import torch
 from PIL import Image
 from torchvision import datasets
 
-import cifar_files
-from cifar_datasets import load_dataset
 from support import assert_identical, load_script, refusal, words
 
 main = load_script("cifar_resnet/train.py").main
+load_dataset = load_script("cifar_resnet/data.py").load_dataset
+cifar_files = load_script("cifar_resnet/cifar_files.py")
 DRAWS = np.random.default_rng(0)
 NAMES = [f"kind_{number}" for number in range(100)]
 
@@ -111,14 +111,14 @@ def test_the_data_set_travels_with_the_run_and_digits_are_not_mirrored():
 
 @pytest.mark.parametrize("place", ["train/cat", "cat"])
 def test_a_folder_of_own_images_does_not_receive_a_download(place, capsys, monkeypatch):
-    monkeypatch.setattr(cifar_files, "URL", "file:///absent/cifar-10-python.tar.gz")
+    monkeypatch.setattr(cifar_files, "HOST", Path("absent").resolve().as_uri())
     Path("data", place).mkdir(parents=True)
     Image.new("RGB", (8, 8)).save(Path("data", place, "0.png"))
     assert "holds image folders" in refusal(capsys, main, words("--device cpu --data-dir data"))
 
 
 def test_a_download_beside_other_data_is_announced_first(capsys, monkeypatch):
-    monkeypatch.setattr(cifar_files, "URL", "file:///absent/cifar-10-python.tar.gz")
+    monkeypatch.setattr(cifar_files, "HOST", Path("absent").resolve().as_uri())
     with pytest.raises(OSError, match="download failed"):
         load_dataset("cifar10", write_mnist(Path("data")))
     assert "which holds other data (t10k-images" in capsys.readouterr().out

@@ -6,25 +6,28 @@ import torch
 import torch.nn.functional as F
 import torchvision
 
-from cifar_batches import EpochBatches, normalise
-from cifar_files import Split, load_cifar
-from cifar_flags import RECIPES
-from cifar_machine import choose_precision
-from cifar_model import WhiteningStem, build_model
-from cifar_optim import MuonSGD, learning_rate, orthogonalise, parameter_groups, set_learning_rate
-from cifar_validation import score_share
 from support import assert_identical, load_script, words
 
 train = load_script("cifar_resnet/train.py")
+resolve = load_script("cifar_resnet/flags.py").resolve
+orthogonalise = load_script("cifar_resnet/optimizer.py").orthogonalise
+WhiteningStem = load_script("cifar_resnet/model.py").WhiteningStem
+learning_rate, normalise = train.learning_rate, train.normalise
 
 
 def flags(*parts):
-    return train.parse_args(words(*parts))
+    return resolve(train.parse_args(words(*parts)), {})
+
+
+def blank_data(count, args):
+    images = torch.zeros(count, 3, 32, 32, dtype=torch.uint8)
+    split = train.Split(images, torch.zeros(count, dtype=torch.int64), ["one"])
+    return train.Data((split, split), args, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("recipe", ["quick", "standard", "best"])
 def test_ten_outputs_and_every_kernel_position_learns(recipe):
-    model = build_model(RECIPES[recipe].widths, 10)
+    model = train.create_model(flags("--recipe", recipe), 10)
     logits = model(torch.randn(4, 3, 32, 32))
     F.cross_entropy(logits, torch.arange(4)).backward()
     assert logits.shape == (4, 10)
@@ -34,7 +37,8 @@ def test_ten_outputs_and_every_kernel_position_learns(recipe):
 
 def test_the_original_recipe_is_torchvisions_network_with_the_originals_settings():
     args = flags("--recipe original")
-    torchvision.models.resnet18(num_classes=10).load_state_dict(build_model((), 10).state_dict())
+    ours = train.create_model(args, 10).state_dict()
+    torchvision.models.resnet18(num_classes=10).load_state_dict(ours)
     assert (args.epochs, args.global_batch_size, args.momentum) == (5, 256, 0.9)
     assert {learning_rate(args, step, 9) for step in range(9)} == {0.001}
 
@@ -51,13 +55,14 @@ def test_the_stem_whitens():
 
 @pytest.mark.parametrize("recipe", ["quick --optimizer sgd", "original"])
 def test_without_muon_the_optimizer_is_torchs_sgd(recipe):
-    ours = build_model((8, 8, 8), 10).double()
+    ours = train.build_model((8, 8, 8), 10).double()
     theirs = copy.deepcopy(ours)
     images = torch.randn(4, 3, 32, 32).double()
-    for model, kind in ((ours, MuonSGD), (theirs, torch.optim.SGD)):
-        optimizer = kind(parameter_groups(model, flags("--recipe", recipe)))
+    for model, kind in ((ours, train.MuonSGD), (theirs, torch.optim.SGD)):
+        optimizer = kind(train.parameter_groups(model, flags("--recipe", recipe)))
         for rate in (0.1, 0.3, 0.2):
-            set_learning_rate(optimizer, rate)
+            for group in optimizer.param_groups:
+                group["lr"] = rate * group["ratio"]
             optimizer.zero_grad()
             F.cross_entropy(model(images), torch.arange(4)).backward()
             optimizer.step()
@@ -74,7 +79,7 @@ def test_orthogonalising_keeps_the_directions_and_evens_their_lengths():
 
 def test_flags_override_the_recipe_and_the_rate_is_its_peak():
     args = flags("--recipe quick --lr 2 --epochs 7")
-    assert (args.epochs, args.widths) == (7, RECIPES["quick"].widths)
+    assert (args.epochs, args.widths) == (7, (32, 64, 128))
     assert [learning_rate(args, step, 4) for step in range(4)] == [2, 1.5, 1, 0.5]
     args = flags("--lr 2 --optimizer sgd")
     rates = [learning_rate(args, step, 5) for step in range(5)]
@@ -82,60 +87,44 @@ def test_flags_override_the_recipe_and_the_rate_is_its_peak():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_ranks_share_out_each_batch_and_no_picture_comes_twice(seed):
+def test_the_ranks_share_out_each_batch_and_no_image_comes_twice(seed):
     draw = random.Random(seed)
     count, world_size = draw.randint(20, 200), draw.randint(1, 5)
-    args = flags("--seed", seed)
-    args.global_batch_size = size = draw.randint(world_size, 20)
-    batches = EpochBatches(Split(None, torch.zeros(count), []), args, epoch=1)
+    size = draw.randint(world_size + 1, 20)
+    args = flags("--seed", seed, "--global-batch-size", size)
+    plan = train.EpochPlan(blank_data(count, args), args, epoch=1)
     seen = []
     for batch in range(count // size):
-        shares = [batches.share(batch, rank, world_size) for rank in range(world_size)]
-        assert sorted(torch.cat(shares).tolist()) == sorted(batches.share(batch, 0, 1).tolist())
+        shares = [plan.shard(batch, rank, world_size) for rank in range(world_size)]
+        assert sorted(torch.cat(shares).tolist()) == sorted(plan.shard(batch, 0, 1).tolist())
         assert max(map(len, shares)) - min(map(len, shares)) <= 1
         seen += torch.cat(shares).tolist()
     assert len(set(seen)) == len(seen) == count - count % size
 
 
 def test_augmentation_is_a_flip_and_a_crop_that_change_with_the_epoch(cifar):
-    (data,) = load_cifar(cifar, "train")
-    first, second = (EpochBatches(data, flags("--recipe best"), epoch) for epoch in (1, 2))
+    args = flags("--recipe best --global-batch-size 60 --data-dir", cifar)
+    data = train.Data(train.create_datasets(args), args, torch.device("cpu"))
+    first, second = (train.EpochPlan(data, args, epoch) for epoch in (1, 2))
     assert not torch.equal(first.order, second.order)
     assert not torch.equal(first.corners, second.corners)
     assert torch.equal(first.flipped, ~second.flipped)
-    images, labels = first.load(first.order)
-    assert torch.equal(labels, data.labels[first.order])
-    for image, index in zip(images, first.order):
-        picture = normalise(data.images[index, None])[0]
-        picture = picture.flip(2) if first.flipped[index] else picture
-        padded = torchvision.transforms.functional.pad(picture, 2, padding_mode="reflect")
+    batch = first.batch(first.order)
+    assert torch.equal(batch.labels, data.train.labels[first.order])
+    for image, index in zip(train.augment(batch, args), first.order):
+        source = normalise(data.train.images[index, None])[0]
+        source = source.flip(2) if first.flipped[index] else source
+        padded = torchvision.transforms.functional.pad(source, 2, padding_mode="reflect")
         top, left = first.corners[index]
         assert_identical(image, padded[:, top : top + 32, left : left + 32])
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3, 5])
-@pytest.mark.parametrize("mistakes", [0, 7])
-def test_every_picture_is_scored_once_even_with_all_mistakes_in_one_share(world_size, mistakes):
-    class ReadsTheAnswer(torch.nn.Module):
-        def forward(self, images):
-            return F.one_hot(((images[:, 0, 0, 0] + 1) * 127.5).round().long(), 10).float()
-
-    labels = torch.arange(307) % 10
-    images = labels.byte().view(-1, 1, 1, 1).repeat(1, 3, 32, 32)
-    images[307 - mistakes :] += 1
-    test = Split(images, labels, [])
-    shares = [score_share(ReadsTheAnswer(), test, "fp32", r, world_size) for r in range(world_size)]
-    _, hits, _, count = sum(meter.sums for meter in shares).tolist()
-    assert (hits, count) == (307 - mistakes, 307)
-
-
-@pytest.mark.parametrize(
-    ("features", "expected"),
-    [({"avx512_bf16": True}, "bf16"), ({"amx_bf16": True}, "bf16"), ({"avx512_f": True}, "fp32")],
-)
-def test_auto_takes_bf16_only_where_it_is_native(features, expected, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features, raising=False)
-    assert choose_precision("auto", torch.device("cpu")) == expected
+def test_every_image_is_scored_once_among_the_same_neighbours(world_size):
+    data = blank_data(307, flags())
+    chunks = [each for r in range(world_size) for each in data.validation_chunks(r, world_size)]
+    expected = [list(range(307))[start : start + 100] for start in range(0, 307, 100)]
+    assert sorted(chunk.tolist() for chunk in chunks) == expected
 
 
 def test_the_speedrun_holds_its_peak_and_then_falls_to_zero():
@@ -147,8 +136,7 @@ def test_tta_is_the_mean_of_six_views_and_may_be_kept_for_the_unsure_images():
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3072, 10))
     model[1].weight.data *= 10
-    test = Split(torch.randint(256, (150, 3, 32, 32)).byte(), torch.randint(10, (150,)), [])
-    images = normalise(test.images)
+    images = normalise(torch.randint(256, (150, 3, 32, 32)).byte())
     padded = F.pad(images, [1] * 4, mode="reflect")
     crops = [padded[..., :32, :32], images, padded[..., 2:, 2:]]
     mean = sum(model(crop) + model(crop.flip(3)) for crop in crops) / 6
@@ -156,5 +144,4 @@ def test_tta_is_the_mean_of_six_views_and_may_be_kept_for_the_unsure_images():
     unsure = ranked[:, -1:] - ranked[:, -2:-1] < 2
     assert 0 < unsure.sum() < 150
     for selective, logits in ((False, mean), (True, torch.where(unsure, mean, model(images)))):
-        scores = score_share(model, test, "fp32", 0, 1, True, selective).scores()
-        assert scores.loss == pytest.approx(F.cross_entropy(logits, test.labels).item(), rel=1e-5)
+        torch.testing.assert_close(train.logits_with_tta(model, images, selective), logits)

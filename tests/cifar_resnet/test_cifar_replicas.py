@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -34,46 +35,49 @@ def instance(folder, index=0):
 
 
 @pytest.mark.slow
-def test_three_replicas_agree_and_resume_exactly(cifar):
+def test_three_replicas_agree_and_resume_exactly(cifar, monkeypatch):
+    """They meet through a file in TMPDIR, whatever its name."""
+    Path("a b%é").mkdir()
+    monkeypatch.setenv("TMPDIR", str(Path("a b%é").resolve()))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", environment()["GLOO_SOCKET_IFNAME"])
     flags = [
-        SCRIPT,
         "--recipe quick --epochs 2 --batch-size 4 --num-replicas 3",
         "--device cpu --precision fp32 --data-dir",
         cifar,
     ]
-    printed = run_python(*flags, "--output unbroken").stdout
+    printed = run_python(SCRIPT, *flags, "--output unbroken").stdout
     assert printed.count("global batch 12") == 1
-    run_python(*flags, "--max-steps 3")
-    run_python(*flags, "--resume")
+    assert main(words(*flags, "--max-steps 3"))["step"] == 3
+    assert main(words(*flags, "--resume"))["run_folder"] == "runs/cifar_resnet/1"
     for index in range(3):
         assert_identical(instance("runs/cifar_resnet/1", index), instance("unbroken"))
 
 
 @pytest.mark.slow
 def test_one_two_and_three_ranks_give_one_score():
-    flags = [
-        "--device cpu --precision fp32 --data-dir",
-        write_cifar(Path("data"), test=157),
-    ]  # rank 2 gets none
+    data = write_cifar(Path("data"), test=157)  # rank 2 gets none
+    flags = ["--device cpu --precision fp32 --data-dir", data]
     main(words(*flags, "--recipe quick --batch-size 12 --max-steps 2 --output 1"))
     flags += ["--evaluate 1/checkpoint-instance-0.pt --output"]
     torchrun(2, SCRIPT, *flags, 2)
-    run_python(SCRIPT, *flags, 3, "--num-replicas 3")
+    main(words(*flags, 3, "--num-replicas 3"))
     one, *others = (result(Path(name)) for name in "123")
     assert one["val_count"] == 157 and 0 < one["top1"] < 100
     for other in others:
         assert (other["val_count"], other["top1"]) == (157, one["top1"])
         assert other["val_loss"] == pytest.approx(one["val_loss"], rel=1e-5)
+    assert len({Path(name, "predictions.csv").read_text() for name in "123"}) == 1
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_the_ranks_gradient_is_that_of_one_process_on_the_joined_batch(ranks):
+@pytest.mark.slow
+def test_the_ranks_gradient_is_that_of_one_process_on_the_joined_batch():
     """After one step the velocity is the gradient. Three ranks take uneven shares of the 128."""
     Path("wrapper.py").write_text(WITHOUT_BATCH_NORM)
     flags = ["wrapper.py", SCRIPT, "--recipe quick --max-steps 1 --device cpu --precision fp32"]
     flags += ["--data-dir", write_cifar(Path("data"), train=130)]
     run_python(*flags, "--output one")
-    torchrun(ranks, *flags, "--output many")
+    torchrun(3, *flags, "--output many")
     one, many = (
         torch.load(f"{name}/checkpoint-instance-0.pt", weights_only=True)["optimizer"]["state"]
         for name in ("one", "many")
@@ -83,7 +87,7 @@ def test_the_ranks_gradient_is_that_of_one_process_on_the_joined_batch(ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["ctrl-c", "killed replica"])
+@pytest.mark.parametrize("fault", ["ctrl-c", "killed replica", "sigterm"])
 def test_one_ending_ends_all(fault, cifar):
     flags = "--recipe quick --epochs 9999 --batch-size 4 --num-replicas 2 --device cpu --data-dir"
     command = [sys.executable, *words(SCRIPT, flags, cifar)]
@@ -95,6 +99,8 @@ def test_one_ending_ends_all(fault, cifar):
         children = psutil.Process(job.pid).children()
         if fault == "ctrl-c":
             os.killpg(job.pid, signal.SIGINT)
+        elif fault == "sigterm":
+            job.terminate()
         else:
             max(children, key=lambda child: child.memory_info().rss).kill()
         errors = job.communicate(timeout=60)[1]
@@ -102,9 +108,13 @@ def test_one_ending_ends_all(fault, cifar):
     alive = psutil.wait_procs(children, timeout=5)[1]
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
     if fault == "ctrl-c":
-        assert errors.count("interrupted; --resume") == 1 and "Traceback" not in errors
+        assert errors.count("interrupted") == 1 and "Traceback" not in errors
+    if fault == "sigterm":
+        assert job.returncode == 143
+        assert_identical(instance("runs/cifar_resnet/1", 1), instance("runs/cifar_resnet/1"))
 
 
+@pytest.mark.slow
 def test_a_renamed_copy_trains_without_fcntl_or_any_back_end(cifar):
     shutil.copytree(ROOT / "cifar_resnet", "my_project")
     flags = [

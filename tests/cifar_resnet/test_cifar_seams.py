@@ -1,7 +1,6 @@
-"""The README's edits as printed, and the other first edits that people make."""
+"""The edits of EDITS.md as printed, and the other first edits that people make."""
 
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,14 +10,11 @@ from torch import nn
 from torch.optim import Adafactor
 from torchvision.models import VisionTransformer
 
-from cifar_batches import EpochBatches, normalise
-from cifar_checkpoint import restore_model
-from cifar_files import load_cifar
 from support import assert_identical, load_script, metrics, refusal, words
-from support.edits import edited_copy, readme_edits
+from support.edits import documented_edits, edited_copy
 
 script = load_script("cifar_resnet/train.py")
-EDITS = readme_edits("cifar_resnet")
+EDITS = documented_edits("cifar_resnet")
 
 
 @pytest.fixture
@@ -34,25 +30,48 @@ def saved(result):
     return torch.load(result["checkpoint"], weights_only=True)
 
 
+def model_of(result):
+    model = script.build_model(saved(result)["widths"], 10)
+    model.load_state_dict(saved(result)["state_dict"])
+    return model
+
+
 def train_resume_and_evaluate(main, job, *flags):
-    """Whatever the edit, a resume is exact and --evaluate gives the run's score."""
+    """Whatever the edit, with no flag repeated, a resume is exact and --evaluate scores alike."""
     whole = main(job(*flags, "--output whole"))
     main(job(*flags, "--output parts --max-steps 3"))
-    resumed = main(job(*flags, "--output parts --resume"))
+    scoring = words("--device cpu --precision fp32 --data-dir", Path(whole["flags"]["data_dir"]))
+    resumed = main([*scoring, *words("--output parts --resume")])
     assert_identical(saved(resumed)["state_dict"], saved(whole)["state_dict"])
-    again = main(job(*flags, "--evaluate", Path(whole["checkpoint"])))
+    again = main([*scoring, "--evaluate", whole["checkpoint"]])
     assert again["val_loss"] == whole["val_loss"]
     return whole
 
 
-def test_the_readme_has_the_five_edits():
-    assert list(EDITS) == [f"Own {x}" for x in ("model", "data", "optimizer", "loss", "metric")]
+def test_each_edit_has_its_test():
+    assert {f"test_{title.lower().replace(' ', '_')}" for title in EDITS} <= globals().keys()
+
+
+def test_own_flag(job, capsys):
+    older = script.main(job("--output older --max-steps 1"))
+    with edited_copy("cifar_resnet", EDITS["Own flag"]) as load:
+        final = train_resume_and_evaluate(load(), job, "--logit-scale 0.25")
+        message = refusal(capsys, load(), job("--output parts --resume --logit-scale 1"))
+        assert "--logit-scale 0.25, not 1" in message
+        assert load()(job("--evaluate", older["checkpoint"]))["val_loss"] == older["val_loss"]
+    assert "--logit-scale" in refusal(capsys, script.main, job("--evaluate", final["checkpoint"]))
+
+
+def test_own_augmentation(job):
+    with edited_copy("cifar_resnet", EDITS["Own augmentation"]) as load:
+        final = train_resume_and_evaluate(load(), job)
+    assert final["val_loss"] != script.main(job())["val_loss"]
 
 
 def test_own_model(job, capsys):
     with edited_copy("cifar_resnet", EDITS["Own model"]) as load:
         final = train_resume_and_evaluate(load(), job, "--recipe standard --epochs 8 --lr 0.02")
-    assert saved(final)["layers"]["Dropout"] == 1 and final["top1"] > 50
+    assert "8.weight" in saved(final)["state_dict"] and final["top1"] > 50
     assert "cannot take 24 px" in capsys.readouterr().out
 
 
@@ -71,27 +90,30 @@ def test_own_optimizer(job, capsys):
     assert head["step"] == 10 and head["exp_avg"].any()
     assert [row["lr"] for row in metrics(Path("whole"))] == pytest.approx([0.0018, 0.0003])
     assert optimizer["param_groups"][0]["lr"] == pytest.approx(0.0003)
-    assert "create_optimizer" in refusal(capsys, script.main, job("--output parts --resume"))
+    longer = job("--output parts --resume --epochs 3")
+    assert "create_optimizer" in refusal(capsys, script.main, longer)
 
 
-def test_own_loss(job, cifar):
+def test_own_loss(job, cifar, capsys):
     with edited_copy("cifar_resnet", EDITS["Own loss"]) as load:
-        final = load()(job("--batch-size 60 --epochs 1 --lr 0 --output run"))
-    (data,) = load_cifar(cifar, "train")
-    flipped, _ = EpochBatches(data, script.parse_args(job()), epoch=1).load(torch.arange(60))
-    logits = restore_model(saved(final)).train()(flipped)
+        train_resume_and_evaluate(load(), job)
+        flags = job("--recipe original --batch-size 60 --epochs 1 --lr 0 --output run")
+        final = load()(flags)
+    assert "other code" in refusal(capsys, script.main, [*flags, "--resume"])
+    data, _ = script.load_dataset("cifar10", cifar)
+    logits = model_of(final)(script.normalise(data.images))  # this recipe does not augment
     right = logits.softmax(1)[torch.arange(60), data.labels]
     focal = -((1 - right) ** 2 * right.log()).mean()
     assert metrics(Path("run"))[0]["train_loss"] == pytest.approx(focal.item(), rel=1e-4)
 
 
-def test_own_metric(job, cifar, capsys):
+def test_own_metric(job, cifar):
     with edited_copy("cifar_resnet", EDITS["Own metric"]) as load:
         final = load()(job("--max-steps 2"))
-    (test,) = load_cifar(cifar, "test")
-    predictions = restore_model(saved(final)).eval()(normalise(test.images)).argmax(1)
+    _, test = script.load_dataset("cifar10", cifar)
+    predictions = model_of(final).eval()(script.normalise(test.images)).argmax(1)
     expected = confusion_matrix(test.labels, predictions, labels=range(10))
-    assert str(torch.tensor(expected)) in capsys.readouterr().out
+    assert final["confusion"] == expected.tolist()
 
 
 class Viewing(nn.Module):
@@ -104,19 +126,49 @@ class Viewing(nn.Module):
         return self.head(self.features(images).view(len(images), -1))
 
 
-def test_a_model_that_cannot_take_channels_last_trains_and_a_changed_one_is_refused(
-    job, monkeypatch, capsys
-):
+def test_a_model_that_cannot_take_channels_last_trains(job, monkeypatch):
     monkeypatch.setattr(script, "create_model", lambda *_: Viewing())
     assert train_resume_and_evaluate(script.main, job, "--epochs 6 --lr 0.05")["top1"] > 50
-    monkeypatch.setattr(script, "create_model", lambda *_: Viewing(nn.GELU))
-    flags = job("--epochs 6 --lr 0.05 --output whole --resume")
-    assert "create_model's model differs" in refusal(capsys, script.main, flags)
+
+
+def test_a_layer_in_eval_mode_stays_so(job, monkeypatch):
+    model = script.build_model((8, 8, 8), 10)
+    model.stages[0].eval()
+    monkeypatch.setattr(script, "create_model", lambda *_: model)
+    weights = saved(script.main(job("--lr 0.01")))["state_dict"]
+    assert [weights[f"stages.{n}.0.2.num_batches_tracked"] for n in range(3)] == [0, 10, 10]
+
+
+def test_the_loss_sees_only_real_batches(job, monkeypatch):
+    sizes = []
+
+    def loss(logits, labels, _):
+        sizes.append(len(labels))
+        return F.cross_entropy(logits, labels)
+
+    monkeypatch.setattr(script, "compute_loss", loss)
+    script.main(job("--max-steps 2"))
+    assert sizes == [12, 12]
+
+
+def test_an_optimizer_edited_in_mid_run_is_refused(job, monkeypatch, capsys):
+    script.main(job("--output run --max-steps 1"))
+    monkeypatch.setattr(load_script("cifar_resnet/optimizer.py"), "MUON_MOMENTUM", 0.9)
+    assert "momentum has changed" in refusal(capsys, script.main, job("--output run --resume"))
+
+
+def with_step_lr(model, _):
+    return torch.optim.lr_scheduler.StepLR(torch.optim.SGD(model.parameters()), 1).optimizer
+
+
+def with_float_labels(_):
+    split = script.Split(torch.zeros(20, 3, 32, 32).byte(), torch.zeros(20), ["one"])
+    return split, split
 
 
 def test_an_optimizer_with_two_kinds_of_state_resumes(job, monkeypatch):
     monkeypatch.setattr(script, "create_optimizer", lambda model, _: Adafactor(model.parameters()))
-    assert saved(train_resume_and_evaluate(script.main, job))["optimizer_class"] == "Adafactor"
+    assert saved(train_resume_and_evaluate(script.main, job))["optimizer"]["class"] == "Adafactor"
 
 
 def test_a_convolution_that_starts_at_zero_trains(job, monkeypatch):
@@ -125,16 +177,6 @@ def test_a_convolution_that_starts_at_zero_trains(job, monkeypatch):
     monkeypatch.setattr(script, "create_model", lambda *_: model)
     weight = saved(script.main(job("--lr 0.02")))["state_dict"]["features.0.weight"]
     assert weight.any() and weight.isfinite().all()
-
-
-def test_a_failed_validation_does_not_cost_the_epoch(job, monkeypatch, capsys):
-    whole = script.main(job("--output whole"))
-    with monkeypatch.context() as patch:
-        patch.setattr(script, "validate", Mock(side_effect=MemoryError))
-        assert "out of memory" in refusal(capsys, script.main, job("--output run"))
-    resumed = script.main(job("--output run --resume"))
-    assert "at step 5" in capsys.readouterr().out
-    assert_identical(saved(resumed)["state_dict"], saved(whole)["state_dict"])
 
 
 def test_every_parameter_of_a_vit_trains(job, monkeypatch):
@@ -147,9 +189,9 @@ def test_every_parameter_of_a_vit_trains(job, monkeypatch):
     ("seam", "edit", "cause"),
     [
         ("create_optimizer", lambda model, _: torch.optim.SGD(model.head.parameters()), "stages.0"),
-        ("compute_loss", lambda x, y, args: F.cross_entropy(x, y, reduction="sum"), "mean"),
-        ("compute_loss", lambda x, y, args: F.cross_entropy(x, y, reduction="none"), "one number"),
-        ("create_model", lambda *_: nn.Linear(5, 10), "[2, 3, 32, 32]"),
+        ("create_optimizer", with_step_lr, "the function learning_rate"),
+        ("create_datasets", with_float_labels, "class indices"),
+        ("create_model", lambda *_: nn.Linear(5, 10), "size of 32"),
         ("create_model", lambda *_: nn.Sequential(nn.Flatten(), nn.Linear(3072, 3)), "10 classes"),
         ("create_datasets", lambda _: ([], []), "as_split"),
     ],
@@ -157,13 +199,5 @@ def test_every_parameter_of_a_vit_trains(job, monkeypatch):
 def test_an_edit_that_cannot_work_names_its_seam(seam, edit, cause, job, monkeypatch, capsys):
     monkeypatch.setattr(script, seam, edit)
     message = refusal(capsys, script.main, job("--output run"))
-    assert seam in message and cause in message
+    assert cause in message and (seam in message or edit is with_step_lr)
     assert not list(Path("run").glob("*.pt"))
-
-
-def test_minimal_py_stands_alone_and_learns(cifar, capsys):
-    minimal = load_script("cifar_resnet/minimal.py")
-    top1 = minimal.main(words("--epochs 8 --batch-size 12 --data-dir", cifar))["top1"]
-    assert capsys.readouterr().out.endswith(f"top-1 {top1:.2f}%\n") and top1 > 60
-    (test,) = load_cifar(cifar, "test")
-    assert_identical(minimal.load_cifar10(cifar, train=False), test[:2])

@@ -1,8 +1,11 @@
+import csv
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from common.locking import directory_lock
 
@@ -16,7 +19,7 @@ from support import (
     weights,
     words,
 )
-from support.cifar import write_cifar
+from support.cifar import records, write_cifar
 
 script = load_script("cifar_resnet/train.py")
 CHECKPOINT = "checkpoint-instance-0.pt"
@@ -45,6 +48,81 @@ def test_a_run_learns_and_writes_its_files(unbroken):
     assert min(final["images_per_second"], rows[0]["images_per_second"]) > 0
 
 
+def test_predictions_csv_has_each_test_image_with_its_label(unbroken):
+    with (unbroken / "predictions.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    classes = list(result(unbroken)["per_class_top1"])
+    assert [row["path"] for row in rows] == [str(index) for index in range(23)]
+    assert [classes.index(row["label"]) for row in rows] == records(23, 1)[:, 0].tolist()
+    hits = sum(row["label"] == row["prediction"] for row in rows)
+    assert result(unbroken)["top1"] == pytest.approx(100 * hits / 23)
+
+
+def test_one_replica_runs_however_many_gpus_there_are(cifar, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(script.plumbing, "choose_device", lambda *_: torch.device("cpu"))
+    flags = "--recipe quick --batch-size 12 --max-steps 1 --precision fp32 --data-dir"
+    assert script.main(words(flags, cifar))["flags"]["num_replicas"] == 1
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_stop_in_a_validation_costs_neither_the_epoch_nor_its_row(
+    stop, status, train, unbroken, monkeypatch, capsys
+):
+    create_model, validations = script.create_model, []
+
+    def stop_in_the_second(model, inputs):
+        if not model.training and len(inputs[0]) == 23:
+            validations.append(1)
+            if len(validations) == 2:
+                signal.raise_signal(stop)
+
+    def hooked(*args):
+        model = create_model(*args)
+        model.register_forward_pre_hook(stop_in_the_second)
+        return model
+
+    monkeypatch.setattr(script, "create_model", hooked)
+    with pytest.raises(SystemExit) as ended:
+        train("run")
+    assert ended.value.code == status and len(metrics(Path("run"))) == 1
+    run = train("run", "--resume")
+    assert "resuming run at step 10" in capsys.readouterr().out
+    assert untimed_metrics(run) == untimed_metrics(unbroken)
+    assert_identical(weights(run / CHECKPOINT), weights(unbroken / CHECKPOINT))
+
+
+def test_a_finished_run_stays_as_it_is_until_its_epochs_are_raised(train, unbroken):
+    run = shutil.copytree(unbroken, Path("run"))
+    before = {path: path.read_bytes() for path in run.glob("[!.]*")}
+    train(run, "--resume")
+    assert {path: path.read_bytes() for path in run.glob("[!.]*")} == before
+    assert result(train(run, "--resume --epochs 5"))["step"] == 25
+    assert metrics(run)[:4] == metrics(unbroken)
+
+
+def test_a_resume_notices_one_other_pixel(train, capsys):
+    batch = write_cifar(Path("data")) / "cifar-10-batches-bin" / "data_batch_3.bin"
+    train("run", "--data-dir data --max-steps 1")
+    content = batch.read_bytes()
+    batch.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    assert "has changed" in refusal(capsys, train, "run", "--data-dir data --resume")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_clipping_acts_on_the_gradients_true_size(precision, train, monkeypatch):
+    def note_the_norm(optimizer, *_):
+        trained = [weight for group in optimizer.param_groups for weight in group["params"]]
+        norms.append(torch.cat([weight.grad.flatten() for weight in trained]).norm().item())
+
+    norms = []
+    linear = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3072, 10))
+    monkeypatch.setattr(script, "create_model", lambda *_: linear)
+    with register_optimizer_step_pre_hook(note_the_norm):
+        train("run", "--epochs 1 --clip-grad 0.01 --precision", precision)
+    assert norms and norms == pytest.approx([0.01] * len(norms), rel=1e-3)
+
+
 def test_plain_sgd_learns_too(train):
     assert result(train("run", "--optimizer sgd --epochs 8"))["top1"] > 50
 
@@ -69,14 +147,8 @@ def test_stopping_and_resuming_equals_the_unbroken_run(train, unbroken):
 @pytest.mark.parametrize("recipe", ["standard", "best", "original"])
 def test_evaluating_needs_no_model_flags(recipe, train, cifar):
     trained = train("run", "--max-steps 1 --recipe", recipe)
-    script.main(
-        words(
-            "--device cpu --precision fp32 --output again --data-dir",
-            cifar,
-            "--evaluate",
-            trained / CHECKPOINT,
-        )
-    )
+    flags = ["--device cpu --precision fp32 --output again --data", cifar]
+    script.main(words(*flags, "--evaluate", trained / CHECKPOINT))
     for key in ("val_loss", "top1", "val_count", "top1_tta"):
         assert result(Path("again")).get(key) == result(trained).get(key)
     assert ("top1_tta" in result(trained)) == (recipe == "best")
@@ -94,16 +166,14 @@ def test_help_and_the_first_lines_say_what_the_batch_is(train, capsys):
     with pytest.raises(SystemExit) as ended:
         script.main(["--help"])
     assert ended.value.code == 0
-    assert "per replica" in capsys.readouterr().out
+    assert "per replica" in " ".join(capsys.readouterr().out.split())
     train("run", "--max-steps 1 --lr 0.25 --dataloader-workers 5")
-    printed = capsys.readouterr().out
-    assert "global batch 12, learning rate 0.25" in printed
-    assert "only on IPUs" in printed
+    assert "global batch 12, learning rate 0.25" in capsys.readouterr().out
 
 
 def test_divergence_stops_the_run_and_leaves_the_last_good_checkpoint(train, capsys, monkeypatch):
     monkeypatch.setattr(script, "learning_rate", lambda _, step, total: 0.1 if step < 7 else 1e30)
-    assert "not finite in epoch 2" in refusal(capsys, train, "run")
+    assert "not finite by step 10" in refusal(capsys, train, "run")
     assert torch.load(Path("run", CHECKPOINT), weights_only=True)["step"] == 5
 
 
@@ -125,6 +195,10 @@ def test_an_interrupted_save_leaves_the_previous_checkpoint(train, capsys, monke
         ("--batch-size 61", "lower --batch-size"),
         ("--batch-size 1", "raise --batch-size"),
         ("--batch-size 31 --num-replicas 2", "step of 62 images"),
+        ("--global-batch-size 20", "either"),
+        ("--recipe original --optimizer muon", "only --optimizer sgd"),
+        ("--device-iterations 2", "train_ipu.py"),
+        ("--evaluate cut.pt --resume", "exclude"),
         ("--epochs 0", "--epochs"),
         ("--lr nan", "--lr"),
         ("--epoch 3", "unrecognized"),
@@ -137,11 +211,12 @@ def test_an_interrupted_save_leaves_the_previous_checkpoint(train, capsys, monke
         ("--output done", "--resume"),
         ("--output done --resume --lr 0.5 --seed 1", "--seed 0, not 1"),
         ("--output done --resume --recipe best", "--recipe quick, not best"),
+        ("--output done --resume --smoothing 0", "--smoothing 0.2, not 0"),
         ("--output done --resume --batch-size 6", "12, not 6"),
     ],
 )
 def test_a_mistake_gets_a_short_error(flags, cause, train, unbroken, capsys, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     shutil.copytree(unbroken, "done")
     Path("file").touch()
     Path("cut.pt").write_bytes((unbroken / CHECKPOINT).read_bytes()[:9999])

@@ -36,8 +36,8 @@ def assert_folder_holds(root, split):
     """torchvision must find each of the split's records under `root`, in a file named by index."""
     folder = ImageFolder(root)
     assert len(folder) == len(split.labels)
-    for (picture, label), (path, _) in zip(folder, folder.samples):
+    for (image, label), (path, _) in zip(folder, folder.samples):
         index = int(path[-8:-4])
         assert label == split.labels[index]
         assert folder.classes[label] == split.classes[split.labels[index]]
-        assert np.array_equal(picture, split.images[index].permute(1, 2, 0))
+        assert np.array_equal(image, split.images[index].permute(1, 2, 0))
