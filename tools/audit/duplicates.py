@@ -28,14 +28,14 @@ def find_duplicates(points: np.ndarray, miniatures: Miniatures) -> Duplicates:
     count, spaces = len(points), (points, miniatures.outlines())
     # A pair (i, j) with i < j is kept as the one number i * count + j.
     compared, scores = np.empty(0, np.int64), np.empty(0)
-    asking, bar = np.arange(count), None
+    asking, bar = np.arange(count), 0.0
     for neighbours in NEIGHBOURS:
         others = np.hstack([nearest(space, asking, neighbours) for space in spaces])
         proposed = np.minimum(asking[:, None], others) * count + np.maximum(asking[:, None], others)
         new = np.setdiff1d(proposed, compared)
         compared = np.append(compared, new)
         scores = np.append(scores, miniatures.similarities(np.column_stack(divmod(new, count))))
-        bar = bar or choose_bar(scores)
+        bar = bar or choose_bar(scores)  # by the first round, which is mostly distinct pairs
         asking = asking[np.isin(proposed, compared[scores >= bar]).mean(axis=1) >= 0.5]
         if len(asking) == 0:
             break

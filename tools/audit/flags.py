@@ -3,7 +3,17 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
+
+
+def at_least(low: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < low:
+            raise argparse.ArgumentTypeError(f"must be at least {low}")
+        return int(text)
+
+    return number
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -27,8 +37,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     backbone = "the backbone: a file, a model folder or a Hugging Face name"
     flag("--weights", "--pretrained_weights", metavar="NAME", help=backbone)
     size = "side of the backbone's input, in px; half the size is about four times as fast"
-    flag("--image-size", type=int, metavar="N", help=size)
+    flag("--image-size", "--image_size", type=at_least(1), metavar="N", help=size)
     flag("--cache-dir", "--cache_dir", type=Path, metavar="FOLDER", help="where features are kept")
-    flag("--device", help="auto, cpu, cuda or mps")
-    flag("--precision", help="auto, fp32, bf16 or fp16")
-    flag("--workers", "--num_workers", type=int, metavar="N", help="processes that read images")
+    flag("--device", choices=["auto", "cpu", "cuda", "mps"], help="where the backbone runs")
+    flag("--precision", choices=["auto", "fp32", "bf16", "fp16"], help="its number format")
+    flag("--workers", "--num_workers", type=at_least(0), metavar="N", help="loader processes")

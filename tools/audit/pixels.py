@@ -16,11 +16,11 @@ from tqdm import tqdm
 
 from .listing import image_files
 
-SIDE, COLOUR_SIDE = 48, 12  # pixels kept of each image, in grey and in colour: 2.6 kB in all
+SIDE, COLOUR_SIDE = 48, 12  # pixels kept of each image, in grey and in colour: 2.7 kB in all
 ALIGNING_SIDES = (6, 6, 8, 8, 12, 16, 24)  # coarse views find a large trim; fine ones refine it
 COMPARING_SIDE = 32
 MAX_TRIM = 0.25
-MAX_TINT = 20  # levels of Cb or Cr by which a part of a copy may differ
+TOLERANCES = (60, 20, 20)  # levels of Y, Cb and Cr by which a part of a copy may differ
 BATCH = 256
 
 
@@ -29,17 +29,18 @@ class Miniatures:
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.grey = np.empty((len(paths), SIDE, SIDE), np.uint8)
-        self.colour = np.empty((len(paths), 2, COLOUR_SIDE, COLOUR_SIDE), np.uint8)
+        self.colour = np.empty((len(paths), 3, COLOUR_SIDE, COLOUR_SIDE), np.uint8)
         for index, path in enumerate(tqdm(paths, "reading pixels", leave=False, disable=None)):
             image = image_files.load_image(path, short_side=2 * SIDE)
             small = image.resize((SIDE, SIDE), Image.Resampling.BICUBIC)
-            self.grey[index], *tints = small.convert("YCbCr").split()
-            self.colour[index] = [tint.reduce(SIDE // COLOUR_SIDE) for tint in tints]
+            planes = small.convert("YCbCr").split()
+            self.grey[index] = planes[0]
+            self.colour[index] = [plane.reduce(SIDE // COLOUR_SIDE) for plane in planes]
 
     def outlines(self) -> np.ndarray:
         """Points that are close for images with the same coarse layout of light and colour."""
         grey = self.grey.reshape(-1, 6, 8, 6, 8).mean(axis=(2, 4), dtype=np.float32)
-        colour = self.colour.reshape(-1, 2, 4, 3, 4, 3).mean(axis=(3, 5), dtype=np.float32)
+        colour = self.colour[:, 1:].reshape(-1, 2, 4, 3, 4, 3).mean(axis=(3, 5), dtype=np.float32)
         grey -= grey.mean(axis=(1, 2), keepdims=True)
         return normalize(np.hstack([flatten(grey), flatten(colour - 128)]))
 
@@ -56,9 +57,9 @@ class Miniatures:
         # Edges tell images apart: the brightness of any two shirts on a white bed is much alike.
         scores = (edges(ours, trims) * edges(theirs, -trims)).sum(axis=1)
         scores[(ours == theirs).all(axis=(1, 2))] = 1  # also for blank images, which have no edge
-        for plane in self.colour.swapaxes(0, 1):
-            tint = view(plane[first], trims, 4) - view(plane[second], -trims, 4)
-            scores[np.abs(tint).max(axis=(1, 2)) > MAX_TINT] = 0
+        for plane, tolerance in zip(self.colour.swapaxes(0, 1), TOLERANCES):
+            shift = view(plane[first], trims, 4) - view(plane[second], -trims, 4)
+            scores[np.abs(shift).max(axis=(1, 2)) > tolerance] = 0
         return scores
 
 
