@@ -83,7 +83,7 @@ class FolderLock(ExitStack):
 
     def _remove_if_unused(self, _: object, error: BaseException | None, __: object) -> None:
         names = {path.name for path in self.folder.glob("*")}
-        if isinstance(error, (OSError, ValueError)) and names <= {".lock", ".job"}:
+        if isinstance(error, (ImportError, OSError, ValueError)) and names <= {".lock", ".job"}:
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
