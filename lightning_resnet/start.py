@@ -75,8 +75,8 @@ def configure(request: Request, settled: dict[str, Any]) -> tuple[Config, Checkp
         return checked(evaluation_config(flags, saved)), saved
     if any("ipu_state" in state for state in saved.optimizer_states) != (asked.device == "ipu"):
         raise UsageError("cannot resume: an optimizer's state does not move to or from an IPU")
-    batch = _resumed_batch(flags, saved.settings, replicas)
-    values = plumbing.resumed(Config, saved.settings, {**flags, **batch})
+    values = plumbing.resumed(Config, saved.settings, flags)
+    values.update(_resumed_batch(flags, saved.settings, replicas))
     return checked(Config(**values, trained_on=saved.trained_on)), saved
 
 

@@ -10,7 +10,8 @@ from support.resnet import BASE, script
 @pytest.fixture
 def train(folder):
     def run(output, *flags):
-        data = [] if "cifar10" in words(*flags) else ["--imagenet-data-path", folder]
+        has_data = {"--data", "--imagenet-data-path"} & set(words(*flags))
+        data = [] if has_data else ["--data", folder]
         script.main(words(BASE, *data, "--output", output, *flags))
         return Path(output)
 

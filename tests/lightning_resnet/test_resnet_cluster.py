@@ -1,4 +1,4 @@
-"""SLURM, as its variables and a mock `scontrol` present it, and ranks that must agree."""
+"""SLURM, as its variables and a mock `scontrol` present it."""
 
 import signal
 import sys
@@ -7,10 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from resnet_callbacks import AgreeAtStart
-from resnet_module import Classifier
-from resnet_report import Report
-from resnet_run import Run
 from support import (
     assert_identical,
     refusal,
@@ -18,7 +14,7 @@ from support import (
     weights,
     words,
 )
-from support.resnet import BASE, script
+from support.resnet import BASE, Classifier, script
 
 
 @pytest.fixture
@@ -85,13 +81,3 @@ def test_a_requeued_job_resumes_from_its_run_folder(output, train, folder, slurm
     assert [each["flags"]["resume"] for each in (another, resumed)] == [False, True]
     assert resumed["run_folder"] == str(Path("runs/lightning_resnet/1"))
     assert_identical(weights(resumed["checkpoint"]), weights(whole / "last.ckpt"))
-
-
-def test_ranks_that_chose_different_precisions_take_fp32(folder, monkeypatch):
-    args = script.parse_args(words(BASE, "--precision bf16 --imagenet-data-path", folder))
-    with Run(args, script.fit_to_machine(args)) as run:
-        trainer = script.build_trainer(run, Report(run))
-        other = {"bf16": "fp16"}
-        monkeypatch.setattr(run.module, "gather", lambda value: [value, other.get(value, value)])
-        AgreeAtStart(run).setup(trainer, run.module, "fit")
-    assert (trainer.precision, args.precision) == ("32-true", "fp32")

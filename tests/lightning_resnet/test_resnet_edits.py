@@ -1,21 +1,27 @@
-"""Each edit of the README's "Make it yours", as printed, in a fresh copy."""
+"""Each edit of EDITS.md, as printed, in a fresh copy."""
 
+import json
 import struct
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from support import assert_identical, metrics, refusal, result, weights, words
-from support.edits import edited_copy, readme_edits
-from support.resnet import BASE, MACHINE, logged, predictions, script
+from support.edits import documented_edits, edited_copy
+from support.resnet import BASE, MACHINE, Classifier, logged, predictions, script
 
-EDITS = readme_edits("lightning_resnet")
+EDITS = documented_edits("lightning_resnet")
 
 
-def assert_resumes_exactly(main, *data):
-    whole = main(words(BASE, *data, "--output whole"))
-    main(words(BASE, *data, "--output run --max-steps 3"))
+def edited(title):
+    return edited_copy("lightning_resnet", EDITS[title])
+
+
+def assert_resumes_exactly(main, *data, flags=""):
+    whole = main(words(BASE, flags, *data, "--output whole"))
+    main(words(BASE, flags, *data, "--output run --max-steps 3"))
     main(words(MACHINE, *data, "--output run --resume"))
     assert_identical(weights("run/last.ckpt"), weights("whole/last.ckpt"))
     again = main(words(MACHINE, *data, "--evaluate run/last.ckpt"))
@@ -23,27 +29,47 @@ def assert_resumes_exactly(main, *data):
     return whole
 
 
+def assert_holds_everywhere(main_of, folder, capsys, flags=""):
+    """Through a resume, --evaluate, predict.py and export.py."""
+    whole = assert_resumes_exactly(main_of(), "--data", folder, flags=flags)
+    capsys.readouterr()
+    main_of("predict.py")(words("run/last.ckpt", folder / "val", "--device cpu --workers 0"))
+    lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    scored = [float(row["confidence"]) for row in predictions(Path("run"))]
+    assert [line["probabilities"][0] for line in lines] == pytest.approx(scored, abs=1e-5)
+    main_of("export.py")(["run/last.ckpt", "model.safetensors"])
+    exported = {f"model.{key}": value for key, value in load_file("model.safetensors").items()}
+    assert_identical(exported, weights("run/last.ckpt"))
+    return whole
+
+
 def test_every_edit_has_a_test():
-    assert list(EDITS) == [f"Own {x}" for x in ("model", "data", "optimizer", "loss", "metric")]
+    assert all(f"test_{title.lower().replace(' ', '_')}" in globals() for title in EDITS)
+
+
+def test_own_flag(folder, stopped_run, capsys):
+    with edited("Own flag") as main_of:
+        assert_holds_everywhere(main_of, folder, capsys, "--stem-stride 2")
+        contradiction = words("--output run --resume --stem-stride 1 --data", folder)
+        assert "--stem-stride 2, not 1" in refusal(capsys, main_of(), contradiction)
+        older = main_of()(words(MACHINE, "--data", folder, "--evaluate", stopped_run / "last.ckpt"))
+    assert older["val_loss"] == pytest.approx(result(stopped_run)["val_loss"], rel=1e-5)
+    with pytest.raises(ValueError, match="--stem-stride"):  # the unedited code lacks it
+        Classifier.load_from_checkpoint("run/last.ckpt")
 
 
 def test_own_model(folder, capsys):
-    with edited_copy("lightning_resnet", EDITS["Own model"]) as main_of:
-        assert_resumes_exactly(main_of(), "--imagenet-data-path", folder)  # dropout and all
-        capsys.readouterr()
-        main_of("predict.py")(words("run/last.ckpt", folder / "val", "--device cpu --workers 0"))
-    assert len(capsys.readouterr().out.splitlines()) == 13
+    with edited("Own model") as main_of:
+        assert_holds_everywhere(main_of, folder, capsys)  # dropout and all
     assert weights("run/last.ckpt")["model.0.weight"].shape == (32, 3, 3, 3)
-    unedited = words("--evaluate run/last.ckpt --imagenet-data-path", folder)
-    assert "Classifier's model" in refusal(capsys, script.main, unedited)
+    unedited = words("--evaluate run/last.ckpt --data", folder)
+    assert "create_model's model" in refusal(capsys, script.main, unedited)
 
 
-def test_a_model_that_cannot_take_channels_last(folder):
-    flat = "--- resnet_module.py\n-        return self.model(images)\n"
-    flat += "+        return self.model(images.view(len(images), -1).view(images.shape))\n"
-    with edited_copy("lightning_resnet", flat) as main_of:
-        final = main_of()(words(BASE, "--max-steps 1 --imagenet-data-path", folder))
-    assert final["val_count"] == 13
+def test_own_augmentation(folder, train, capsys):
+    with edited("Own augmentation") as main_of:
+        whole = assert_holds_everywhere(main_of, folder, capsys)
+    assert whole["val_loss"] != result(train("plain"))["val_loss"]
 
 
 def test_own_data():
@@ -57,24 +83,21 @@ def test_own_data():
         (raw / f"{split}-images-idx3-ubyte").write_bytes(header + pixels)
         header = struct.pack(">2i", 2049, count)
         (raw / f"{split}-labels-idx1-ubyte").write_bytes(header + bytes(labels))
-    with edited_copy("lightning_resnet", EDITS["Own data"]) as main_of:
+    with edited("Own data") as main_of:
         final = assert_resumes_exactly(main_of(), "--data-dir data")
     assert (final["val_count"], final["per_class_top1"]["Trouser"]) == (7, 100)
     assert final["top1"] == 100
 
 
 def test_own_optimizer(folder, rates, capsys):
-    data = ["--imagenet-data-path", folder]
-    with edited_copy("lightning_resnet", EDITS["Own optimizer"]) as main_of:
-        assert_resumes_exactly(main_of(), *data)
+    with edited("Own optimizer") as main_of:
+        assert_holds_everywhere(main_of, folder, capsys)
     assert (rates[0], rates[4]) == pytest.approx((0.002, 0.001))  # the cosine, halfway down
-    state = torch.load("run/last.ckpt", weights_only=True)["optimizer_states"][0]["state"]
-    assert "mu_product" in state[0]
-    unedited = words(MACHINE, *data, "--output run --resume")
-    assert "optimizer" in refusal(capsys, script.main, unedited)
+    unedited = words(MACHINE, "--output run --resume --epochs 3 --data", folder)
+    assert "that one is NAdam" in refusal(capsys, script.main, unedited)
 
 
-def test_own_loss(folder, monkeypatch):
+def test_own_loss(folder, monkeypatch, capsys):
     seen, cross_entropy = [], torch.nn.functional.cross_entropy
 
     def watched(logits, targets, **options):
@@ -82,15 +105,26 @@ def test_own_loss(folder, monkeypatch):
         return cross_entropy(logits, targets, **options)
 
     monkeypatch.setattr(torch.nn.functional, "cross_entropy", watched)
-    with edited_copy("lightning_resnet", EDITS["Own loss"]) as main_of:
-        main_of()(words(BASE, "--output run --max-steps 1 --imagenet-data-path", folder))
-    focal = -((1 - seen[0]) ** 2 * seen[0].log()).mean()
-    assert metrics(Path("run"))[0]["train_loss"] == pytest.approx(focal.item(), rel=1e-5)
+    with edited("Own loss") as main_of:
+        assert_holds_everywhere(main_of, folder, capsys)
+    chances = torch.cat(seen[:4])  # the first epoch's
+    focal = -((1 - chances) ** 2 * chances.log()).mean()
+    assert metrics(Path("whole"))[0]["train_loss"] == pytest.approx(focal.item(), rel=1e-5)
 
 
 def test_own_metric(folder):
-    with edited_copy("lightning_resnet", EDITS["Own metric"]) as main_of:
-        main_of()(words(BASE, "--output run --epochs 1 --imagenet-data-path", folder))
-    (value,) = filter(None, (row["overconfidence"] for row in logged(Path("run"))))
-    confidence = sum(float(row["confidence"]) for row in predictions(Path("run"))) / 13
-    assert float(value) == pytest.approx(100 * confidence - result(Path("run"))["top1"], abs=1e-3)
+    with edited("Own metric") as main_of:
+        whole = assert_resumes_exactly(main_of(), "--data", folder)
+    *_, value = filter(None, (row["overconfidence"] for row in logged(Path("whole"))))
+    confidence = sum(float(row["confidence"]) for row in predictions(Path("whole"))) / 13
+    expected = pytest.approx(100 * confidence - whole["top1"], abs=1e-3)
+    assert float(value) == expected and whole["overconfidence"] == expected
+
+
+def test_own_callback(folder):
+    """With no learning and no statistics to gather, the validation loss never falls."""
+    flags = "--lr 0 --norm-type none --epochs 9 --data"
+    with edited("Own callback") as main_of:
+        main_of()(words(BASE, flags, folder, "--output run --max-steps 8"))
+        final = main_of()(words(MACHINE, "--output run --resume --data", folder))
+    assert (final["step"], len(metrics(Path("run")))) == (16, 4)

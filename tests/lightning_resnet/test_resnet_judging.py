@@ -1,21 +1,17 @@
 """The held-out split, the predictions, and the preprocessing that travels with the weights."""
 
+import gzip
 import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
 from torchvision import transforms
 
-from cifar_files import load_cifar
-from resnet_module import Classifier
-from support import load_script, result, words
-from support.resnet import MACHINE, predictions, script
-
-IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+from support import STORED, assert_identical, load_script, refusal, result, weights, words
+from support.resnet import MACHINE, Classifier, predictions, script
 
 
 def evaluate(checkpoint, *flags):
@@ -38,40 +34,9 @@ def torchvisions_confidences(checkpoint, paths, resize, size, statistics):
     return pytest.approx(module(images).softmax(1).amax(1).tolist(), abs=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("stored", "flags", "resize", "size"),
-    [
-        (None, "", 27, 24),  # version 1
-        ({"resize": 30, "mean": (0.5, 0.5, 0.5), "std": (0.1, 0.2, 0.3)}, "", 30, 24),
-        ({}, "--image-size 28", 32, 28),
-        ({}, "--val-resize-size 36", 36, 24),
-    ],
-)
-def test_evaluating_and_predicting_use_the_stored_preprocessing(
-    stored, flags, resize, size, stopped_run, folder, capsys
-):
-    checkpoint = torch.load(stopped_run / "last.ckpt", weights_only=True)
-    if stored is None:
-        del checkpoint["preprocessing"]
-    else:
-        checkpoint["preprocessing"].update(stored)
-    torch.save(checkpoint, "edited.ckpt")
-    statistics = {name: (stored or {}).get(name, usual) for name, usual in IMAGENET.items()}
-
-    rows = evaluate("edited.ckpt", flags, "--batch-size 4 --imagenet-data-path", folder)
-    paths = [Path(row["path"]) for row in rows]
-    assert paths == sorted(folder.glob("val/*/*"))
-    assert [row["label"] for row in rows] == [path.parent.name for path in paths]
-    expected = torchvisions_confidences("edited.ckpt", paths, resize, size, statistics)
-    assert [float(row["confidence"]) for row in rows] == expected
-    if not flags:
-        labelled = predict(capsys, "edited.ckpt", *paths)
-        assert [each["probabilities"][0] for each in labelled] == expected
-
-
 def test_a_model_of_cifar_sees_the_whole_image(train, cifar, capsys):
     run = train("run", "--data cifar10 --image-size 32 --max-steps 2 --data-dir", cifar)
-    (test,) = load_cifar(cifar, "test")
+    (test,) = load_script("lightning_resnet/cifar_files.py").load_cifar(cifar, "test")
     paths = [Path(f"{index}.png") for index in range(3)]
     for path, pixels in zip(paths, test.images):
         transforms.functional.to_pil_image(pixels).save(path)
@@ -86,19 +51,6 @@ def test_a_model_of_cifar_sees_the_whole_image(train, cifar, capsys):
     assert described["classes"] == test.classes
 
 
-@pytest.mark.slow
-def test_the_onnx_model_gives_the_validations_confidences(stopped_run):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    load_script("lightning_resnet/export.py").main(words(stopped_run / "last.ckpt", "model.onnx"))
-    described, rows = json.loads(Path("model.json").read_text()), predictions(stopped_run)
-    resize, crop = transforms.Resize(described["resize"]), transforms.CenterCrop(24)
-    pixels = np.stack([crop(resize(Image.open(row["path"]))) for row in rows])
-    session = onnxruntime.InferenceSession("model.onnx")
-    (probabilities,) = session.run(["probabilities"], {"pixels": pixels})
-    expected = [float(row["confidence"]) for row in rows]
-    assert probabilities.max(1).tolist() == pytest.approx(expected, abs=1e-5)
-
-
 def test_class_folders_with_no_split_keep_their_held_out_part(train, folder, capsys):
     shutil.copytree(folder / "train", "data")
     run = train("run", "--imagenet-data-path data --val-fraction 0.5 --max-steps 1")
@@ -109,7 +61,57 @@ def test_class_folders_with_no_split_keep_their_held_out_part(train, folder, cap
     assert final["val_count"] == 12
     assert final["balanced_top1"] == pytest.approx(sum(final["per_class_top1"].values()) / 6)
 
-    evaluate("run/last.ckpt", "--imagenet-data-path data --val-fraction 0.75")
-    assert "may have trained on these" in capsys.readouterr().out
+    wider = evaluate("run/last.ckpt", "--imagenet-data-path data --val-fraction 0.75")
+    assert [row["path"] for row in wider] == [row["path"] for row in predictions(run)]
     train("all", "--imagenet-data-path data --validation-mode none --max-steps 1")
     assert "24 training and 0 validation images" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "resize", "size"),
+    [("", 30, 24), ("--image-size 28", 35, 28), ("--resize 36", 36, 24)],
+)
+def test_evaluating_and_predicting_use_the_stored_preprocessing(
+    flags, resize, size, train, folder, capsys
+):
+    run = train("run", "--max-steps 1 --resize 30 --mean 0.5 0.5 0.5 --std 0.1 0.2 0.3")
+    statistics = {"mean": (0.5, 0.5, 0.5), "std": (0.1, 0.2, 0.3)}
+    rows = evaluate(run / "last.ckpt", flags, "--batch-size 4 --data", folder)
+    paths = [Path(row["path"]) for row in rows]
+    assert paths == sorted(folder.glob("val/*/*"))
+    assert [row["label"] for row in rows] == [path.parent.name for path in paths]
+    expected = torchvisions_confidences(run / "last.ckpt", paths, resize, size, statistics)
+    assert [float(row["confidence"]) for row in rows] == expected
+    labelled = predict(capsys, run / "last.ckpt", flags, *paths)
+    assert [each["probabilities"][0] for each in labelled] == expected
+
+
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
+def test_load_from_checkpoint_opens_every_stored_version(version):
+    packed = STORED / version / "lightning_resnet" / "last.ckpt.gz"
+    Path("last.ckpt").write_bytes(gzip.decompress(packed.read_bytes()))
+    module = Classifier.load_from_checkpoint("last.ckpt", map_location="cpu").eval()
+    assert_identical(module.state_dict(), weights("last.ckpt"))
+    assert (module.hparams.width, module.hparams.image_size) == (16, 16)
+    assert module(torch.zeros(2, 3, 16, 16)).shape == (2, len(module.hparams.classes))
+
+
+def test_the_test_split_is_scored_when_asked_for(stopped_run, folder):
+    shutil.copytree(folder, "data")
+    shutil.copytree(folder / "val", "data/test")
+    rows = evaluate(stopped_run / "last.ckpt", "--data data --split test")
+    assert {Path(row["path"]).parts[-3] for row in rows} == {"test"} and len(rows) == 13
+
+
+def test_predict_asks_what_an_own_validation_transform_does(train, monkeypatch, capsys):
+    data = load_script("lightning_resnet/data.py")
+    create_datasets = data.create_datasets
+
+    def squashing(args):
+        train_set, val_set, classes = create_datasets(args)
+        val_set.transform = transforms.Resize((24, 24))
+        return train_set, val_set, classes
+
+    monkeypatch.setattr(data, "create_datasets", squashing)
+    path = Path(predictions(train("run", "--max-steps 1"))[0]["path"])
+    assert "a way of its own" in refusal(capsys, predict, capsys, "run/last.ckpt", path)

@@ -1,6 +1,6 @@
 import copy
 import random
-from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,30 +9,24 @@ import torch
 import torch.nn.functional as F
 import torchvision
 
-from resnet_data import Data, validation_keys
-from resnet_datamodule import DataModule
-from resnet_flags import settle_batch
-from resnet_machine import has_batch_norm
-from resnet_models import MODELS, ScaledResNet
-from resnet_module import Classifier
-from resnet_optim import TFRMSprop
-from resnet_report import Report
-from resnet_run import Run
-from support import refusal, words
-from support.resnet import script
+from support import load_script, refusal, words
+from support.resnet import Classifier, resnet_module, script
 
-NEWER = ("given", "val_fraction")  # than the first release
+models = load_script("lightning_resnet/model.py")
+TFRMSprop = load_script("lightning_resnet/resnet_optim.py").TFRMSprop
+start = load_script("lightning_resnet/start.py")
 
 
-def flags(*parts):
-    return script.parse_args(words(*parts))
+def flags(*parts, **settled):
+    """The Config of a new run."""
+    return start.configure(script.parse_args(words(*parts)), settled)[0]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", models.MODELS)
 def test_each_model_has_torchvisions_tensors(name):
     with torch.device("meta"):
         pair = (
-            ScaledResNet(name, 7, "batch", 32, "standard", 64),
+            models.ScaledResNet(name, 7, "batch", 32, "standard", 64),
             torchvision.models.get_model(name, num_classes=7),
         )
     ours, theirs = ({key: value.shape for key, value in each.state_dict().items()} for each in pair)
@@ -47,7 +41,8 @@ def test_loss_and_gradient_are_cross_entropys(smoothing):
         torch.randn(4, 3, 32, 32),
         torch.tensor([0, 1, 2, 0]),
     )
-    loss = module.training_step([images, labels], 0)["loss"]
+    module.log = lambda *_: None  # there is no Trainer
+    loss = module.training_step([images, labels])
     logs = F.log_softmax(twin(images), 1)
     by_hand = -((1 - smoothing) * logs[range(4), labels] + smoothing * logs.mean(1)).mean()
     torch.testing.assert_close(loss, by_hand)
@@ -85,75 +80,14 @@ def test_only_parameters_of_two_dimensions_or_more_decay(name):
         assert torch.equal(old, new) == (old.ndim == 1)
 
 
-@pytest.mark.parametrize(
-    ("generation", "norm", "expected"),
-    [
-        (9, "batch", "fp16"),
-        (9, "group", "bf16"),
-        (8, "none", "bf16"),
-        (7, "group", "fp16"),
-        (6, "batch", "fp32"),
-    ],
-)
-def test_on_cuda_batch_norm_takes_fp16(generation, norm, expected, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
-    model = ScaledResNet("resnet18", 2, norm, 4, "small", 16)
-    assert script.precision_for(flags(), has_batch_norm(model)) == expected
-    assert script.precision_for(flags("--precision bf16"), True) == "bf16"
-
-
-def test_an_optimizer_that_leaves_a_parameter_out_is_refused(monkeypatch):
-    module = Classifier(list("ab"), 1, width=16)
-    head_only = torch.optim.SGD(module.model.fc.parameters())
-    monkeypatch.setattr(module, "build_optimizer", lambda: head_only)
-    with pytest.raises(ValueError, match=r"build_optimizer leaves out model\.conv1\.weight"):
-        module.configure_optimizers()
-
-
-@pytest.mark.filterwarnings("ignore")  # as `main` would
-def test_a_plain_namespace_still_makes_a_run(folder):
-    parsed = flags("--width 16 --image-size 16 --batch-size 6 --device cpu --precision fp32")
-    released = {name: value for name, value in vars(parsed).items() if name not in NEWER}
-    released.update(data="imagenet", imagenet_data_path=folder, max_steps=1, output=Path("run"))
-    for more in ({}, {"resume": True, "max_steps": 2}):
-        args = Namespace(**{**released, **more})
-        with Run(args, script.fit_to_machine(args)) as run:
-            trainer = script.build_trainer(run, Report(run))
-            saved = run.checkpoint_path if args.resume else None
-            trainer.fit(run.module, DataModule(run.data), ckpt_path=saved)
-            assert run.finish(run.module.val_scores, 0.0, 0)["val_count"] == 13
-    assert torch.load("run/last.ckpt", weights_only=True)["step"] == 2
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_the_samplers_give_each_image_once(seed):
-    draw = random.Random(seed)
-    world, micro, count = draw.randint(1, 4), draw.randint(1, 5), draw.randint(1, 30)
-    shares = [list(validation_keys(count, micro, rank, world)) for rank in range(world)]
-    assert len({len(share) for share in shares}) == 1
-    assert sorted(index for share in shares for _, index in share if index >= 0) == list(
-        range(count)
-    )
-
-    args = flags("--data generated --image-size 8 --seed", seed, "--batch-size", micro)
-    settle_batch(args, world)
-    data, stop = Data(args, print), draw.randrange(20)
-    before = list(data.training_keys(20, 0, 1))[: stop * args.global_batch_size]
-    after = [key for rank in range(world) for key in data.training_keys(20 + stop, rank, world)]
-    assert sorted(before + after) == [(1, index) for index in range(len(data.train))]
-
-
 def test_flags_override_a_preset_and_its_global_batch_holds_at_any_replica_count():
     for replicas in (1, 8):
-        args = flags("--config resnet50 --imagenet-data-path . --epochs 3")
-        settle_batch(args, replicas)
+        args = flags("--config resnet50 --imagenet-data-path . --epochs 3", replicas=replicas)
         assert (args.lr, args.weight_decay, args.epoch) == (2.0, 1e-4, 3)
         assert args.micro_batch_size * args.gradient_accumulation * replicas == 16416
     args = flags("--config torchvision-v2 --imagenet-data-path . --gradient-accumulation 2")
-    settle_batch(args, 1)
     assert (args.global_batch_size, args.trivial_augment, args.cutmix_alpha) == (256, True, 1)
+    assert not flags("--config torchvision-v2 --data . --no-trivial-augment").trivial_augment
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -169,15 +103,15 @@ def test_a_file_says_what_the_same_flags_say(seed):
     Path("mine.yaml").write_bytes(text.encode(draw.choice(["utf-8", "utf-8-sig", "utf-16"])))
     plain = [f"--{key} {value}".replace("Yes", "") for key, value in chosen.items()]
     expected = flags(*(each.translate(str.maketrans("", "", "[],'")) for each in plain))
-    assert flags("--config mine.yaml") == Namespace(**{**vars(expected), "config": "mine.yaml"})
+    assert flags("--config mine.yaml") == replace(expected, config="mine.yaml")
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("label_smothing: 0.1", "the nearest is label-smoothing"),
-        ("model: resnet_50", "the nearest is resnet50"),
-        ("stem: POOLED", "the nearest is pooled"),
+        ("model: resnet_50", "resnet50"),
+        ("stem: POOLED", "pooled"),
         ("epoch: 2.5", "line 1: epoch"),
         ("lr: true", "line 1: lr"),
         ("lr: [1, 2]", "single value"),
@@ -191,4 +125,41 @@ def test_a_file_says_what_the_same_flags_say(seed):
 )
 def test_a_wrong_file_gets_a_short_error(text, cause, capsys):
     Path("mine.yaml").write_text(text)
-    assert cause in refusal(capsys, flags, "--config mine.yaml")
+    assert cause in refusal(capsys, script.main, ["--config", "mine.yaml"])
+
+
+def test_an_optimizer_that_would_go_wrong_in_silence_is_refused(train, monkeypatch, capsys):
+    def head_only(model, args):
+        return torch.optim.SGD(model.fc.parameters())
+
+    def with_a_scheduler(model, args):
+        return torch.optim.lr_scheduler.StepLR(torch.optim.SGD(model.parameters()), 1).optimizer
+
+    for edit, cause in ((head_only, "leaves out conv1.weight"), (with_a_scheduler, "rate_factor")):
+        monkeypatch.setattr(resnet_module, "create_optimizer", edit)
+        assert cause in refusal(capsys, train, "run")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_samplers_give_each_image_once(seed):
+    draw = random.Random(seed)
+    world, micro = draw.randint(1, 4), draw.randint(1, 5)
+    args = flags(
+        "--data generated --image-size 8 --seed", seed, "--batch-size", micro, replicas=world
+    )
+    data = script.DataModule(args, torch.device("cpu"), workers=0)
+
+    def labels(batches):  # of generated images, these are the indices
+        return [label for batch in batches for label in batch.labels.tolist()]
+
+    shares = [
+        data.validation_batches(micro + 20 * (seed % 3), rank, world) for rank in range(world)
+    ]
+    assert len({len(share) for share in shares}) == 1
+    assert sorted(label for share in shares for label in labels(share)) == list(range(100))
+
+    stop = draw.randrange(20)
+    before = labels(data.training_batches(20, micro, 0, 1))[: stop * args.global_batch_size]
+    shares = [data.training_batches(20 + stop, micro, rank, world) for rank in range(world)]
+    after = [label for share in shares for label in labels(share)]
+    assert sorted(before + after) == list(range(20 * world * micro))

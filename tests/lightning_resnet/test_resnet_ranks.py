@@ -24,7 +24,7 @@ from support.resnet import BASE, SCRIPT, logged, predictions
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="forks")]
 THREE = "--batch-size 2 --ema-decay 0.5 --mixup-alpha 1 --dataloader-worker 1"
 GROUP_NORM = "--norm-type group --norm-num-groups 4 --max-steps 2"
-# Calls `main` twice, and each time Lightning starts the second replica.
+# Calls `main` twice, and each time it starts the second replica.
 STOP_AND_RESUME = """
 import runpy, signal, sys
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -106,7 +106,7 @@ def test_sigterm_on_one_rank_stops_all_and_the_resume_is_exact(job):
     assert [row["step"] for row in rows] == [4, 8]
 
 
-@pytest.mark.parametrize("name", ["three", "scored"])  # in the second, one rank has only padding
+@pytest.mark.parametrize("name", ["three", "scored"])  # in the second, one rank has no image
 def test_any_number_of_ranks_scores_each_image_once(name, job, train):
     one = train("one", "--evaluate", job("three").checkpoint)
     several = result(job(name).folder)
@@ -115,15 +115,16 @@ def test_any_number_of_ranks_scores_each_image_once(name, job, train):
     assert judged(job(name).folder) == judged(one)
 
 
-def test_a_bad_image_on_the_second_rank_is_named_once(job):
+def test_a_bad_image_on_the_second_rank_is_named_and_costs_no_training(job):
     refused = job("refused")
-    (message,) = refused.err.splitlines()
+    message, consequence = refused.err.splitlines()
+    assert "rank 0 lost a peer" in consequence
     assert refused.victim.name in message and "--skip-bad-images" in message
     assert refused.statuses == [2, 2]
     assert torch.load(refused.checkpoint, weights_only=True)["step"] == 4
 
 
-def test_with_one_slurm_task_lightning_starts_the_replicas(job, folder):
+def test_with_one_slurm_task_the_script_starts_the_replicas(job, folder):
     slurm = {"NTASKS": "1", "JOB_ID": "77", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}
     variables = {f"SLURM_{name}": value for name, value in slurm.items()}
     Path("twice.py").write_text(STOP_AND_RESUME)

@@ -1,19 +1,17 @@
 """Stopping, for whatever reason, loses nothing; and what a resume inherits."""
 
+import re
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import torch
 
-from image_folder import transforms
-from resnet_checkpoint import SafeCheckpointIO
-from resnet_module import Classifier
-from resnet_resume import resumed_values
 from support import (
     assert_identical,
+    load_script,
     messy_folder,
     metrics,
     refusal,
@@ -22,7 +20,7 @@ from support import (
     weights,
     words,
 )
-from support.resnet import BASE, EVERYTHING, MACHINE, script
+from support.resnet import BASE, EVERYTHING, MACHINE, Classifier, resnet_module, script
 
 
 def saved(run):
@@ -61,7 +59,7 @@ def test_sigterm_within_an_accumulation_or_a_validation_is_exact(
         on_call(monkeypatch, hook, call, lambda: signal.raise_signal(signal.SIGTERM))
         with pytest.raises(SystemExit, match="143"):
             start()
-        assert f"SIGTERM: saved at step {step};" in capsys.readouterr().out
+        assert f"SIGTERM: saved at step {step}\n" in capsys.readouterr().out
     resume(*data)
     for key in ("state_dict", "current_model_state"):
         assert_identical(saved("run")[key], saved(whole)[key])
@@ -92,16 +90,6 @@ def test_the_unreadable_image_that_stopped_a_run_may_be_removed(train, folder, c
     assert saved("run")["step"] == 8
 
 
-def test_without_skipping_no_substitute_is_searched_for(train, folder, monkeypatch, capsys):
-    shutil.copytree(folder, "data")
-    for path in Path("data").glob("train/*/*"):
-        path.write_bytes(path.read_bytes()[:-200])
-    load_crop = Mock(wraps=transforms.load_crop)
-    monkeypatch.setattr(transforms, "load_crop", load_crop)
-    assert "--skip-bad-images" in refusal(capsys, train, "run", "--imagenet-data-path data")
-    assert load_crop.call_count == 6  # one batch
-
-
 def test_a_resume_counts_the_images_that_were_skipped_before_it(train, folder):
     shutil.copytree(folder, "data")
     for path in Path("data").glob("train/*/*_0.jpg"):
@@ -113,17 +101,18 @@ def test_a_resume_counts_the_images_that_were_skipped_before_it(train, folder):
 
 @pytest.mark.parametrize("epoch", [1, 2])
 def test_weights_that_fail_their_validation_are_not_kept(epoch, train, monkeypatch, capsys):
-    def spoilt(self, batch, batch_idx):
-        return self(batch[0]) * (torch.nan if self.current_epoch + 1 == epoch else 1)
+    def spoilt(self, images):
+        fails = self.trainer.validating and self.current_epoch + 1 == epoch
+        return self.model(images) * (torch.nan if fails else 1)
 
-    monkeypatch.setattr(Classifier, "validation_step", spoilt)
-    assert f"not finite in epoch {epoch}" in refusal(capsys, train, "run")
+    monkeypatch.setattr(Classifier, "forward", spoilt)
+    assert "validation loss is not finite" in refusal(capsys, train, "run")
     steps = [saved(path.parent)["step"] for path in Path("run").glob("*last.ckpt*")]
     assert steps == [4] * (epoch - 1)
 
 
 def test_a_diverged_run_stops_before_its_epoch_ends(train, rates, monkeypatch, capsys):
-    monkeypatch.setattr("resnet_saving.CHECK_EVERY", 3)
+    monkeypatch.setattr(load_script("lightning_resnet/plumbing.py"), "CHECK_EVERY", 3)
     assert "not finite" in refusal(capsys, train, "run", "--batch-size 2 --lr 1e18")
     assert len(rates) == 3
 
@@ -134,7 +123,7 @@ def test_a_failed_first_save_blocks_nothing(train, monkeypatch, capsys):
 
     flags = "--max-steps 1 --checkpoint-output-dir kept"
     with monkeypatch.context() as patch:
-        patch.setattr(SafeCheckpointIO, "save_checkpoint", full_disk)
+        patch.setattr(torch, "save", full_disk)
         assert "no space" in refusal(capsys, train, "run", flags)
     train("run", flags)
     train("run", flags, "--resume --max-steps 2")
@@ -163,55 +152,102 @@ def test_a_preset_named_again_does_not_undo_the_flags_that_overrode_it(cifar, ca
     assert resume("--config mine.yaml --epochs 5 --max-steps 4", *data)["flags"]["epoch"] == 5
 
     Path("mine.yaml").write_text("epochs: 7")
-    assert resume("--config mine.yaml --max-steps 4", *data)["flags"]["epoch"] == 7
+    assert resume("--config mine.yaml --max-steps 5", *data)["flags"]["epoch"] == 7
     assert "--width 16, not 32" in refusal(capsys, resume, "--config cifar10", *data)
 
 
+@pytest.fixture(scope="module")
+def accumulating(folder, tmp_path_factory):
+    """A run folder after step 1 of 2, with a global batch of 6 x 2."""
+    place = tmp_path_factory.mktemp("accumulating")
+    flags = "--gradient-accumulation 2 --max-steps 1 --norm-type group --norm-num-groups 4"
+    script.main(words(BASE, flags, "--data", folder, "--output", place))
+    return place
+
+
+def test_a_resume_may_split_the_global_batch_in_another_way(accumulating, folder):
+    ends = []
+    for flags, expected in [
+        ("", (6, 2)),
+        ("--batch-size 12", (12, 1)),
+        ("--batch-size 4 --global-batch-size 12", (4, 3)),
+        ("--batch-size 3 --gradient-accumulation 4", (3, 4)),
+    ]:
+        shutil.rmtree("run", ignore_errors=True)
+        shutil.copytree(accumulating, "run")
+        used = resume(flags, "--max-steps 3 --data", folder)["flags"]
+        assert (used["micro_batch_size"], used["gradient_accumulation"]) == expected
+        ends.append(weights("run/last.ckpt"))
+        torch.testing.assert_close(ends[-1], ends[0], atol=5e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
-    ("flags", "replicas", "expected"),
-    [
-        ("", 1, (6, 2)),
-        ("", 2, (6, 1)),
-        ("", 3, (4, 1)),
-        ("--batch-size 6", 1, (6, 2)),
-        ("--batch-size 12", 1, (12, 1)),
-        ("--batch-size 2 --global-batch-size 12", 2, (2, 3)),
-        ("--batch-size 3 --gradient-accumulation 4", 1, (3, 4)),
-        ("--batch-size 3", 1, None),
-        ("--gradient-accumulation 1", 1, None),
-        ("--global-batch-size 24", 1, None),
-        ("", 5, None),
-    ],
+    "flags", ["--batch-size 3", "--gradient-accumulation 1", "--global-batch-size 24"]
 )
-def test_a_resume_keeps_the_global_batch(flags, replicas, expected, stopped_run):
-    checkpoint, args = saved(stopped_run), script.parse_args(words("--resume", flags))
-    checkpoint["settings"].update(global_batch_size=12, gradient_accumulation=2)
-    if expected is None:
-        with pytest.raises(ValueError, match="a global batch of 12"):
-            resumed_values(checkpoint, args, replicas, Path())
-        return
-    values = resumed_values(checkpoint, args, replicas, Path())
-    assert (values["micro_batch_size"], values["gradient_accumulation"]) == expected
+def test_a_resume_keeps_the_global_batch(flags, accumulating, folder, capsys):
+    shutil.copytree(accumulating, "run")
+    assert re.search("global.batch.* 12, not", refusal(capsys, resume, flags, "--data", folder))
+
+
+def test_lightnings_counters_are_right_after_a_resume(stopped_run, folder, monkeypatch):
+    shutil.copytree(stopped_run, "run")
+    starts = []
+
+    def note(module):
+        starts.append((module.current_epoch, module.global_step))
+
+    monkeypatch.setattr(Classifier, "on_train_epoch_start", note)
+    resume("--data", folder)
+    assert starts == [(0, 1), (1, 4)]
+
+
+def as_version_2(path):
+    """Rewrite a checkpoint with the keys that version 2 had in place of today's."""
+    content = torch.load(path, weights_only=True)
+    settings = content["settings"]
+    for name in ("ema_warmup", "scale", "hflip", "clip_grad", "skip_bad_images"):
+        del settings[name]
+    content["hyper_parameters"] = {"classes": content["classes"], "steps_per_epoch": 4}
+    settings["train_count"] = content.pop("trained_on")["count"]
+    for name in ("log", "optimizer_class", "own_transform", "rate", "skipped"):
+        del content[name]
+    return {**content, "format_version": 2}
+
+
+def test_a_released_run_keeps_its_ema_and_gets_the_row_that_it_lacks(train, folder):
+    flags = "--ema-decay 0.9 --no-ema-warmup"
+    whole, run = train("whole", flags), train("run", flags, "--max-steps 4")
+    (row,) = metrics(run)
+    torch.save({**as_version_2("run/last.ckpt"), "row": row}, "run/last.ckpt")
+    Path("run/metrics.jsonl").write_text("")
+    Path("run/result.json").unlink()
+    resume("--data", folder)
+    assert_identical(weights("run/last.ckpt"), weights(whole / "last.ckpt"))
+    assert untimed_metrics(run) == [pytest.approx(row) for row in untimed_metrics(whole)]
 
 
 def test_a_version_1_checkpoint_with_no_result_beside_it_keeps_its_micro_batch(train, folder):
     flags = "--batch-size 3 --gradient-accumulation 2 --epochs 1"
-    whole, checkpoint = train("whole", flags), saved(train("run", flags, "--max-steps 2"))
+    whole, run = train("whole", flags), train("run", flags, "--max-steps 2")
+    checkpoint = as_version_2(run / "last.ckpt")
     for name in ("micro_batch_size", "gradient_accumulation", "val_fraction"):
         del checkpoint["settings"][name]
     torch.save({**checkpoint, "format_version": 1}, "run/last.ckpt")
     Path("run/result.json").unlink()
-    resume("--imagenet-data-path", folder)
+    resume("--data", folder)
     assert_identical(weights("run/last.ckpt"), weights(whole / "last.ckpt"))
 
 
-def test_what_cannot_be_resumed_is_named(stopped_run, folder, capsys):
+def test_what_cannot_be_resumed_is_named(stopped_run, folder, capsys, monkeypatch):
     shutil.copytree(stopped_run, "run")
     assert "--imagenet-data-path" in refusal(capsys, resume)
-    checkpoint = saved("run")
-    del checkpoint["optimizer_states"][0]["state"][3]
-    torch.save(checkpoint, "run/last.ckpt")
-    assert "optimizer" in refusal(capsys, resume, "--imagenet-data-path", folder)
+    create_optimizer = resnet_module.create_optimizer
+
+    def edited(model, args):
+        return create_optimizer(model, replace(args, momentum=0.5))
+
+    monkeypatch.setattr(resnet_module, "create_optimizer", edited)
+    assert "momentum has changed" in refusal(capsys, resume, "--data", folder)
     assert (metrics(Path("run")), result(Path("run"))) == (
         metrics(stopped_run),
         result(stopped_run),

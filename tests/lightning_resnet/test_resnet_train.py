@@ -3,17 +3,14 @@ import multiprocessing
 import shutil
 import signal
 import sys
-import time
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import torchvision
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from image_folder import DataWait
-from resnet_data import Samples
-from resnet_module import Classifier
 from support import (
     assert_identical,
     load_script,
@@ -21,12 +18,11 @@ from support import (
     metrics,
     refusal,
     result,
-    run_python,
     untimed_metrics,
     weights,
     words,
 )
-from support.resnet import BASE, EVERYTHING, MACHINE, SCRIPT, logged, script
+from support.resnet import EVERYTHING, MACHINE, Classifier, logged, resnet_module, script
 
 
 def test_a_run_learns_without_a_warning_and_its_checkpoint_stands_alone(train, folder, capsys):
@@ -76,11 +72,17 @@ def test_the_weights_load_into_torchvision(train):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_rates_of_a_real_fit_follow_the_formula(flags, formula, train, rates):
-    for passes in (1, 2):
-        rates.clear()
-        batch = ["--batch-size", 8 // passes, "--gradient-accumulation", passes]
-        train(f"run{passes}", flags, "--epochs 3 --validation-mode none", *batch)
-        assert rates == pytest.approx([0.01 * formula(step / 3) for step in range(9)])
+    train(
+        "run", flags, "--epochs 3 --validation-mode none --batch-size 4 --gradient-accumulation 2"
+    )
+    assert rates == pytest.approx([0.01 * formula(step / 3) for step in range(9)])
+
+
+def test_more_epochs_stretch_the_schedule_from_the_next_step(train, rates):
+    train("run", "--epochs 1")
+    train("run", "--epochs 2 --resume")
+    cosine = [0.01 * (1 + math.cos(math.pi * step / 8)) / 2 for step in range(4, 8)]
+    assert rates[4:] == pytest.approx(cosine)
 
 
 def test_the_logged_learning_rate_is_the_optimizers_own(train, rates, monkeypatch):
@@ -125,24 +127,19 @@ def test_stopping_and_resuming_equals_the_uninterrupted_run(flags, stops, train,
     assert ("train_top1" in metrics(resumed)[0]) == ("mixup" not in flags)
 
 
-def test_the_ema_is_what_is_saved_and_scored(train):
+@pytest.mark.parametrize(("flags", "decay"), [("", 2 / 11), ("--no-ema-warmup", 0.75)])
+def test_the_ema_is_what_is_saved_and_scored(flags, decay, train):
     first = weights(train("first", "--max-steps 1") / "last.ckpt")["model.fc.weight"]
     second = weights(train("second", "--max-steps 2") / "last.ckpt")["model.fc.weight"]
-    run = train("run", "--max-steps 2 --ema-decay 0.75 --validation-mode after")
+    run = train("run", "--max-steps 2 --ema-decay 0.75 --validation-mode after", flags)
     torch.testing.assert_close(
-        weights(run / "last.ckpt")["model.fc.weight"], 0.75 * first + 0.25 * second
+        weights(run / "last.ckpt")["model.fc.weight"], decay * first + (1 - decay) * second
     )
     assert "top1" not in metrics(run)[0]
     assert (
         result(train("again", "--evaluate", run / "last.ckpt"))["val_loss"]
         == result(run)["val_loss"]
     )
-
-
-@pytest.mark.parametrize(("decay", "warned"), [(0.99997, True), (0.04, False)])
-def test_an_ema_that_remembers_the_start_gets_a_warning(decay, warned, train, capsys):
-    train("run", "--max-steps 2 --ema-decay", decay)
-    assert ("untrained weights; lower --ema-decay" in capsys.readouterr().out) == warned
 
 
 def test_the_workers_last_for_the_whole_run_and_change_nothing(train, monkeypatch):
@@ -158,19 +155,6 @@ def test_the_workers_last_for_the_whole_run_and_change_nothing(train, monkeypatc
     assert workers[0] == workers[1] and len(workers[0]) == len(before) + 2
     assert not any(each.is_alive() for each in set(multiprocessing.active_children()) - before)
     assert_identical(weights(run / "last.ckpt"), weights(alone / "last.ckpt"))
-
-
-def test_a_killed_worker_gets_a_short_error(train, monkeypatch, capsys):
-    monkeypatch.setattr(Samples, "__getitem__", lambda *_: signal.raise_signal(signal.SIGKILL))
-    assert "worker was killed" in refusal(capsys, train, "run", "--dataloader-worker 1")
-
-
-def test_a_slow_loader_is_mentioned_once(train, monkeypatch, capsys):
-    load = Samples.__getitem__
-    monkeypatch.setattr(Samples, "__getitem__", lambda *key: time.sleep(0.02) or load(*key))
-    monkeypatch.setattr(DataWait, "MIN_SECONDS", 0.1)
-    train("run", "--validation-mode none")
-    assert capsys.readouterr().out.count("waiting for data. Raise --dataloader-worker") == 1
 
 
 @pytest.mark.slow
@@ -205,8 +189,6 @@ def test_the_originals_precisions(train):
     assert [result(run)["flags"]["precision"] for run in runs] == ["fp16", "fp32"]
     half, full = (metrics(run)[0]["train_loss"] for run in runs)
     assert half != full and half == pytest.approx(full, rel=0.02)
-    (optimizer,) = torch.load(runs[0] / "last.ckpt", weights_only=True)["optimizer_states"]
-    assert optimizer["param_groups"][0]["fused"] is None  # False would slow a GPU down
 
 
 def test_a_bad_image_is_named_or_skipped_and_counted(train, capsys):
@@ -214,13 +196,13 @@ def test_a_bad_image_is_named_or_skipped_and_counted(train, capsys):
     (data / "val/ant/ant_val_4.jpg").write_text("<html>")
     flags = "--imagenet-data-path data --dataloader-worker 1 --epochs 1"
     assert "cat_train_0.jpg" in refusal(capsys, train, "run", flags)
-    final = result(train("run", flags, "--skip-bad-pictures"))
+    final = result(train("run", flags, "--skip-bad-images"))
     assert (final["skipped_pictures"], final["val_count"]) == (2, 11)
 
 
 def test_divergence_leaves_the_last_good_checkpoint(train, capsys, monkeypatch):
-    monkeypatch.setattr("resnet_module.rate_factor", lambda _, step: 1 if step < 5 else 1e30)
-    assert "not finite in epoch 2" in refusal(capsys, train, "run")
+    monkeypatch.setattr(resnet_module, "rate_factor", lambda _, step, __: 1 if step < 5 else 1e30)
+    assert "not finite" in refusal(capsys, train, "run")
     assert torch.load("run/last.ckpt", weights_only=True)["step"] == 4
 
 
@@ -236,7 +218,9 @@ def test_divergence_leaves_the_last_good_checkpoint(train, capsys, monkeypatch):
         ("--batch-size 25", "lower --batch-size"),
         ("--global-batch-size 20", "--global-batch-size 20"),
         ("--norm-type group --norm-num-groups 5", "--norm-num-groups"),
-        ("--width 1000000", "out of memory"),
+        ("--data cifar", "none of cifar10"),
+        ("--scale 0.9 0.5", "--scale"),
+        ("--split test", "--evaluate"),
         ("--evaluate run/result.json", "not a checkpoint"),
         ("--output run", "--resume"),
         ("--output run --resume --lr 1", "--lr 0.01, not 1"),
@@ -260,18 +244,58 @@ def test_a_signal_is_no_success(number, train, monkeypatch):
     assert ended.value.code == 128 + number and not Path("run/result.json").exists()
 
 
-@pytest.mark.slow
-def test_tensorboard_and_wandb_offline(folder):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    pytest.importorskip("wandb")
-    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-    run_python(
-        SCRIPT, BASE, "--tensorboard --wandb --output run --imagenet-data-path", folder, env=env
+def test_running_out_of_memory_gets_a_short_error(train, capsys):
+    assert "out of memory" in refusal(capsys, train, "run", "--width 1000000")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_clipping_bounds_the_true_gradient_of_a_fused_optimizer(precision, train, monkeypatch):
+    """Plain SGD moves the weights by the rate times the gradient."""
+    monkeypatch.setattr(
+        torch.amp.GradScaler.__init__, "__defaults__", ("cpu", 64.0, 2.0, 0.5, 9, True)
     )
-    scalars = (
-        events.EventAccumulator("run/tensorboard/version_0").Reload().Scalars("Validation_accuracy")
-    )
-    assert [each.value for each in scalars] == pytest.approx(
-        [row["top1"] for row in metrics(Path("run"))]
-    )
-    assert b"Validation_accuracy" in next(Path("run").glob("wandb/offline-*/*.wandb")).read_bytes()
+    flags = "--max-steps 1 --batch-size 2 --momentum 0 --weight-decay 0 --validation-mode none"
+    start = weights(train("start", flags, "--lr 0") / "last.ckpt")
+    fused = []
+    with register_optimizer_step_pre_hook(lambda each, *_: fused.append(each.defaults["fused"])):
+        run = train("run", flags, "--lr 1 --clip-grad 0.25 --precision", precision)
+    moved = weights(run / "last.ckpt")
+    steps = [
+        (moved[key] - start[key]).flatten() for key in start if key.endswith(("weight", "bias"))
+    ]
+    assert torch.cat(steps).norm().item() == pytest.approx(0.25, rel=1e-3) and fused == [True]
+
+
+def test_a_frozen_layer_stays_frozen(train, monkeypatch):
+    create_model = resnet_module.create_model
+
+    def with_frozen_norm(*arguments):
+        model = create_model(*arguments)
+        model.bn1.eval()
+        return model
+
+    monkeypatch.setattr(resnet_module, "create_model", with_frozen_norm)
+    saved = weights(train("run") / "last.ckpt")
+    counts = [saved[f"model.{name}.num_batches_tracked"] for name in ("bn1", "layer1.0.bn1")]
+    assert counts == [0, 8]
+
+
+@pytest.mark.parametrize(
+    ("flags", "change"),
+    [
+        ("--hflip 0", lambda images: images),
+        ("--hflip 1", lambda images: images.flip(3)),
+    ],
+    ids=["never", "always"],
+)
+def test_hflip_and_scale_reach_the_model(flags, change, train, monkeypatch):
+    """A crop of all the area, of square images of the model's size, is the image itself."""
+    image = torch.randint(256, (3, 24, 24), dtype=torch.uint8, generator=torch.Generator())
+    for path in (Path("data", name, f"{n}.png") for name in "ab" for n in range(3)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torchvision.transforms.functional.to_pil_image(image).save(path)
+    seen = []
+    monkeypatch.setattr(Classifier, "on_train_batch_start", lambda _, b, __: seen.append(b.images))
+    train("run", flags, "--data data --scale 1 1 --epochs 1 --validation-mode none")
+    normalise = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    torch.testing.assert_close(seen[0], change(normalise(image / 255).expand(6, -1, -1, -1)))

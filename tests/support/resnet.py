@@ -5,8 +5,10 @@ import csv
 from . import ROOT, load_script
 
 script = load_script("lightning_resnet/train.py")
+resnet_module = load_script("lightning_resnet/resnet_module.py")
+Classifier = resnet_module.Classifier
 SCRIPT = ROOT / "lightning_resnet" / "train.py"
-MACHINE = "--device cpu --precision fp32"
+MACHINE = "--device cpu --precision fp32 --workers 0"
 BASE = f"--width 16 --stem pooled --image-size 24 --batch-size 6 --epochs 2 {MACHINE}"
 EVERYTHING = "--mixup-alpha 0.2 --cutmix-alpha 1 --trivial-augment --random-erasing 0.5"
 EVERYTHING += " --ema-decay 0.7 --label-smoothing 0.1 --warmup-epoch 1"

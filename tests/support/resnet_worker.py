@@ -23,7 +23,8 @@ def variables(launcher, rank, ranks):
     if launcher == "srun":
         slurm = {"PROCID": rank, "LOCALID": rank, "NTASKS": ranks, "NTASKS_PER_NODE": ranks}
         return {f"SLURM_{name}": value for name, value in {**slurm, "NODEID": 0}.items()}
-    sizes = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    # A cluster's script may export NODE_RANK for torchrun's flag, which need not keep that order.
+    sizes = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "NODE_RANK": 1}
     return {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "TORCHELASTIC_RUN_ID": 1, **sizes}
 
 

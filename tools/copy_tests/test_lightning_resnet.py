@@ -7,7 +7,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import train
 
-DATA = "--imagenet-data-path data --dataloader-worker 0 --device cpu --precision fp32"
+DATA = "--data data --workers 0 --device cpu --precision fp32"
 RECIPE = "--width 16 --image-size 16 --batch-size 12 --lr 0.02"  # 8 steps an epoch
 
 
