@@ -248,6 +248,11 @@ def test_the_stored_manifest_is_still_what_is_written_and_is_no_table_of_labels(
     assert files("again") == files("out")
 
 
+def test_a_mistyped_path_to_ignore_is_named(capsys):
+    write("src", UNSPLIT)
+    assert "--ignore src/a is not in src" in refusal(capsys, prepare, "--ignore src/a")
+
+
 def test_a_long_list_is_cut_short(capsys):
     write("src", {**UNSPLIT, **{f"b/bad{n}\x1b\udce9.jpg": "no" for n in range(25)}})
     prepare()

@@ -258,6 +258,13 @@ def a_damaged_sidecar(s):
     s.write("cat/i4.json", "{}")
 
 
+@needs("--layout folders")
+def most_images_outside_the_class_folders(s):
+    folders(s)
+    for i in range(21):
+        s.image(f"{i}.png")
+
+
 # Which image a row names
 
 
@@ -629,6 +636,21 @@ def a_split_that_only_the_old_paths_show(s):
 def only_dev_and_test(s):
     names = {"train": "dev", "test": "test"}
     flat(s, "file,label,split", lambda i: f"i{i}.png,{pet(i)},{names[TEST(i)]}", TEST)
+
+
+@needs()
+def a_data_set_that_is_called_test(s):
+    folders(s, lambda i: f"test_data/{TEST(i)}/i{i}.png", TEST)
+    s.table("test_data/labels.csv", "file,label", (f"i{i}.png,{pet(i)}" for i in TWENTY))
+
+
+@needs()
+def a_shard_that_is_named_after_both_its_splits(s):
+    pairs = [
+        ((f"{VAL(i)}/{i}.png", s.pixels(pet(i), VAL(i))), (f"{VAL(i)}/{i}.cls", pet(i)))
+        for i in TWENTY
+    ]
+    s.tar("train_val.tar", [member for pair in pairs for member in pair])
 
 
 # Copies, links and subjects

@@ -28,6 +28,8 @@ class Folders:
         for folder in self._rows:
             for depth, name in enumerate(folder):
                 self._inner[folder[:depth]].add(name)
+        # What holds every image divides nothing, whatever it is called.
+        self._wrappers = len(os.path.commonprefix(list(self._rows)))  # noqa: RUF071
         self._doubtful: list[Folder] = []  # splits that could as well be classes
         self._splits = {parent: self._splits_in(parent) for parent in self._inner}
 
@@ -74,6 +76,13 @@ class Folders:
                 "Pass --layout folders if they are, or name a table of labels with --labels, "
                 f"or pass {flags('ignore', self._storage)}",
             )
+        loose = [x for x, below in self._below.items() if not below and not self._rows[x][0].split]
+        count = sum(len(self._rows[folder]) for folder in loose)
+        if count > len(self.labels) > 0 and self._options.layout != "folders":
+            cause = f"most images are in no class folder, such as {self._rows[loose[0]][0].origin}"
+            stop(
+                cause, "Name their table with --labels, or pass --layout folders to leave them out"
+            )
         nested = {below[:2] for below in self._below.values() if len(below) > 1}
         inner = {name for _, name in nested}
         if len(inner) < 2:
@@ -91,6 +100,8 @@ class Folders:
     def _splits_in(self, parent: Folder) -> dict[str, str]:
         """The split of each folder in `parent` that has one. test_tube has none, seg_test may."""
         names, told = self._inner[parent], dict(self._options.split_value)
+        if len(parent) < self._wrappers:
+            return {}
         found = {name: split_in(name) for name in names if split_in(name)[0]}
         kinds = Counter(rest for _, rest in set(found.values()))
         splits = {

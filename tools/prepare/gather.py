@@ -45,6 +45,10 @@ def root_of(source: Path) -> Path:
 def gather(root: Path, options: Options) -> tuple[Table, Folders]:
     if options.labels and options.layout not in (None, "csv"):
         raise ValueError(f"--labels does not go with --layout {options.layout}")
+    for pattern in options.ignore:
+        exists = os.path.lexists(root / pattern.partition(":")[0])  # a sheet is FILE:TITLE
+        if Path(pattern).is_absolute() or not (exists or re.search(r"[*?\[]", pattern)):
+            raise ValueError(f"--ignore {pattern} is not in {root}; give it relative to SRC")
     is_shard = options.source.is_file() and _is_shard(options.source)
     names = [options.source.name] if is_shard else list(_walk(root, "", {}, options))
     table, others = Table(), []
@@ -82,7 +86,7 @@ def _walk(root: Path, prefix: str, seen: dict[Path, str], options: Options) -> I
         link = second if (root / second).is_symlink() else first
         cause = f"{first} and {second} are one folder, by a link, which could mix classes or splits"
         stop(cause, f"Remove the link, or pass {flag('ignore', link)}")
-    with os.scandir(real) as found:
+    with os.scandir(root / prefix) as found:
         entries = sorted(found, key=lambda entry: entry.name)
     for entry in entries:
         name = prefix + entry.name

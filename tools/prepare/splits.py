@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 
 from .flags import Options
 from .folders import Folders
@@ -29,16 +30,23 @@ def assign_splits(table: Table, folders: Folders, options: Options) -> None:
         for heading in filter(is_label_heading, sheet.columns):
             for row, label in zip(sheet.rows, sheet.columns[heading]):
                 folders.take_for_a_class(row, label)
+        own = told.get(sheet.name) or split_in(sheet.name.rpartition("/")[2])[0]
+        of_its_folder = split_of_file(sheet.name)
         for row in sheet.rows:
-            by_file[row][sheet.name] = told.get(sheet.name) or split_of_file(sheet.name)
+            if row.shard != sheet.name:
+                by_file[row][sheet.name] = own or ("" if row.split else of_its_folder)
     if options.split_column not in (None, "none") and not by_column:
         headings = some(each for sheet in table.sheets for each in sheet.columns)
         raise ValueError(f"--split-column {options.split_column} is none of: {headings}")
 
     files_of = Counter(split_of_file(sheet.name) for sheet in table.sheets)
+    for shard, members in groupby(table.rows, key=lambda row: row.shard):
+        rows, split = list(members), told.get(shard) or split_of_file(shard)
+        is_divided = len({row.split for row in rows} & {*SPLITS}) > 1  # as train_val.tar may be
+        if split and (not is_divided or shard.endswith(".parquet")):
+            for row in rows:
+                row.split = split
     for row in table.kept():
-        if row.shard and (split := told.get(row.shard) or split_of_file(row.shard)):
-            row.split = split
         lists = {name: split for name, split in by_file[row].items() if split}
         if len(set(lists.values())) > 1 and files_of[max(lists.values(), key=_rank)] > 1:
             cause = f"{row.origin} is in {some(lists)}, which may be several ways to split"
