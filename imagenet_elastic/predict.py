@@ -124,7 +124,8 @@ def predict(classifier: Classifier, paths: list[Path], args: argparse.Namespace)
     classifier.to(device)
     workers = min(args.workers, (len(paths) - 1) // args.batch_size)  # none for a single batch
     read = partial(read_batch, classifier.preprocessing)
-    batches: DataLoader = DataLoader(paths, args.batch_size, num_workers=workers, collate_fn=read)
+    dataset: Any = paths  # a list serves as a Dataset
+    batches = DataLoader(dataset, args.batch_size, num_workers=workers, collate_fn=read)
     for readable, pixels, problems in tqdm(batches, unit="batch", leave=False, disable=None):
         for problem in problems:
             if not args.skip_bad_images:
@@ -157,9 +158,11 @@ def write(prediction: dict, form: str, is_first: bool, output: TextIO) -> None:
 
 def new_parser(description: str | None) -> argparse.ArgumentParser:
     """A parser of the checkpoint, and of the flags of train.py that may say how to load it."""
-    raw = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
-        None, None, description, formatter_class=raw, allow_abbrev=False
+        description=description,
+        epilog="For the model and its input, the checkpoint's values replace these defaults.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
     )
     parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="the trained model")
     plumbing.add_flags(parser, flags.Config, flags.PREDICT_FLAGS)

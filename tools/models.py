@@ -100,6 +100,7 @@ def load_checkpoint(run: Path, device_name: str, flags: dict[str, Any]) -> Model
         raise ValueError(f"{example} takes no {min(unknown)} here; it takes {list(known)}")
     if device_name not in ("auto", "cpu", "cuda", "mps"):
         raise ValueError(f"the device must be auto, cpu, cuda or mps, not {device_name}")
+    flags = {name: str(v) if isinstance(v, Path) else v for name, v in flags.items()}
     device = predict.plumbing.choose_device(device_name)
     # Building a model prints notes and draws random weights. Neither is the caller's business.
     with redirect_stdout(sys.stderr), torch.random.fork_rng(devices=[]):

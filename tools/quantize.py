@@ -156,7 +156,7 @@ def choose_layers(graph: Any) -> dict[str, Any]:
 
 def compare(models: list[Model], files: list[Path], val: dict[Path, str], skip_bad: bool) -> float:
     """Print the original beside the int8 model. Returns the points of top-1 that int8 loses."""
-    rows = []  # an image's class, the original's answer, and the int8 model's
+    rows: list[tuple[str, ...]] = []  # an image's class, the original's answer, and int8's
     for paths, pixels in read_batches(models[0], list(val), BATCH_SIZE, skip_bad):
         answers = [
             [each.classes[0] for each in model.predict_pixels(pixels, 1)] for model in models

@@ -54,8 +54,9 @@ def test_a_released_run_goes_through_the_door(
     torch.save(tiny_vit(), "vit.pth")  # dino_linear's
     run = stored_run(version, example)
     data = {"cifar_resnet": cifar, "caffe2_port": Path(databases[-1])}.get(example, folder)
-    cache = "--cache_dir cache" if example == "dino_linear" else ""
-    main(words("evaluate", run, data, cache, "--device cpu --precision fp32 --output again"))
+    moved = {"pretrained_weights": "vit.pth"} if example == "dino_linear" else {}
+    flags = "--cache_dir cache --pretrained_weights vit.pth" if moved else ""
+    main(words("evaluate", run, data, flags, "--device cpu --precision fp32 --output again"))
     assert result(Path("again"))["val_loss"] == pytest.approx(result(run)["val_loss"], rel=0.01)
     assert find_checkpoint(Path("again")).samefile(find_checkpoint(run))
 
@@ -64,9 +65,10 @@ def test_a_released_run_goes_through_the_door(
         assert f"{example}, which cannot predict" in message
         return
     paths = sorted(folder.glob("val/*/*"))
+    predictions = vision_recipes.load(run, "cpu", **moved).predict(paths)
     losses = [
         -np.log(prediction.probabilities[prediction.classes.index(path.parent.name)])
-        for path, prediction in zip(paths, vision_recipes.load(run, "cpu").predict(paths))
+        for path, prediction in zip(paths, predictions)
     ]
     assert np.mean(losses) == pytest.approx(result(run)["val_loss"], rel=0.01)
 
@@ -194,6 +196,9 @@ def test_two_examples_models_live_beside_a_program_s_own_modules(
     own = {name: ModuleType(name) for name in names}
     for name in names:
         monkeypatch.setitem(sys.modules, name, own[name])
+    for name in list(sys.modules):
+        if name.startswith("vision_recipes.tools.isolation."):
+            monkeypatch.delitem(sys.modules, name)  # so that it is imported beside those
     path, generator = sys.path.copy(), torch.get_rng_state()
     capsys.readouterr()
 
@@ -215,6 +220,9 @@ def test_two_examples_models_live_beside_a_program_s_own_modules(
 def test_load_passes_on_the_example_s_flags(run_of):
     run = run_of("imagenet_elastic")
     assert vision_recipes.load(run, "cpu", image_size=48).preprocessing.image_size == 48
+    probe = run_of("dino_linear")
+    moved = Path(shutil.copy(probe.parent / "vit.pth", "moved.pth"))
+    assert len(vision_recipes.load(probe, "cpu", pretrained_weights=moved).classes) == 6
     with pytest.raises(ValueError, match="takes no lr"):
         vision_recipes.load(run, lr=0.1)
     with pytest.raises(ValueError, match="no example resnet"):

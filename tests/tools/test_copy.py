@@ -107,7 +107,7 @@ def test_a_lean_copy_passes_its_own_tests(example):
             '"interval": "epoch"',
             "cosine",
         ),
-        ("caffe2_port", "c2_optimizer.py", '"decay": 0}', '"decay": weight_decay}', "biases"),
+        ("caffe2_port", "optimizer.py", '"decay": 0}', '"decay": weight_decay}', "biases"),
     ],
 )
 def test_a_copys_tests_catch_the_lessons_edits(example, file, right, wrong, test):

@@ -1,13 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from c2_databases import Database
-from c2_input import parse
 from sklearn.datasets import load_digits
 
 from tools.cli import main
 
-from cifar_files import load_cifar
 from support import load_script, refusal, result, words
 from support.cifar import assert_folder_holds, write_cifar
 
@@ -20,15 +17,16 @@ def digits(tmp_path_factory):
 
 
 def test_each_layout_holds_scikit_learns_digits(digits):
-    train, test = load_cifar(digits, "train", "test")
+    train, test = load_script("cifar_resnet/cifar_files.py").load_cifar(digits, "train", "test")
     source = load_digits()
     assert test.labels.tolist() == source.target[::5].tolist()
     assert len(train.labels) + len(test.labels) == len(source.target)
     shrunk = torch.nn.functional.avg_pool2d(test.images[:, 0].float(), 4).flatten()
     assert np.corrcoef(shrunk, source.images[::5].flatten())[0, 1] > 0.98
 
-    database = Database(digits / "val_lmdb", "lmdb")
-    labels = [parse(database[index], 10).label for index in range(len(database))]
+    database = load_script("caffe2_port/databases.py").Database(digits / "val_lmdb", "lmdb")
+    parse = load_script("caffe2_port/data.py").parse
+    labels = [parse(database[index]).label for index in range(len(database))]
     assert sorted(labels) == sorted(test.labels.tolist())
 
     assert_folder_holds(digits / "val", test)
