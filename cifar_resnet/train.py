@@ -194,7 +194,8 @@ class Trainer:
         if self.peers.anyone(self.sigterm.received)[0]:
             self.log.throughput.stop()
             self.agree_on_state()
-            self.save_and_exit()
+            self.write_checkpoint()
+            self.peers.exit_after_saving(self.state.step)
 
     def total(self) -> ScoreMeter:
         """The epoch's training scores so far, over all ranks."""
@@ -226,8 +227,6 @@ class Trainer:
         except BaseException:  # a lost peer, a full memory or Ctrl-C must not cost the epoch
             self.write_checkpoint()
             raise
-        if self.peers.anyone(self.sigterm.received)[0]:
-            self.save_and_exit()  # the resume validates this epoch again
         if scorecard:
             plumbing.check_scores(scorecard.scores)
 
@@ -235,6 +234,8 @@ class Trainer:
         rate = harness.logged_learning_rate(self.optimizer, rate)
         self.log.add_epoch(epoch, args.epochs, step, rate, self.total().scores(), scorecard)
         self.write_checkpoint()
+        if self.peers.anyone(self.sigterm.received)[0]:
+            self.peers.exit_after_saving(step)
         return scorecard
 
     def agree_on_state(self) -> None:
@@ -246,6 +247,7 @@ class Trainer:
         self.note_tensors()
 
     def note_tensors(self) -> None:
+        """Put into the state all that training has changed. Add any tensors of your own here."""
         self.state.state_dict = self.model.state_dict()
         self.state.optimizer = harness.optimizer_state(self.optimizer)
         self.state.scaler = self.scaler.state_dict()
@@ -255,10 +257,6 @@ class Trainer:
         self.state.log = self.log.state()
         checkpoint.write(self.state, self.args.output / checkpoint.NAME.format(self.rank))
         self.log.write_metrics()
-
-    def save_and_exit(self) -> None:
-        self.write_checkpoint()
-        self.peers.exit_after_saving(self.state.step)
 
     @torch.no_grad()
     def validate(self, tta: bool = False) -> Scorecard:
@@ -273,8 +271,6 @@ class Trainer:
                     else:
                         logits = self.model(images)
                 predictions.add(indices, logits, test.labels[indices])
-                if self.sigterm.received:
-                    break
         return predictions.scorecard(self.peers.gather)
 
     def run(self) -> dict[str, Any]:

@@ -65,9 +65,9 @@ def test_one_replica_runs_however_many_gpus_there_are(cifar, monkeypatch):
     assert script.main(words(flags, cifar))["flags"]["num_replicas"] == 1
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(("stop", "rows"), [(signal.SIGINT, 1), (signal.SIGTERM, 2)])
 def test_a_stop_in_a_validation_costs_neither_the_epoch_nor_its_row(
-    stop, status, train, unbroken, monkeypatch, capsys
+    stop, rows, train, unbroken, monkeypatch, capsys
 ):
     create_model, validations = script.create_model, []
 
@@ -85,7 +85,7 @@ def test_a_stop_in_a_validation_costs_neither_the_epoch_nor_its_row(
     monkeypatch.setattr(script, "create_model", hooked)
     with pytest.raises(SystemExit) as ended:
         train("run")
-    assert ended.value.code == status and len(metrics(Path("run"))) == 1
+    assert ended.value.code == 128 + stop and len(metrics(Path("run"))) == rows
     run = train("run", "--resume")
     assert "resuming run at step 10" in capsys.readouterr().out
     assert untimed_metrics(run) == untimed_metrics(unbroken)
