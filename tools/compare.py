@@ -155,9 +155,9 @@ def verdicts(runs: Sequence[Scored]) -> Iterator[str]:
     for run, answers in tested[1:]:
         wins, losses, p_value = mcnemar(best_answers, answers)
         verdict = "more than noise" if p_value < level else "within noise"
+        gap = f"{100 * (wins - losses) / count:+.2f} points"
         yield (
-            f"  {printable(best.folder)} leads {printable(run.folder)} by "
-            f"{100 * (wins - losses) / count:.2f} points: {verdict} "
+            f"  {printable(best.folder)} against {printable(run.folder)}: {gap}, {verdict} "
             f"(p = {p_value:.2g}; {wins:,} images won, {losses:,} lost)"
         )
 

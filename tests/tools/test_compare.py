@@ -145,7 +145,7 @@ def test_the_best_of_many_runs_must_lead_by_more(capsys):
     write_scored("best", [1] * 20)
     for name in ("a", "b", "c"):
         write_scored(name, [0] * 7 + [1] * 13, lr=name)  # p = 0.016
-    assert "best leads a by 35.00 points: more than noise" in printed(capsys, "a", "best")
+    assert "best against a: +35.00 points, more than noise" in printed(capsys, "a", "best")
     assert printed(capsys, "a", "b", "c", "best").count("within noise") == 3
 
 
