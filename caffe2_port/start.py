@@ -51,40 +51,58 @@ def make_plan(create_datasets: CreateDatasets, typed: dict[str, Any], locks: Exi
         name = command.file_store_path / f".{command.save_model_name}"
         locks.enter_context(directory_lock(name, wait=False))
     own = own_checkpoint(command, typed)
-    folder = locks.enter_context(claim_run_folder(command, own))
-    source = own or command.evaluate or command.load_model_path
-    saved = checkpoint.read(source, folder if own else None) if source else None
-    typed = {**typed, "output": folder}
-    if saved and own:
-        args = resumed_config(typed, saved, own)
-    else:
-        args = loaded_config(typed, saved) if saved else resolve(typed, {})
+    typed = {**typed, "output": locks.enter_context(claim_run_folder(command, own))}
+    if own:
+        return plan_resume(create_datasets, typed, own)
+    if command.evaluate:
+        return plan_evaluation(create_datasets, typed, command.evaluate)
+    return plan_new_run(create_datasets, typed, command.load_model_path)
 
-    notes = [
-        f"{spelt(name)} has no effect: {why}" for name, why in NO_EFFECT.items() if name in typed
-    ]
-    with opened(create_datasets, args) as datasets:
-        train, test = (records and records.database for records in datasets)
+
+def plan_new_run(
+    create_datasets: CreateDatasets, typed: dict[str, Any], source: Path | None
+) -> Plan:
+    """From random weights, or from the `source` that --load-model-path names."""
+    saved = checkpoint.read(source) if source else None
+    args = loaded_config(typed, saved) if saved else resolve(typed, {})
+    notes: list[str] = []
+    with databases_of(create_datasets, args) as (train, test):
         classes = class_names(saved, train, test)
         if classes and not saved and "num_labels" not in typed:
             args = replace(args, num_labels=len(classes))
-        if classes and args.num_labels > len(classes):
-            notes.append(f"the database's classes are the first of {args.num_labels} outputs")
-        if (train or test) and args.num_channels not in (1, 3):
-            raise UsageError("a database gives --num-channels 3, or 1 for grey")
-        if test:
-            check_records(test, args, training=False)
-        if saved and args.evaluate:
-            return Plan(args, replace(saved, classes=classes), source, False, notes)
-        args = fit_to_data(args, train, saved is None, notes)
-        if saved and own:
-            check_same_data(saved.trained_on, train, folder)
+        check_databases(train, test, args)
+        args = with_order(args, train, notes)
+        args = with_epoch_size(args, None if saved else train, notes)
         state = new_state(args, classes, describe_data(train))
-    if saved and own:
-        state = replace(saved, settings=state.settings, trained_on=state.trained_on)
-    elif saved:
+    if saved:
         state = loaded_state(state, saved, args, notes)
-    return Plan(args, state, source, own is not None, notes)
+    return Plan(args, state, source, resuming=False, notes=notes)
+
+
+def plan_resume(create_datasets: CreateDatasets, typed: dict[str, Any], path: Path) -> Plan:
+    saved = checkpoint.read(path, typed["output"])
+    args = resumed_config(typed, saved, path)
+    notes: list[str] = []
+    with databases_of(create_datasets, args) as (train, test):
+        classes = class_names(saved, train, test)
+        check_databases(train, test, args)
+        check_same_data(saved.trained_on, train, args.output)
+        args = with_order(args, train, notes)
+        now = new_state(args, classes, describe_data(train))
+    state = replace(saved, settings=now.settings, classes=classes, trained_on=now.trained_on)
+    return Plan(args, state, path, resuming=True, notes=notes)
+
+
+def plan_evaluation(create_datasets: CreateDatasets, typed: dict[str, Any], path: Path) -> Plan:
+    saved = checkpoint.read(path)
+    args = loaded_config(typed, saved)
+    with databases_of(create_datasets, args) as (_, test):
+        state = replace(saved, classes=class_names(saved, test))
+        check_databases(None, test, args)
+    return Plan(args, state, path, resuming=False, notes=[])
+
+
+# The data
 
 
 @contextmanager
@@ -95,6 +113,65 @@ def opened(create_datasets: CreateDatasets, args: Config) -> Iterator[Any]:
         for records in filter(None, datasets):
             stack.enter_context(closing(records.database))
         yield datasets
+
+
+@contextmanager
+def databases_of(create_datasets: CreateDatasets, args: Config) -> Iterator[list[Database | None]]:
+    with opened(create_datasets, args) as datasets:
+        yield [records.database if records else None for records in datasets]
+
+
+def class_names(saved: Checkpoint | None, *databases: Database | None) -> list[str] | None:
+    """The class names, if anything knows them. Caffe2's own files do not."""
+    named = [each.classes for each in (saved, *databases) if each and each.classes]
+    if any(names != named[0] for names in named):
+        raise UsageError("--train-data, --test-data and the checkpoint name different classes")
+    return named[0] if named else None
+
+
+def check_databases(train: Database | None, test: Database | None, args: Config) -> None:
+    if (train or test) and args.num_channels not in (1, 3):
+        raise UsageError("a database gives --num-channels 3, or 1 for grey")
+    if test:
+        check_records(test, args, training=False)
+    if train:
+        check_records(train, args, training=True)
+    if train and len(train) < args.num_shards:
+        raise UsageError(f"{train.path} has fewer records than --num-shards")
+    if not args.evaluate and args.device_batch_size == 1 and args.image_size <= TINY_SIZE:
+        raise UsageError("BatchNorm needs two images or more per device; raise --batch-size")
+
+
+def with_order(args: Config, train: Database | None, notes: list[str]) -> Config:
+    """Settle --shuffle, unless the command or the run's checkpoint has."""
+    is_sorted = train is not None and is_sorted_by_class(train, args)
+    shuffle = is_sorted if args.shuffle is None else args.shuffle
+    if is_sorted and shuffle:
+        notes.append(
+            f"{args.train_data} is sorted by class, and is shuffled; --no-shuffle is Caffe2's way"
+        )
+    elif is_sorted:
+        notes.append(
+            f"{args.train_data} is sorted by class and read so: the model will learn badly"
+        )
+    return replace(args, shuffle=shuffle)
+
+
+def with_epoch_size(args: Config, train: Database | None, notes: list[str]) -> Config:
+    """Unless it is given, an epoch is one pass over `train`, or without that, Caffe2's default."""
+    if args.epoch_size is None and train:
+        args = replace(args, epoch_size=len(train))
+    elif args.epoch_size is None:
+        args = replace(args, epoch_size=CAFFE2_EPOCH_SIZE)
+        notes.append(
+            f"--epoch-size is Caffe2's {CAFFE2_EPOCH_SIZE:,}; the learning rate's drops follow it"
+        )
+    if args.steps_per_epoch == 0:
+        raise UsageError(
+            f"the global batch of {args.global_batch_size:,} is larger than an epoch "
+            f"of {args.epoch_size:,}; lower --batch-size or raise --epoch-size"
+        )
+    return args
 
 
 # The run folder
@@ -167,46 +244,6 @@ def refuse_contradiction(typed: dict[str, Any], values: dict[str, Any], source: 
     for name, value in plumbing.known_values(Config, values).items():
         if typed.get(name, value) != value:
             raise UsageError(f"{source} has {spelt(name)} {value}, not {typed[name]}")
-
-
-def class_names(saved: Checkpoint | None, *databases: Database | None) -> list[str] | None:
-    """The class names, if anything knows them. Caffe2's own files do not."""
-    named = [each.classes for each in (saved, *databases) if each and each.classes]
-    if any(names != named[0] for names in named):
-        raise UsageError("--train-data, --test-data and the checkpoint name different classes")
-    return named[0] if named else None
-
-
-def fit_to_data(args: Config, train: Database | None, is_new: bool, notes: list[str]) -> Config:
-    """Settle the epoch's size and the reading order, and check the training database."""
-    if train:
-        check_records(train, args, training=True)
-        if len(train) < args.num_shards:
-            raise UsageError(f"{train.path} has fewer records than --num-shards")
-    if train and is_sorted_by_class(train, args):
-        if args.shuffle is None:
-            args = replace(args, shuffle=True)
-        order = "shuffled; --no-shuffle keeps Caffe2's order"
-        if not args.shuffle:
-            order = "read in that order, as Caffe2 did, so the model will learn badly"
-        notes.append(f"{train.path} is sorted by class, and is {order}")
-    args = replace(args, shuffle=bool(args.shuffle))
-
-    if args.epoch_size is None and train and is_new:
-        args = replace(args, epoch_size=len(train))
-    elif args.epoch_size is None:
-        args = replace(args, epoch_size=CAFFE2_EPOCH_SIZE)
-        notes.append(
-            f"--epoch-size is Caffe2's {CAFFE2_EPOCH_SIZE:,}; the learning rate's drops follow it"
-        )
-    if args.steps_per_epoch == 0:
-        raise UsageError(
-            f"the global batch of {args.global_batch_size:,} is larger than an epoch "
-            f"of {args.epoch_size:,}; lower --batch-size or raise --epoch-size"
-        )
-    if args.device_batch_size == 1 and args.image_size <= TINY_SIZE:
-        raise UsageError("BatchNorm needs two images or more per device; raise --batch-size")
-    return args
 
 
 def config_of_this_rank(plan: Plan, typed: dict[str, Any], device: torch.device) -> Config:
@@ -306,7 +343,7 @@ def fit_to_machine(model: nn.Module, args: Config, data: Data) -> Config:
     return replace(args, precision=plumbing.choose_precision(args.precision, data.device, model))
 
 
-def announce(plan: Plan, args: Config, data: Data) -> None:
+def announce(plan: Plan, args: Config, typed: dict[str, Any], data: Data) -> None:
     say(f"device {args.device}, precision {args.precision}, processes {ranks.world_size()}")
     if args.evaluate:
         say(f"evaluating {args.evaluate} on {data.val_count:,} images")
@@ -320,5 +357,10 @@ def announce(plan: Plan, args: Config, data: Data) -> None:
         )
         if plan.source:
             say(f"resuming {plan.source} at step {plan.state.step}")
+    if plan.state.classes and len(plan.state.classes) < args.num_labels:
+        say(f"note: the database's classes are the first of {args.num_labels} outputs")
+    for name, reason in NO_EFFECT.items():
+        if name in typed:
+            say(f"note: {spelt(name)} has no effect: {reason}")
     for note in plan.notes:
         say(f"note: {note}")

@@ -311,7 +311,7 @@ def run_on_device(typed: dict[str, Any], own_plan: Plan | None, token: str, inde
         model = start.build_model(create_model, args, plan.state)
         args = start.fit_to_machine(model, args, data)
 
-        start.announce(plan, args, data)
+        start.announce(plan, args, typed, data)
         if args.evaluate:
             log = open_log(args, device, {"code": plan.state.log.get("code", [])})
             scorecard, path = validate(model, data, args, plan.state.classes), plan.source
