@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 from typing import Any
@@ -120,9 +121,8 @@ class Saving(Stoppable):
         self.has_spare = ranks.rank() == 0
 
     def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
-        if self.has_spare:
-            self.spare.unlink()
-            self.has_spare = False
+        if module.scorecard and not math.isfinite(module.scorecard.scores.loss):
+            self.drop_spare()  # add_row will stop the run, and the last good checkpoint stays
         self.agree_on_state(module)
         if not self.stopping:
             if sys.stdout.isatty():
@@ -130,8 +130,14 @@ class Saving(Stoppable):
             start.add_row(self.run_log, self.state, self.args, self.data, module.scorecard)
         trainer.save_checkpoint(self.path, weights_only=False)
         self.run_log.write_metrics()
+        self.drop_spare()
         if self.stopping:
             self.stop()
+
+    def drop_spare(self) -> None:
+        if self.has_spare:
+            self.has_spare = False
+            self.spare.unlink()
 
     def on_exception(self, *_: Any) -> None:
         """A bad image, a lost peer or Ctrl-C in a validation must not cost the epoch."""

@@ -51,10 +51,10 @@ class Config:
     dataloader_worker: int | None = flag(None, "loader processes for each training process (default: by the cores)",
         "--workers", type=WHOLE, resume=FREE)
 
-    model: str = flag("resnet18", "one of torchvision's ResNets", title="model", choices=list(MODELS))
+    model: str = flag("resnet18", ", ".join(MODELS), title="model", choices=list(MODELS), metavar="NAME")
     norm_type: str = flag("batch", "normalisation layer", choices=["batch", "group", "none"])
     norm_num_groups: int = flag(32, "number of groups for --norm-type group", type=COUNT)
-    stem: str = flag("standard", "first layers: small, the choice up to 64 px, is 3 x 3; pooled adds max pooling to it",
+    stem: str = flag("standard", "first layer: 7 x 7 and pooling, 3 x 3 alone, or 3 x 3 and pooling; small up to 64 px",
         choices=["standard", "small", "pooled"])
     # Below 16 channels, PyTorch's strided 1 x 1 convolution can crash in channels-last on a CPU.
     width: int = flag(64, "channels of the first stage", type=at_least(16))

@@ -15,7 +15,7 @@ def rate_factor(args: Config, step: int, steps_per_epoch: int) -> float:
     """What --lr is multiplied by at optimizer step 0, 1, 2..."""
     epochs = step / steps_per_epoch
     if args.lr_scheduler_freq:  # the decay stands still between its updates
-        updates = math.floor(epochs * args.lr_scheduler_freq + 1e-9)
+        updates: float = math.floor(epochs * args.lr_scheduler_freq + 1e-9)
         last_update = updates / args.lr_scheduler_freq  # in epochs
     else:  # one update an epoch, spread smoothly over its steps
         updates = last_update = epochs

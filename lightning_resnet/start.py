@@ -209,6 +209,7 @@ def _describe_augmentation(dataset: Any, args: Config) -> str:
     steps = getattr(getattr(dataset, "transform", None), "transforms", None)
     if steps is None:
         return "that of create_datasets"
+    steps = [step for step in steps if getattr(step, "p", 1) > 0]  # `p` is its probability
     parts = [str(step) if isinstance(step, CropAndFlip) else type(step).__name__ for step in steps]
     parts = [part for part in parts if part not in ("Resize", "ToPILImage", "PILToTensor")]
     strengths = {"mixup": args.mixup_alpha, "CutMix": args.cutmix_alpha}
