@@ -1,88 +1,93 @@
-"""dino_linear on few, uneven images: its choice of learning rate, and --balance-classes.
+"""dino_linear on few, uneven images: its choice of learning rate, and its balancing of classes.
 
   python -m benchmarks.small_data IMAGENETTE_DIR --image-size 112
 
 Each draw trains on 120 images of one class and 8 of another, and is scored on all validation
-images of the two. Other flags go to dino_linear's train.py.
+images of the two. Then one image is added, to see whether that changes the learning rate.
+Other flags are those of dino_linear's train.py.
 """
 
 from __future__ import annotations
 
-import runpy
+import io
 import sys
-import tempfile
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
 from statistics import mean
-from unittest.mock import patch
+from typing import Any
 
 import numpy as np
 import torch
 
-from .runner import ROOT, row, table
+from tools.isolation import example_module
 
-sys.path.insert(0, str(ROOT / "dino_linear"))
-import dino_head
-from dino_features import FeatureSet
-from scorecard import Scorecard
+from .runner import row, table
 
-COUNTS, DRAWS, STEPS = (120, 8), range(300, 340), 100
-CPU = torch.device("cpu")
-
-
-def extract(flags: Sequence[str]) -> tuple[FeatureSet, FeatureSet]:
-    script = runpy.run_path(str(ROOT / "dino_linear" / "train.py"))
-    with tempfile.TemporaryDirectory() as output:
-        args = script["parse_args"](["--num_workers=0", "--output", output, "--data_path", *flags])
-        args.precision = script["choose_precision"](args.precision, CPU)
-        with script["Run"](args, script["open_safely"], 0, 1) as run:
-            extractor = script["prepare"](run, CPU)
-            return extractor.features(run, run.train), extractor.features(run, run.val)
+script, start, search = (
+    example_module("dino_linear", name) for name in ("train", "start", "search")
+)
+RECIPE = search.Recipe(script.create_optimizer, script.compute_losses, script.learning_rate)
+COUNTS, DRAWS = (120, 8), range(300, 340)
 
 
-def subset(whole: FeatureSet, members: Sequence[np.ndarray]) -> FeatureSet:
-    """These images, labelled by the place of their list."""
-    features, _, _ = whole.take(torch.from_numpy(np.concatenate(members)))
+def extract(flags: Sequence[str]) -> tuple[Any, Any, Any]:
+    """The Config, and the features of both splits."""
+    args = start.new_config(script.parse_args(["--data", *flags]), own=None)
+    device = torch.device("cpu")
+    args, backbone = start.load_backbone(start.fit_to_machine(args, device), own=None, saved=None)
+    extractor = script.Extractor(backbone, args.preprocessing.crop, args, device)
+    train, val, _ = script.read_folder(args.data_path, args)
+    return args, extractor.features(train), extractor.features(val)
+
+
+def subset(whole: Any, members: Sequence[np.ndarray]) -> Any:
+    """These images of a FeatureSet, labelled by the place of their list."""
+    indices = torch.from_numpy(np.concatenate(members))
     labels = torch.cat([torch.full([len(each)], label) for label, each in enumerate(members)])
-    return FeatureSet(features, labels, CPU)
+    places, digests = whole.places[indices], whole.digests[indices]
+    return replace(whole, places=places, labels=labels, digests=digests)
 
 
-def probe(train: FeatureSet, val: FeatureSet, folds: int, balanced: bool) -> Scorecard:
-    """train.py's default run, in which each epoch is one step."""
-    features, labels = next(train.chunks())
-    held = dino_head.deal_folds(labels, 0, folds)
-    heads = dino_head.Heads(dino_head.RATES, dino_head.new_head(features.shape[1], 2, 0), folds)
-    per_image = dino_head.balanced_weights(labels) if balanced else torch.ones(len(labels))
-    weights = heads.loss_weights(held) * per_image[:, None] / len(labels)
-    optimizer = torch.optim.SGD(heads.parameters(), momentum=dino_head.MOMENTUM)
-    for step in range(STEPS):
-        optimizer.param_groups[0]["lr"] = dino_head.rate_factor(step, STEPS, 256)
+def choose(train: Any, args: Any) -> float:
+    with redirect_stdout(io.StringIO()):
+        return search.choose_learning_rate(train, search.DINO_RATES, RECIPE, args)
+
+
+def probe(train: Any, val: Any, args: Any) -> Any:
+    """The Scorecard of train.py's run, in which each epoch is one step."""
+    features, labels, _ = next(train.chunks())
+    weights = script.image_weights(labels, args.balance_classes)
+    head = start.first_head(args, features.shape[1])
+    optimizer = script.create_optimizer(head)
+    for step in range(args.epochs):
+        optimizer.param_groups[0]["lr"] = script.learning_rate(args, step, 1)
         optimizer.zero_grad()
-        heads.losses(heads(features), labels).backward(weights)
+        (weights * script.compute_losses(head(features), labels)).mean().backward()
         optimizer.step()
-    with patch.object(dino_head, "DOUBT", dino_head.DOUBT if folds > 1 else 0):
-        best = dino_head.best_rate(heads.judge(train, held, balanced))
-    return dino_head.score(heads.head(best), val, ["common", "rare"]).scorecard()
+    return script.validate(head, val, ["common", "rare"])
 
 
 def main(flags: Sequence[str]) -> None:
-    train, val = extract(flags)
-    table("Choice of learning rate", "Validation loss, mean", "Worst", "Balanced accuracy (%)")
-    for name, folds, balanced in [
-        ("Plain loss on a held-out tenth", 1, False),
-        ("Cross-validated and smoothed (the default)", dino_head.FOLDS, False),
-        ("The same, with `--balance-classes`", dino_head.FOLDS, True),
-    ]:
-        cards = []
+    config, train, val = extract(flags)
+    scores = "Validation loss, mean", "Worst", "Balanced accuracy (%)"
+    table("Classes", *scores, "Choices that one more image changed")
+    for name, balanced in ("Balanced (the default)", True), ("`--no-balance-classes`", False):
+        args, cards, changed = replace(config, num_labels=2, balance_classes=balanced), [], 0
         for seed in DRAWS:
             random = np.random.default_rng(seed)
             classes = random.permutation(train.labels.unique().numpy())[:2]
-            pools = [np.flatnonzero(train.labels == label) for label in classes]
-            drawn = [random.permutation(pool)[:count] for pool, count in zip(pools, COUNTS)]
-            scored = [np.flatnonzero(val.labels == label) for label in classes]
-            cards.append(probe(subset(train, drawn), subset(val, scored), folds, balanced))
+            common, rare = (random.permutation(np.flatnonzero(train.labels == c)) for c in classes)
+            drawn = subset(train, [common[: COUNTS[0]], rare[: COUNTS[1]]])
+            grown = subset(train, [common[: COUNTS[0] + 1], rare[: COUNTS[1]]])
+            scored = subset(val, [np.flatnonzero(val.labels == label) for label in classes])
+            rate = choose(drawn, args)
+            changed += rate != choose(grown, args)
+            cards.append(probe(drawn, scored, replace(args, lr=rate)))
         losses = [card.scores.loss for card in cards]
-        accuracy = mean(card.balanced_top1() or 0 for card in cards)
-        row(name, f"{mean(losses):.2f}", f"{max(losses):.2f}", f"{accuracy:.1f}")
+        accuracy = mean(card.balanced_top1() for card in cards)
+        figures = f"{mean(losses):.2f}", f"{max(losses):.2f}", f"{accuracy:.1f}"
+        row(name, *figures, f"{changed} of {len(DRAWS)}")
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def global_batches(args: Config, count: int, epoch: int) -> Sequence[Tensor]:
 
 
 def image_weights(labels: Tensor, balanced: bool | None) -> Tensor:
-    """How much each image counts in the loss: 1 on average. If `balanced`, classes count equally."""
+    """Each image's weight in the loss, 1 on average. If `balanced`, all classes weigh the same."""
     if not balanced:
         return torch.ones(len(labels))
     counts = labels.bincount()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,6 +38,13 @@ ROUNDING = {"fp32": 0.001, "fp16": 0.02, "bf16": 0.05}
 Batch = tuple[Tensor, Tensor, Tensor]  # features and labels on the device, indices on the host
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, a copy to CUDA does not make the host wait."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 @dataclass
 class FeatureSet:
     """The features of a split's images."""
@@ -56,10 +63,10 @@ class FeatureSet:
         indices = indices[self.places[indices] != MISSING]
         places = self.places[indices]
         if isinstance(self.rows, Tensor):
-            features = self.rows.index_select(0, places.to(self.device))
+            features = self.rows.index_select(0, upload(places, self.device))
         else:
-            features = torch.from_numpy(np.asarray(self.rows[places.numpy()])).to(self.device)
-        return features, self.labels[indices].to(self.device), indices
+            features = upload(torch.as_tensor(self.rows[places.numpy()]), self.device)
+        return features, upload(self.labels[indices], self.device), indices
 
     def chunks(self) -> Iterator[Batch]:
         return map(self.take, self.readable().split(CHUNK))
@@ -135,12 +142,15 @@ class Extractor:
                 missing = ranks.broadcast(np.flatnonzero(stored.find(digests) == MISSING).tolist())
                 cached = len(images) - len(missing)
                 say(f"{images.root}: {cached:,} of {len(images):,} are in the cache")
-                stored.extend((digests[part], rows) for part, rows in self.extract(loader, missing))
+                with closing(self.extract(loader, missing)) as batches:
+                    stored.extend((digests[indices], rows) for indices, rows in batches)
                 rows, places = stored.rows.read(), torch.tensor(stored.find(digests))
         labels = torch.tensor(images.labels)
         return FeatureSet(rows, places, labels, torch.tensor(digests), self.device).loaded()
 
-    def extract(self, loader: Loader, wanted: list[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def extract(
+        self, loader: Loader, wanted: list[int]
+    ) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
         """Batches of (indices, features). In each round, every rank adds one."""
         chunks = [wanted[first : first + self.chunk] for first in range(0, len(wanted), self.chunk)]
         rounds = math.ceil(len(chunks) / ranks.world_size())
@@ -166,7 +176,7 @@ class Extractor:
     # Which cache holds these features
 
     def settings(self) -> dict[str, Any]:
-        """The weights and flags that features depend on, with a default and its value spelt alike."""
+        """All that the features depend on, code aside. A default and its value are spelt alike."""
         args, about = self.args, self.backbone.about
         return {
             **args.features,

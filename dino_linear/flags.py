@@ -160,7 +160,7 @@ def resolve(typed: dict[str, Any], source: dict[str, Any], processes: int = 1) -
     if "image_size" in typed and "resize" not in typed:  # keep the same view of the image
         view = Config(**source).preprocessing.with_size(typed["image_size"])
         values["resize"] = view.resize or 0
-    values["whole_image"] = values.get("resize") == 0
+    values["whole_image"] = typed.get("whole_image", values.get("resize") == 0)
     values.setdefault("global_batch_size", global_batch_size(values, processes))
     args = Config(**values)
     if 0 < args.resize < args.image_size:

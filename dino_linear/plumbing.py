@@ -107,6 +107,7 @@ FIXED = "fixed"  # the recipe: saved, inherited by every later command, and neve
 KEPT = "kept"  # saved, and inherited by a resume unless it is typed again
 FREE = "free"  # for this command only
 KINDS = {"bool": bool, "int": int, "float": float, "Path": Path, "str": str}
+METAVARS: dict[type, str] = {int: "N", float: "N", Path: "PATH", str: "NAME"}
 
 
 def flag(default: Any, text: str, *aliases: str, resume: str = FIXED, **options: Any) -> Any:
@@ -185,7 +186,7 @@ def add_flags(
             group.add_argument(negation, action="store_false", help=opposite, **options)
             continue
         if "choices" not in options:
-            options.setdefault("metavar", {Path: "PATH", str: "NAME"}.get(kind, "N"))
+            options.setdefault("metavar", METAVARS[kind])
         if re.match("tuple|list", str(field.type)):
             options.setdefault("nargs", "+")
         if field.default not in (None, "", ()):

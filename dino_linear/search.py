@@ -65,6 +65,8 @@ def choose_learning_rate(
     for number, (rate, loss, accuracy) in enumerate(zip(rates, losses, accuracies)):
         mark = "  <- chosen" if number == best else ""
         say(f"{rate:<8g}  loss {loss.mean():.4f}  top-1 {accuracy:.2f}%{mark}")
+    if best != int(torch.stack(losses).mean(1).nan_to_num(math.inf).argmin()):
+        say("note: a higher learning rate had a lower loss, but by less than the noise")
     if best in (0, len(rates) - 1):
         say("warning: the best learning rate is at the edge of the table; try an --lr beyond it")
     return rates[best]
@@ -83,11 +85,13 @@ def sample(train: FeatureSet) -> Tensor:
 
 
 def deal_folds(labels: Tensor, digests: Tensor) -> Tensor:
-    """The fold that holds each image out, or -1 if that would leave nothing of its class."""
-    folds = digests % FOLDS
-    counts = (labels * FOLDS + folds).bincount()
-    is_whole_class = counts[labels * FOLDS + folds] == labels.bincount()[labels]
-    return folds.masked_fill(is_whole_class, -1)
+    """The fold that holds each image out. An image that is alone in its class has none: -1."""
+    folds, class_sizes = digests % FOLDS, labels.bincount()[labels]
+    cells = labels * FOLDS + folds
+    # If all of a small class fell into one fold, that fold's head would never learn the class.
+    crowded = cells.bincount()[cells] == class_sizes
+    folds = torch.where(crowded, torch.arange(len(labels)) % FOLDS, folds)
+    return folds.masked_fill(class_sizes == 1, -1)
 
 
 def cross_validate(

@@ -140,9 +140,7 @@ def evaluation_config(typed: dict[str, Any], saved: Checkpoint, own: nn.Module |
         raise UsageError("this head does not name its backbone; give --pretrained_weights")
     typed = {**_naming_weights(typed, saved.backbone), "num_labels": len(saved.state_dict["bias"])}
     recipe = plumbing.inherited(Config, saved.settings)
-    if (
-        not recipe
-    ):  # another script's head, whose width tells load_backbone how many blocks it takes
+    if not recipe:  # another script's head: load_backbone tells its blocks by its width
         recipe = {**_flags_of_backbone(typed, own), "n_last_blocks": 0}
     return resolve(typed, {**recipe, "trained_on": saved.trained_on})
 

@@ -39,7 +39,7 @@ import search
 import start
 from checkpoint import Checkpoint
 from data import Data, from_launcher, global_batches, image_weights, open_loader
-from features import Batch, Extractor, FeatureSet
+from features import Batch, Extractor, FeatureSet, upload
 from flags import BASE_BATCH, Config
 from image_files import Preprocessing, read_folder
 from image_folder import CropAndFlip, ImageDataset
@@ -98,7 +98,7 @@ def checked_losses(logits: Tensor, labels: Tensor) -> Tensor:
     return losses
 
 
-class Trainer(ExitStack):
+class Trainer:
     """The training loop, from one `step` up to the whole run in `fit`.
 
     One process trains on cached features. Under --augment, each process of the job, called a
@@ -114,16 +114,15 @@ class Trainer(ExitStack):
         state: Checkpoint,
         log: Log,
     ) -> None:
-        super().__init__()
         self.args, self.head, self.extractor, self.data = args, head, extractor, data
         self.state, self.log = state, log  # `state.step` is the position
         self.steps_per_epoch = data.steps_per_epoch
         # An image has the same weight however the batch is sharded, and in a short last batch.
         full_batch = min(args.global_batch_size, len(data.train_set))
         self.weights = image_weights(data.train_labels, args.balance_classes) / full_batch
-        self.crops = self.enter_context(open_loader(data.train_set, args, extractor.device))
+        self.crops = open_loader(data.train_set, args, extractor.device)
         self.meter = ScoreMeter(extractor.device)
-        self.sigterm = self.enter_context(ranks.Sigterm())
+        self.sigterm = ranks.Sigterm()
 
         self.optimizer = create_optimizer(head)
         first_rate = self.optimizer.param_groups[0]["lr"]  # other groups keep their ratio to it
@@ -133,11 +132,12 @@ class Trainer(ExitStack):
         """Update the head once. No gradient reaches the backbone: its features are just numbers."""
         logits = self.head(features)
         losses = checked_losses(logits, labels)
-        loss = (losses * self.weights[indices].to(losses.device)).sum()
+        loss = (losses * upload(self.weights[indices], losses.device)).sum()
         self.optimizer.zero_grad()
         loss.backward()
         if ranks.world_size() > 1:
             for weight in self.head.parameters():
+                assert weight.grad is not None
                 dist.all_reduce(weight.grad)  # the sum of the shards' gradients is the batch's
         self.optimizer.step()
         self.meter.add(logits, labels, losses.sum())
@@ -183,18 +183,19 @@ class Trainer(ExitStack):
         throughput.stop()
 
     def fit(self, train: FeatureSet | None, val: FeatureSet | None) -> None:
-        """Take the run's remaining steps, and validate after each epoch. Rank 0 has the features."""
+        """Take the remaining steps, and validate after each epoch. Only rank 0 has features."""
         args, state = self.args, self.state
         last_step = min(args.epochs * self.steps_per_epoch, args.max_steps or sys.maxsize)
         last_epoch = math.ceil(max(last_step, state.step) / self.steps_per_epoch)
         epochs_done = self.log.logged_step // self.steps_per_epoch  # trained and validated
         first_epoch = max(epochs_done + 1, math.ceil(state.step / self.steps_per_epoch))
-        for epoch in range(first_epoch, last_epoch + 1):
-            end = min(epoch * self.steps_per_epoch, last_step)
-            self.train_epoch(epoch, range(state.step, end), None if args.augment else train)
-            self.agree_on_state()
-            if val:
-                self.end_epoch(epoch, val)
+        with self.sigterm, self.crops:
+            for epoch in range(first_epoch, last_epoch + 1):
+                end = min(epoch * self.steps_per_epoch, last_step)
+                self.train_epoch(epoch, range(state.step, end), None if args.augment else train)
+                self.agree_on_state()
+                if val:
+                    self.end_epoch(epoch, val)
 
     def end_epoch(self, epoch: int, val: FeatureSet) -> None:
         """Validate, log and save an epoch, or the part of one that --max-steps left."""
@@ -260,8 +261,7 @@ def probe(
             recipe = search.Recipe(create_optimizer, checked_losses, learning_rate)
             state.chosen_lr = search.choose_learning_rate(train, rates, recipe, args)
         args = replace(args, lr=ranks.broadcast(state.chosen_lr))
-        with Trainer(args, head, extractor, data, state, log) as trainer:
-            trainer.fit(train, val)
+        Trainer(args, head, extractor, data, state, log).fit(train, val)
     if val is None:
         return {}
 
@@ -282,7 +282,7 @@ def run(typed: dict[str, Any], device: torch.device, job: ExitStack) -> dict[str
     """Start, resume or evaluate, as the command line's `typed` flags say."""
     is_first, code = ranks.rank() == 0, code_digest(HERE)
     with ExitStack() as stack:
-        claimed = stack.enter_context(start.claimed_folder(typed)) if is_first else None
+        claimed: Any = stack.enter_context(start.claimed_folder(typed)) if is_first else None
         folder, saved = ranks.broadcast(claimed)
         if typed.get("resume") and saved.ipu:
             raise UsageError("cannot resume: momentum does not move from an IPU; use train_ipu.py")

@@ -102,7 +102,7 @@ class Instances:
         if poptorch is None:
             raise UsageError(
                 "train_ipu.py needs poptorch and popdist, which come with Graphcore's Poplar SDK.\n"
-                "Enable the SDK and install requirements-ipu.txt, or use train.py on a CPU or a GPU."
+                "Enable the SDK and install requirements-ipu.txt, or use train.py on other devices."
             )
         self.simulated = os.environ.get("POPTORCH_IPU_MODEL") == "1"
         if not (self.simulated or compile_only or poptorch.ipuHardwareIsAvailable()):
@@ -153,7 +153,7 @@ class Instances:
 
 
 class Trainer(ExitStack):
-    """An IPU's program has fixed shapes. So a call is always --di whole steps, padded if need be."""
+    """An IPU's program has fixed shapes, so a call is always --di whole steps, with padding."""
 
     def __init__(
         self, args: Config, probe: Probe, data: Data, state: Checkpoint, instances: Instances

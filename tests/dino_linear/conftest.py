@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import dino_extract
 from support import load_script, words
 from support.dino import BASE, tiny_vit
 
@@ -24,11 +23,12 @@ def train(folder):
 @pytest.fixture
 def passes(monkeypatch):
     """The size of each batch that goes through the backbone."""
-    sizes, call = [], dino_extract.Extractor.__call__
+    extractor = load_script("dino_linear/features.py").Extractor
+    sizes, call = [], extractor.__call__
 
     def counting(self, images):
         sizes.append(len(images))
         return call(self, images)
 
-    monkeypatch.setattr(dino_extract.Extractor, "__call__", counting)
+    monkeypatch.setattr(extractor, "__call__", counting)
     return sizes

@@ -13,14 +13,20 @@ import torch
 
 from common.locking import directory_lock
 
-import dino_extract
-import dino_run
-import dino_source
-from dino_cache import SplitCache
-from image_folder import Pictures, dataset
-from support import STORED, assert_identical, messy_folder, refusal, result, weights
+from support import (
+    STORED,
+    assert_identical,
+    load_script,
+    messy_folder,
+    refusal,
+    result,
+    weights,
+)
 from support.dino import LAST, tiny_vit
 
+cache, features, image_files = (
+    load_script(f"dino_linear/{name}.py") for name in ("cache", "features", "image_files")
+)
 QUICK = "--epochs 1 --lr 0.1"
 
 
@@ -35,14 +41,16 @@ def cache_file(name):
     return path
 
 
-def test_each_image_passes_once_and_a_warm_cache_loads_no_backbone(train, passes, monkeypatch):
+def test_each_image_passes_once_and_a_warm_run_reads_no_image(train, passes, monkeypatch):
     cold = train("cold")
     assert sum(passes) == 24 + 13
     train("augmented", "--augment")
     assert sum(passes) == 24 + 13 + 4 * 24
-    monkeypatch.setattr(dino_source, "read_backbone", None)
-    monkeypatch.setattr("dino_cache.file_digest", None)  # nor does it read an image
+    hashed, digest = [], cache._short_digest
+    monkeypatch.setattr(cache, "_short_digest", lambda each: hashed.append(each) or digest(each))
     assert_identical(weights(train("warm") / LAST), weights(cold / LAST))
+    assert sum(passes) == 24 + 13 + 4 * 24
+    assert not any(each.startswith(b"\xff\xd8") for each in hashed)  # as a JPEG does
 
 
 def interrupt():
@@ -53,7 +61,7 @@ def interrupt():
     ("stop", "status"), [(interrupt, 130), (lambda: signal.raise_signal(signal.SIGTERM), 143)]
 )
 def test_a_stopped_extraction_continues(stop, status, train, passes, monkeypatch):
-    call = dino_extract.Extractor.__call__
+    call = features.Extractor.__call__
 
     def stopping(self, images):
         if len(passes) == 3:
@@ -61,7 +69,7 @@ def test_a_stopped_extraction_continues(stop, status, train, passes, monkeypatch
         return call(self, images)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as ended:
-        patch.setattr(dino_extract.Extractor, "__call__", stopping)
+        patch.setattr(features.Extractor, "__call__", stopping)
         train("run", QUICK)
     assert ended.value.code == status
     with cache_file("features.bin").open("ab") as file:
@@ -149,22 +157,95 @@ def test_version_1_caches_serve_but_their_problems_are_retried(train, folder, pa
     write_version_1(folder / "train", rows[:24], digest, [[5, "cannot read it: "]])
     write_version_1(folder / "val", rows[24:33], digest, [])  # its extraction was interrupted
     passes.clear()
-    run = train("run", QUICK, "--cache_dir old --num-heads 2")
-    assert sum(passes) == 1 + 4 and result(run)["skipped_pictures"] == 0
+    run = train("run", QUICK, "--cache_dir old --num-heads 2")  # one image checks each split
+    assert sum(passes) == 1 + 4 + 2 and result(run)["skipped_pictures"] == 0
     torch.testing.assert_close(weights(run / LAST), weights(first / LAST))
+    passes.clear()
     train("other", QUICK, "--cache_dir old --whole-image")
-    assert sum(passes) == 1 + 4 + 37
+    assert sum(passes) == 37
+
+
+def test_a_stored_version_1_cache():
+    rows = cache.Rows(STORED / "v1" / "feature_cache", width=3)
+    np.testing.assert_array_equal(rows.read(), np.arange(6).reshape(2, 3))
+    assert rows.sound() == [0]
 
 
 def test_a_stored_version_2_cache_finds_files_by_their_content():
     shutil.copytree(STORED / "v2" / "feature_cache", "cache")
     for name in ("second", "new", "first"):
         Path(name).write_text(name)
-    cache = SplitCache(
-        Path("cache"), 3, Pictures(Path(), [("second", 0), ("new", 0), ("first", 1)])
-    )
-    assert cache.missing() == [1]
-    assert cache.features.read()[cache.rows[[2, 0]]].tolist() == [[0, 1, 2], [3, 4, 5]]
+    images = image_files.ImageList(Path(), [("second", 0), ("new", 0), ("first", 1)])
+    with cache.opened(Path("cache"), 3) as stored:
+        places = stored.find(stored.identify(images))
+        assert places[1] == cache.MISSING
+        assert stored.rows.read()[places[[2, 0]]].tolist() == [[0, 1, 2], [3, 4, 5]]
+
+
+def forget_the_sample():
+    """Make the cache what version 0.1 left, under the name that it gave these settings."""
+    index = torch.load(cache_file("index.pt"), weights_only=True)
+    del index["sample"]
+    torch.save(index, cache_file("index.pt"))
+    assert cache_file("index.pt").parent.name == "ff793ce306054bd62a58938b781a4768"
+
+
+def remove_the_final_norm(monkeypatch):
+    backbone = load_script("dino_linear/model.py").Backbone
+
+    def without_norm(self, images, tokens=backbone.dino_tokens):
+        self.network.norm = torch.nn.Identity()
+        return tokens(self, images)
+
+    monkeypatch.setattr(backbone, "dino_tokens", without_norm)
+
+
+def darken_the_crop(monkeypatch):
+    def darker(self, image, crop=image_files.Preprocessing.crop):
+        return crop(self, image).point(lambda level: level * 0.9)
+
+    monkeypatch.setattr(image_files.Preprocessing, "crop", darker)
+
+
+@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("edit", [remove_the_final_norm, darken_the_crop])
+def test_edited_code_gets_its_own_cache(edit, released, train, passes, monkeypatch):
+    before = train("before", QUICK)
+    if released:
+        forget_the_sample()
+    with monkeypatch.context() as patch:
+        edit(patch)
+        assert_as_without_a_cache(train("edited", QUICK), train, QUICK)
+    passes.clear()
+    assert_identical(weights(train("undone", QUICK) / LAST), weights(before / LAST))
+    assert sum(passes) == 2 * released  # one image checks each split
+
+
+def test_a_warm_cache_serves_from_a_read_only_disk(train, folder, monkeypatch, capsys):
+    def read_only(directory, **_):
+        raise OSError(f"cannot write to {directory} (Read-only file system)")
+
+    first = train("first", QUICK)
+    data = shutil.copytree(folder, Path("data"))
+    before = {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*")}
+    monkeypatch.setattr(cache, "directory_lock", read_only)  # root would ignore a chmod
+    assert_identical(weights(train("run", QUICK, data=data) / LAST), weights(first / LAST))
+    messy_folder.draw(1, 7).save("data/train/bee/new.png")
+    assert "--cache_dir" in refusal(capsys, train, "more", QUICK, data=data)
+    assert "--cache_dir" in refusal(capsys, train, "other", QUICK, "--whole-image")
+    assert {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*")} == before
+
+
+def test_other_programs_share_a_runs_cache(train, folder, passes):
+    train("run", QUICK)
+    names = image_files.list_images(folder / "val")
+    images = image_files.ImageList(folder / "val", [(name, 0) for name in ["gone.jpg", *names]])
+    typed = {"pretrained_weights": "vit.pth", "image_size": 32, "precision": "fp32"}
+    typed |= {"data_path": folder, "cache_dir": Path("cache"), "device": "cpu", "num_workers": 0}
+    rows, readable = features.cached_features(images, typed)
+    assert sum(passes) == 37 and readable == list(range(1, 14))
+    stored = np.fromfile(cache_file("features.bin"), "<f4").reshape(37, -1)
+    np.testing.assert_array_equal(rows, stored[24:])
 
 
 def test_a_bad_image_is_named_even_from_the_cache(train, capsys, passes):
@@ -173,18 +254,18 @@ def test_a_bad_image_is_named_even_from_the_cache(train, capsys, passes):
     assert result(train("run", "--skip-bad-images --augment", data=data))["skipped_pictures"] == 1
     assert "cat_train_0.jpg" in refusal(capsys, train, "other", data=data)
     passes.clear()
-    assert result(train("other", "--skip-bad-pictures", data=data))["skipped_pictures"] == 1
+    assert result(train("other", "--skip-bad-images", data=data))["skipped_pictures"] == 1
     assert passes == []
 
 
 def test_an_image_that_failed_once_is_tried_again(train, monkeypatch):
-    def failing(path, load=dataset.load_picture):
+    def failing(path, short_side=0, load=image_files.load_image):
         if path.name == "cat_train_0.jpg":
-            raise ValueError(f"cannot read {path}: Input/output error")
-        return load(path)
+            raise image_files.UnreadableImage(f"cannot read {path}: Input/output error")
+        return load(path, short_side)
 
     with monkeypatch.context() as patch:
-        patch.setattr(dataset, "load_picture", failing)
+        patch.setattr(image_files, "load_image", failing)
         assert result(train("first", QUICK, "--skip-bad-images"))["skipped_pictures"] == 1
     run = train("run", QUICK, "--skip-bad-images")
     assert result(run)["skipped_pictures"] == 0
@@ -200,11 +281,11 @@ def test_waiting_for_another_jobs_lock_is_said_aloud(train, monkeypatch):
             locked.set()
             told.wait(30)
 
-    def say(_, text, show=True):
+    def say(text):
         if text.startswith("waiting for another job"):
             told.set()
 
-    monkeypatch.setattr(dino_run.Run, "say", say)
+    monkeypatch.setattr(cache, "say", say)
     thread = threading.Thread(target=other_job)
     thread.start()
     locked.wait(30)

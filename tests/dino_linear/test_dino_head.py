@@ -1,163 +1,151 @@
+"""The head, its learning rate's search and k-NN, against scikit-learn and plain PyTorch."""
+
+import math
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from sklearn.datasets import make_classification
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import recall_score
 from sklearn.neighbors import KNeighborsClassifier
 
-from common.meters import ScoreMeter
+from support import assert_identical, load_script, result, weights
+from support.dino import LAST
 
-import dino_features
-import dino_head
-from dino_features import FeatureSet, knn_top1
-from dino_head import (
-    Heads,
-    balanced_weights,
-    best_rate,
-    deal_folds,
-    hold_out,
-    new_head,
-    rate_factor,
-    score,
+script, search, features = (
+    load_script(f"dino_linear/{name}.py") for name in ("train", "search", "features")
 )
-from support import assert_identical
-
+RECIPE = search.Recipe(script.create_optimizer, script.compute_losses, script.learning_rate)
 ROWS, LABELS = make_classification(
     500, 6, n_informative=6, n_redundant=0, n_classes=4, random_state=0
 )
-ROWS, LABELS = ROWS.astype(np.float32), torch.tensor(LABELS)
-TRAIN, VAL = (
-    FeatureSet(ROWS[s], LABELS[s], torch.device("cpu")) for s in (slice(347), slice(347, None))
-)
+ROWS, LABELS = torch.tensor(ROWS, dtype=torch.float32), torch.tensor(LABELS)
 
 
-def fit(rates, rows, labels, held, steps, weights=1, kind=torch.optim.SGD, **options):
-    heads = Heads(rates, new_head(6, 4, seed=0), folds=held.view(len(held), -1).shape[1])
-    optimizer = kind(heads.parameters(), **(options or {"momentum": 0.9}))
-    heads.adopt(optimizer)
-    for step in range(steps):
-        optimizer.param_groups[0]["lr"] = rate_factor(step, steps, 256)
-        optimizer.zero_grad()
-        losses = heads.losses(heads(torch.tensor(rows)), labels) * weights
-        (heads.objective(losses, held) / 347).backward()
-        optimizer.step()
-    return heads
+def digests_of(count, seed=0):
+    return torch.tensor(np.random.default_rng(seed).integers(-(2**63), 2**63, count))
 
 
-def logits_of(head, rows):
-    return torch.tensor(rows) @ head["weight"].T + head["bias"]
+def feature_set(rows, labels, seed=0):
+    places, digests = torch.arange(len(labels)), digests_of(len(labels), seed)
+    return features.FeatureSet(rows, places, labels, digests, torch.device("cpu"))
 
 
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(dino_head, "CHUNK", 16)
-    monkeypatch.setattr(dino_features, "CHUNK", 16)
+def config(**flags):
+    return script.Config(**{"global_batch_size": 256, **flags})
 
 
-def test_the_head_is_scikit_learns_logistic_regression():
-    head = fit([0.5], TRAIN.rows, TRAIN.labels, torch.zeros(347).bool(), 400).head(0)
-    theirs = LogisticRegression(C=np.inf, tol=1e-8, max_iter=1000).fit(TRAIN.rows, TRAIN.labels)
-    ours = logits_of(head, VAL.rows).softmax(1)
-    np.testing.assert_allclose(ours, theirs.predict_proba(VAL.rows), atol=2e-3)
-    meter = score(head, VAL, "abcd")
-    assert meter.scores().top1 == pytest.approx(100 * theirs.score(VAL.rows, VAL.labels))
-    recalls = recall_score(VAL.labels, theirs.predict(VAL.rows), average=None)
-    assert list(meter.per_class().values()) == pytest.approx(100 * recalls)
+@pytest.mark.parametrize("balance", [None, "balanced"])
+def test_the_head_is_scikit_learns_logistic_regression(balance, train, monkeypatch):
+    """Each image's two colours are its six features."""
 
+    class TwoPixels(torch.nn.Module):
+        def forward(self, images):
+            return images[:, :, 0].flatten(1)
 
-def test_batched_heads_equal_single_ones_and_twins_never_see_the_held_out():
-    held = hold_out(TRAIN.labels, seed=0)
-    together = fit([0.01, 0.3, 1e38], TRAIN.rows, TRAIN.labels, held, 10)
-    for index, rate in enumerate([0.01, 0.3]):
-        torch.testing.assert_close(
-            together.head(index), fit([rate], TRAIN.rows, TRAIN.labels, held, 10).head(0)
-        )
-        rest = fit([rate], TRAIN.rows[~held], TRAIN.labels[~held], held[~held], 10)
-        torch.testing.assert_close(together.head(3 + index), rest.head(0))
-    assert best_rate(together.judge(TRAIN, held)) == 1
+    levels = (128 + 12 * ROWS[:200]).clamp(0, 255).byte()
+    is_val = np.arange(200) >= 160
+    kept = ((LABELS[:200] > 0) | (torch.arange(200) % 4 == 0)).numpy() | is_val
+    for index in np.flatnonzero(kept):
+        folder = Path("data", "val" if is_val[index] else "train", str(int(LABELS[index])))
+        folder.mkdir(parents=True, exist_ok=True)
+        pixels = levels[index].view(3, 2).T.expand(2, 2, 3)
+        Image.fromarray(pixels.numpy().copy()).save(folder / f"{index}.png")
+    monkeypatch.setattr(script, "create_backbone", TwoPixels)
+    flags = "--image-size 2 --resize 2 --mean 0.5 0.5 0.5 --std 0.1 0.1 0.1"
+    flags += " --batch_size 16 --global_batch_size 256 --lr 2 --epochs 120"
+    run = train("run", flags, "" if balance else "--no-balance-classes", data=Path("data"))
 
-
-def test_balanced_weights_give_scikit_learns_balanced_regression():
-    kept = (TRAIN.labels > 0) | (torch.arange(347) % 8 == 0)
-    rows, labels = TRAIN.rows[kept], TRAIN.labels[kept]
-    nothing = torch.zeros(len(labels)).bool()
-    head = fit([0.5], rows, labels, nothing, 600, balanced_weights(labels)[:, None]).head(0)
-    theirs = LogisticRegression(C=np.inf, tol=1e-8, max_iter=1000, class_weight="balanced")
-    expected = theirs.fit(rows, labels).predict_proba(VAL.rows)
-    np.testing.assert_allclose(logits_of(head, VAL.rows).softmax(1), expected, atol=5e-3)
-
-
-def test_all_heads_score_at_once_as_each_does_alone():
-    rates, held = [0.01, 0.3], deal_folds(TRAIN.labels, 0, 5)
-    heads = fit(rates, TRAIN.rows, TRAIN.labels, held, 10)
-    for index, rate in enumerate(rates):
-        alone = score(heads.head(index), VAL, "abcd").scores()
-        assert heads.validate(VAL)[index] == pytest.approx(alone)
-        meter = ScoreMeter(TRAIN.device)
-        for fold in held.T:
-            head = fit([rate], TRAIN.rows[~fold], TRAIN.labels[~fold], fold[~fold], 10).head(0)
-            logits, labels = logits_of(head, TRAIN.rows[fold]), TRAIN.labels[fold]
-            loss = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=0.5 / 347)
-            meter.add(logits, labels, loss)
-        assert heads.judge(TRAIN, held)[index] == pytest.approx(meter.scores(), rel=1e-5)
+    rows, labels = ((levels / 255 - 0.5) / 0.1).numpy(), LABELS[:200].numpy()
+    theirs = LogisticRegression(C=np.inf, tol=1e-8, max_iter=1000, class_weight=balance)
+    theirs.fit(rows[kept & ~is_val], labels[kept & ~is_val])
+    ours = F.linear(torch.tensor(rows[is_val]), **weights(run / LAST)).softmax(1)
+    np.testing.assert_allclose(ours, theirs.predict_proba(rows[is_val]), atol=5e-3)
+    recalls = recall_score(labels[is_val], theirs.predict(rows[is_val]), average=None)
+    assert list(result(run)["per_class_top1"].values()) == pytest.approx(100 * recalls)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
-def test_each_head_of_any_optimizer_moves_at_its_own_rate(kind):
-    held = hold_out(TRAIN.labels, seed=0)
-    heads = fit([0.01, 0.3], TRAIN.rows, TRAIN.labels, held, 10, kind=kind, weight_decay=0.1)
-    for index, rate in enumerate(heads.rates):
-        layer = torch.nn.Linear(6, 4)
-        layer.load_state_dict(new_head(6, 4, seed=0))
-        optimizer = kind(layer.parameters(), weight_decay=0.1)
+def test_each_image_is_scored_by_a_head_that_never_saw_its_fold(kind):
+    rows, labels, digests = ROWS[:100], LABELS[:100], digests_of(100)
+    folds, args = search.deal_folds(labels, digests), config(lr=0.3, epochs=10, num_labels=20)
+    recipe = RECIPE._replace(
+        create_optimizer=lambda head: kind(head.parameters(), weight_decay=0.1)
+    )
+    logits = search.cross_validate(rows, labels, folds, digests, recipe, args)
+    starts = script.start.first_head(args, 6).weight.detach().split(4)
+    for fold, start in enumerate(starts):
+        head, seen = torch.nn.Linear(6, 4), folds != fold
+        head.load_state_dict({"weight": start, "bias": torch.zeros(4)})
+        optimizer = kind(head.parameters(), weight_decay=0.1)
         for step in range(10):
-            optimizer.param_groups[0]["lr"] = rate * rate_factor(step, 10, 256)
+            optimizer.param_groups[0]["lr"] = 0.3 * (1 + math.cos(math.pi * step / 10)) / 2
             optimizer.zero_grad()
-            F.cross_entropy(layer(torch.tensor(TRAIN.rows)), TRAIN.labels).backward()
+            (F.cross_entropy(head(rows[seen]), labels[seen], reduction="sum") / 100).backward()
             optimizer.step()
-        torch.testing.assert_close(heads.head(index), dict(layer.state_dict()))
+        torch.testing.assert_close(logits[~seen], head(rows[~seen]), atol=1e-4, rtol=0)
 
 
-def test_a_few_easy_held_out_images_do_not_choose_an_overconfident_head():
-    """The training classes are apart, and one validation image in twenty is on the wrong side."""
-    draws = torch.Generator().manual_seed(0)
-    labels = (torch.arange(360) % 4 == 0).long()
-    rows = (torch.randn(360, 6, generator=draws) + 6 * (2 * labels[:, None] - 1)).numpy()
-    labels[40::20] = 1 - labels[40::20]
-    train, val = (FeatureSet(rows[s], labels[s], VAL.device) for s in (slice(40), slice(40, None)))
-    held = deal_folds(train.labels, 0, 5)
-    heads = fit([0.0003, 0.003, 0.03, 0.3, 3], train.rows, train.labels, held, 100)
-    table, losses = heads.judge(train, held), [each.loss for each in heads.validate(val)]
-    assert table[-1].top1 == 100 and losses[-1] > 10 * min(losses)
-    assert losses[best_rate(table)] < 2 * min(losses)
+def test_a_few_easy_images_do_not_choose_an_overconfident_head(capsys):
+    labels = (torch.arange(40) % 4 == 0).long()
+    noise = torch.randn(40, 6, generator=torch.Generator().manual_seed(0))
+    train = feature_set(noise + 6 * (2 * labels[:, None] - 1), labels)
+    chosen = search.choose_learning_rate(train, [3e-5, 0.0003, 0.003, 0.3, 3], RECIPE, config())
+    assert re.search(r"^3 .* top-1 100.00%$", capsys.readouterr().out, re.M)
+    assert chosen <= 0.003
+
+
+def test_a_rate_that_diverges_is_passed_over():
+    train = feature_set(ROWS, LABELS)
+    assert search.choose_learning_rate(train, [0.001, 0.3, 1e38], RECIPE, config(epochs=5)) == 0.3
+
+
+def test_noise_does_not_tip_the_choice_between_equal_rates():
+    for seed in range(20):
+        losses = torch.rand(3, 200, generator=torch.Generator().manual_seed(seed))
+        losses[0] += 0.5
+        losses[1:] -= losses[1:].mean(1, keepdim=True) - 0.5
+        losses[2] += 0.01 * (-1) ** seed
+        assert search.best_rate(losses) == 1
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_folds_hold_each_image_out_once_and_split_each_class_evenly(seed):
-    counts = torch.tensor(np.random.default_rng(seed).integers(1, 12, size=5))
+def test_folds_spare_each_class_and_outlast_a_new_image(seed):
+    counts = torch.tensor([1, 2, *np.random.default_rng(seed).integers(8, 30, size=3)])
     labels = torch.arange(5).repeat_interleave(counts)
-    held = deal_folds(labels, seed, 5)
-    assert_identical(held.sum(1), (counts[labels] > 1).long())
-    for label in range(5):
-        sizes = held[labels == label].sum(0)
-        assert sizes.max() - sizes.min() <= 1
+    digests = digests_of(len(labels), seed)
+    folds = search.deal_folds(labels, digests)
+    assert (folds == -1).nonzero().flatten().tolist() == [0]
+    assert all(len(folds[labels == label].unique()) > 1 for label in range(1, 5))
+    others = torch.arange(len(labels)) != 5
+    assert_identical(search.deal_folds(labels[others], digests[others]), folds[others])
+    order = digests[search.shuffled(digests, epoch=seed)]
+    fewer = digests[others][search.shuffled(digests[others], epoch=seed)]
+    assert_identical(order[order != digests[5]], fewer)
 
 
-def test_a_tenth_of_each_class_is_held_out():
-    labels = torch.arange(4).repeat_interleave(torch.tensor([1, 2, 40, 100]))
-    assert labels[hold_out(labels, 0)].bincount().tolist() == [0, 1, 4, 10]
-    assert_identical(hold_out(labels, 0), hold_out(labels, 0))
+@pytest.mark.parametrize(("classes", "count"), [(10_000, 20_000), (3, 20_000), (41, 200)])
+def test_the_search_stays_small_whatever_the_data(classes, count):
+    labels = torch.arange(count) % classes
+    chosen = search.sample(feature_set(torch.zeros(count, 1), labels))
+    assert len(chosen) == len(chosen.unique()) <= search.MAX_IMAGES
+    assert min(classes, 20) <= len(labels[chosen].unique()) <= search.MAX_CLASSES
 
 
 @pytest.mark.parametrize("count", [7, 347])
-def test_knn_in_chunks_is_scikit_learns_brute_force(count):
+def test_knn_in_chunks_is_scikit_learns_brute_force(count, monkeypatch):
+    monkeypatch.setattr(features, "CHUNK", 16)
     theirs = KNeighborsClassifier(
         min(20, count),
         weights=lambda gap: np.exp((1 - gap) / 0.07),
         metric="cosine",
         algorithm="brute",
     ).fit(ROWS[:count, 1:], LABELS[:count])
-    ours = knn_top1(FeatureSet(ROWS[:count], LABELS[:count], VAL.device), VAL, slice(1, None))
-    assert ours == pytest.approx(100 * theirs.score(VAL.rows[:, 1:], VAL.labels))
+    train, val = feature_set(ROWS[:count], LABELS[:count]), feature_set(ROWS[347:], LABELS[347:])
+    ours = script.knn_top1(train, val, slice(1, None))
+    assert ours == pytest.approx(100 * theirs.score(ROWS[347:, 1:], LABELS[347:]))

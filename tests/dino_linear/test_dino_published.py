@@ -1,5 +1,6 @@
 """Model folders and Hugging Face names, with the preprocessing and settings that come with them."""
 
+import csv
 import hashlib
 import json
 import shutil
@@ -112,12 +113,14 @@ def test_a_vit_takes_its_heads_epsilon_and_preprocessing(processor, flags, steps
         ("model", {"architectures": ["ViTModel"]}, IMAGENET | {"size": 224}),
     ],
 )
-def test_dino_keeps_its_own_transform_whatever_its_config_says(name, config, processor, images):
+def test_dino_keeps_its_own_crop_but_takes_the_configs_colours(name, config, processor, images):
     version = 2 if config.get("model_type") else 1
     folder = write_folder(name, VIT | config, {"size": 24} | processor, version)
     for flag, resize in (("", 37), ("--whole-image", (32, 32))):
         steps = transforms.Resize(resize, BICUBIC), transforms.CenterCrop(32)
-        tokens, _ = reference_features(tiny_vit(version), pixels(images, IMAGENET, *steps), heads=8)
+        tokens, _ = reference_features(
+            tiny_vit(version), pixels(images, processor, *steps), heads=8
+        )
         assert_near(features(folder, "--image-size 32", flag), torch.cat(tokens, 1))
 
 
@@ -150,7 +153,9 @@ def test_shards_load_and_a_missing_one_is_named(images, capsys):
     whole = features(folder)
     assert_near(features(shard(folder)), whole)
     (folder / "model-00002.safetensors").unlink()
-    assert "model-00002.safetensors, which is missing" in refusal(capsys, probe, folder)
+    assert "model-00002.safetensors, which is missing" in refusal(
+        capsys, probe, folder, "--output b"
+    )
 
 
 @pytest.mark.parametrize(
@@ -176,6 +181,7 @@ TIMM_MODELS = {
     "vit_base_patch16_siglip_224": TINY_VIT,
     "convnext_atto": {"depths": [1, 1, 1, 1], "dims": [8, 8, 16, 16]},
     "test_resnet": {},
+    "tiny_vit_5m_224": {"depths": [1] * 4, "embed_dims": [8, 8, 16, 16], "num_heads": [1] * 4},
 }
 
 
@@ -225,19 +231,33 @@ def test_a_timm_vit_also_gives_class_tokens_and_takes_another_size(architecture,
 @pytest.mark.parametrize(
     ("crop_mode", "crop_pct"), [("center", 0.9), ("squash", 1), ("squash", 0.9), ("border", 1)]
 )
-def test_a_note_says_when_the_pixels_are_not_timms(crop_mode, crop_pct, images, capsys):
+def test_the_pixels_are_timms_or_the_weights_are_refused(crop_mode, crop_pct, images, capsys):
     config = {"input_size": (3, 32, 32), "crop_mode": crop_mode, "crop_pct": crop_pct}
     model = timm.create_model("test_resnet", pretrained_cfg_overlay=config, num_classes=0).eval()
     timm.models.save_for_hf(model, "model", safe_serialization=True)
-    expected = model(timm_pixels(model, images)).detach()
-    differs = bool((features("model") - expected).norm() > 1e-4 * expected.norm())
-    assert ("scores may differ" in capsys.readouterr().out) == differs
+    if crop_mode == "center" or (crop_mode, crop_pct) == ("squash", 1):
+        assert_near(features("model"), model(timm_pixels(model, images)).detach())
+    else:
+        assert "--resize" in refusal(capsys, probe, "model")
+        assert probe("model", "--resize 36")["flags"]["resize"] == 36
 
 
-def test_a_note_says_when_a_processor_squashes_and_then_crops(images, capsys):
+def test_a_processor_that_squashes_and_then_crops_is_refused(images, capsys):
     processor = {"size": {"height": 32, "width": 32}, "do_center_crop": True, "crop_size": 24}
-    probe(write_folder("model", VIT, processor))
-    assert "not squashed before the crop" in capsys.readouterr().out
+    assert "--resize" in refusal(capsys, probe, write_folder("model", VIT, processor))
+    assert probe("model", "--whole-image")["flags"]["image_size"] == 24
+
+
+def test_predict_gives_the_answers_of_a_model_that_caches_on_its_first_pass(images, capsys):
+    """TinyViT keeps its attention biases from the first pass in eval mode."""
+    write_timm("tiny_vit_5m_224")
+    probe("model", "--lr 1")
+    with Path("run/predictions.csv").open(newline="") as file:
+        expected = [float(row["confidence"]) for row in csv.DictReader(file)]
+    capsys.readouterr()
+    load_script("dino_linear/predict.py").main(words(f"run/{LAST} data/val --device cpu"))
+    lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [line["probabilities"][0] for line in lines] == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_family_that_timm_loads_loosely_is_still_strict(images, capsys):
@@ -317,12 +337,15 @@ def test_gated_missing_empty_and_offline_repositories_each_get_their_cause(hub, 
 
 
 def test_offline_only_dino_does_without_its_config(hub, images, capsys):
-    for name in ("someone/vit", "someone/dino-vits8"):
+    for name in ("someone/vit", "someone/rad-dino", "facebook/dino-vits8"):
         write_folder(f"hub/{name}", VIT, COLOURS)
         huggingface_hub.hf_hub_download(name, "model.safetensors")
     hub.HF_HUB_OFFLINE = True
     assert "config.json" in refusal(capsys, probe, "someone/vit")
-    assert probe("someone/dino-vits8", "--image-size 24")["flags"]["mean"] == IMAGENET["image_mean"]
+    assert "config.json" in refusal(capsys, probe, "someone/rad-dino")
+    assert (
+        probe("facebook/dino-vits8", "--image-size 24")["flags"]["mean"] == IMAGENET["image_mean"]
+    )
 
 
 @pytest.mark.slow

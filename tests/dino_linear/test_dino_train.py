@@ -1,23 +1,18 @@
 import csv
+import gzip
 import json
 import os
 import shutil
 import signal
-from argparse import Namespace
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from sklearn.metrics import balanced_accuracy_score
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import dino_features
-from dino_checkpoint import adopt_features, check_backbone, recognise
-from dino_extract import Extractor
-from dino_run import Run
-from dino_weights import open_safely
 from support import (
     ROOT,
     STORED,
@@ -101,38 +96,45 @@ def test_the_scaled_rate_is_logged_and_follows_a_cosine(train, capsys):
     )
 
 
-def test_the_curves_are_the_chosen_heads_from_the_first_epoch(train):
-    swept = train("swept", "--epochs 12 --batch_size 24 --save_freq 1")
-    chosen = result(swept)["chosen_lr"]
-    alone = train("alone", "--epochs 12 --batch_size 24 --lr", chosen)
-    assert untimed_metrics(swept) == [
-        pytest.approx(row, abs=1e-4) for row in untimed_metrics(alone)
-    ]
-    assert len(list(swept.glob("rates/*/metrics.jsonl"))) == 8
+def test_the_search_leaves_nothing_but_its_choice(train, folder, capsys):
+    train("run", "--max-steps 3")
+    assert "<- chosen" in capsys.readouterr().out
+    searched = resume(folder)
+    assert "<- chosen" not in capsys.readouterr().out
+    assert_same_run(searched, train("told", "--lr", result(searched)["chosen_lr"]))
 
 
-def test_the_curves_follow_a_choice_that_changes(train, monkeypatch):
-    choices = iter([7, 0, 5, 2])
-    monkeypatch.setattr("dino_sweep.best_rate", lambda *_: next(choices))
-    swept, alone = train("swept"), train("alone", "--lr 0.0003")
-    assert untimed_metrics(swept) == [
-        pytest.approx(row, abs=1e-4) for row in untimed_metrics(alone)
-    ]
-
-
-@pytest.mark.parametrize("protocol", ["--balance-classes", "--augment --whole-image --ga 2"])
+@pytest.mark.parametrize(
+    "protocol", ["--balance-classes", "--augment --whole-image --ga 2 --hflip 0.2 --scale 0.5 1"]
+)
 def test_resume_alone_equals_the_uninterrupted_run(protocol, train, folder):
     whole = train("whole", protocol, "--seed 3")
     train("run", protocol, "--seed 3 --max-steps 2")
     for flags in ("--max-steps 10", "", ""):
         resume(folder, flags)
     assert_same_run(Path("run"), whole)
+    ours, theirs = (result(each)["flags"] for each in (Path("run"), whole))
+    assert {name for name in ours if ours[name] != theirs[name]} == {"output", "resume"}
+    assert result(Path("run"))["model"] == result(whole)["model"] == "linear head on vit.pth"
+
+
+def test_a_crop_of_everything_and_no_flip_is_no_augmentation(train):
+    flags = "--lr 0.1 --whole-image --interpolation bilinear --epochs 1"
+    cached = weights(train("cached", flags) / LAST)["weight"]
+
+    def gap(name, more):
+        augmented = weights(train(name, flags, "--augment", more) / LAST)["weight"]
+        return (augmented - cached).norm()
+
+    still = gap("still", "--scale 1 1 --hflip 0")
+    assert 3 * still < min(gap("flip", "--scale 1 1 --hflip 1"), gap("crop", "--hflip 0"))
 
 
 @pytest.mark.parametrize("protocol", ["", "--augment --num_workers 1"])
 def test_sigterm_in_mid_epoch_saves_and_the_resume_is_exact(protocol, train, folder, capsys):
     if "workers" in protocol and torch.cuda.is_initialized():
         protocol = "--augment"  # a worker is a fork
+    protocol += " --lr 0.1"
     whole, steps = train("whole", protocol, "--epochs 2"), []
 
     def terminate(optimizer, *_):
@@ -147,11 +149,27 @@ def test_sigterm_in_mid_epoch_saves_and_the_resume_is_exact(protocol, train, fol
     assert_same_run(resume(folder), whole)
 
 
-def test_a_version_1_run_resumes_with_no_other_flag(train, folder):
-    shutil.copytree(STORED / "v1" / "dino_linear", "run")
+TINY_JOB = "--image-size 24 --n_last_blocks 1 --batch_size 6 --epochs 2"
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_released_run_resumes_with_no_other_flag(version, train, folder):
+    shutil.copytree(STORED / version / "dino_linear", "run")
     resumed = resume(folder, "--pretrained_weights vit.pth")
-    whole = train("whole", "--image-size 24 --n_last_blocks 1 --lr 0.1 --batch_size 6 --epochs 2")
+    whole = train("whole", TINY_JOB, "--lr 0.1")
     torch.testing.assert_close(weights(resumed / LAST), weights(whole / LAST), atol=1e-4, rtol=0)
+
+
+def test_a_released_run_of_many_heads_resumes_with_its_best(train, folder):
+    shutil.copytree(STORED / "v2" / "dino_linear_heads", "run")
+    Path("run", LAST).write_bytes(gzip.decompress(Path(f"run/{LAST}.gz").read_bytes()))
+    progress = torch.load(Path("run", LAST), weights_only=True)["progress"]
+    assert len(progress["heads"]["bias"]) == 48
+    resumed = resume(folder, "--pretrained_weights vit.pth")
+    whole = train("whole", TINY_JOB, "--lr", progress["choice"]["chosen_lr"])
+    torch.testing.assert_close(weights(resumed / LAST), weights(whole / LAST), atol=1e-5, rtol=0)
+    assert untimed_metrics(resumed) == [pytest.approx(r, abs=1e-4) for r in untimed_metrics(whole)]
+    assert result(resumed)["flags"]["balance_classes"] is False
 
 
 def test_removing_the_image_that_stopped_a_run_does_not_block_its_resume(train, folder, capsys):
@@ -166,11 +184,11 @@ def test_removing_the_image_that_stopped_a_run_does_not_block_its_resume(train, 
 
 def test_features_too_large_for_the_device_give_the_same_run(train, monkeypatch):
     held = train("held")
-    monkeypatch.setattr(dino_features, "HOST_BYTES", 0)
+    monkeypatch.setattr(load_script("dino_linear/features.py"), "HOST_BYTES", 0)
     assert_same_run(train("mapped"), held)
 
 
-def test_a_step_of_all_heads_takes_few_operators_and_never_reads_back(train):
+def test_a_step_takes_few_operators_and_never_reads_back(train):
     class Count(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             names.append(operator.__name__)
@@ -181,7 +199,7 @@ def test_a_step_of_all_heads_takes_few_operators_and_never_reads_back(train):
     for steps in (2, 12):
         names = []
         with Count():
-            train(f"run{steps}", "--batch_size 2 --max-steps", steps)
+            train(f"run{steps}", "--lr 0.1 --batch_size 2 --max-steps", steps)
         counts.append((len(names), sum("local_scalar" in name for name in names)))
     (few, few_reads), (many, many_reads) = counts
     assert (many - few) / 10 < 60 and many_reads == few_reads
@@ -216,11 +234,41 @@ def test_balancing_finds_the_rare_class(train, capsys):
                 image = image.point(lambda level: level + 25) if name == "rare" else image
                 messy_folder.put(Path("data", split, name, f"{seed}.png"), image)
     flags = "--lr 0.01 --batch_size 32 --epochs 30"
-    assert result(train("plain", flags, data=Path("data")))["balanced_top1"] == 50
+    plain = train("plain", flags, "--no-balance-classes", data=Path("data"))
+    assert result(plain)["balanced_top1"] == 50
     printed = capsys.readouterr().out
     assert "largest class" in printed and "top-5" not in printed
-    balanced = train("balanced", flags, "--balance-classes", data=Path("data"))
+    balanced = train("balanced", flags, data=Path("data"))
     assert result(balanced)["balanced_top1"] == 100
+    assert "--no-balance-classes" in capsys.readouterr().out
+    for path in sorted(Path("data/train/common").iterdir())[6:]:
+        path.unlink()
+    even_enough = train("even", flags, "--epochs 1", data=Path("data"))
+    assert result(even_enough)["flags"]["balance_classes"] is False
+
+
+def test_tall_images_are_taken_whole(train):
+    """Only their top tells the classes apart."""
+    for split, name, seed in product(("train", "val"), ("dark", "light"), range(4)):
+        image = messy_folder.draw(0, seed + 9 * (split == "val")).resize((30, 100))
+        image.paste("black" if name == "dark" else "white", (0, 0, 30, 25))
+        messy_folder.put(Path("data", split, name, f"{seed}.png"), image)
+    flags = {"default": "", "centre": "--no-whole-image", "resized": "--resize 32"}
+    scores = {
+        name: result(train(name, flag, "--lr 0.3 --epochs 20", data=Path("data")))["top1"]
+        for name, flag in flags.items()
+    }
+    assert scores == {"default": 100, "centre": 50, "resized": 50}
+
+
+def test_the_usual_spellings_and_the_test_split(train, folder):
+    data = shutil.copytree(folder, Path("data"))
+    for label, name in enumerate(messy_folder.CLASSES):
+        messy_folder.put(data / "test" / name / "new.jpg", messy_folder.draw(label, 77))
+    flags = "--data data --weights vit.pth --workers 0 --cache-dir cache --device cpu"
+    run = script.main(words(flags, "--image-size 32 --resize 40 --lr 0.1 --epochs 1"))
+    scored = script.main(words(flags, "--split test --evaluate", Path(run["checkpoint"])))
+    assert (run["val_count"], scored["val_count"], scored["flags"]["resize"]) == (13, 6, 40)
 
 
 def test_evaluate_honours_the_image_size(train, folder, capsys):
@@ -276,43 +324,17 @@ def test_a_mistake_gets_a_short_error(train, capsys):
         ("--output new --evaluate other.pth", "no linear head"),
         ("--output new --num_labels 5", "--num_labels"),
         ("--output new --resize 20", "--resize 20"),
+        ("--output new --hflip 0", "--augment"),
+        ("--resume --evaluate other.pth", "exclude each other"),
     ]:
         assert cause in refusal(capsys, train, "run", flags)
     assert Path("run", LAST).read_bytes() == before and not Path("new").exists()
 
 
-def test_a_checkpoint_that_lacks_part_of_its_progress_is_refused(train, folder, capsys):
-    path = train("run", "--max-steps 1") / LAST
-    whole = path.read_bytes()
-    for remove, cause in [
-        (lambda progress: progress.pop("optimizer"), "optimizer"),
-        (lambda progress: progress["optimizer"]["state"].pop(1), "optimizer"),
-        (lambda progress: progress["heads"].pop("bias"), "bias"),
-    ]:
-        path.write_bytes(whole)
-        content = torch.load(path, weights_only=True)
-        remove(content["progress"])
-        torch.save(content, path)
-        assert cause in refusal(capsys, resume, folder)
-
-
-def test_the_parts_take_a_namespace_made_by_hand(train, folder):
-    flags = json.loads((STORED / "v1/dino_linear/result.json").read_text())["flags"]
-    flags.update(data_path=folder, cache_dir=Path("cache"), output=Path("run"))
-    args = Namespace(**flags)
-    with Run(args, open_safely, 0, 1) as run:
-        extract = script.prepare(run, torch.device("cpu"))
-        val = extract.features(run, run.val)
-        head, _, _ = script.train(run, extract, extract.features(run, run.train), val)
-    loss = F.cross_entropy(F.linear(val.rows, **head), val.labels).item()
-    assert loss == pytest.approx(metrics(STORED / "v1/dino_linear")[0]["val_loss"], rel=0.01)
-
-    blank = Namespace(pretrained_weights=None, checkpoint_key="teacher", batch_size=None)
-    checkpoint = recognise(open_safely(Path("run", LAST)), Path("run", LAST))
-    adopt_features(blank, checkpoint)
-    blank.n_last_blocks, blank.cache_dir = None, Path("cache")
-    check_backbone(blank, checkpoint, Extractor(blank, torch.device("cpu")).describe())
-    assert (blank.image_size, blank.n_last_blocks) == (24, 1)
+def test_a_head_that_was_kept_for_good_does_not_resume(train, folder, capsys):
+    train("run", "--lr 0.1 --max-steps 5 --save_freq 1")
+    Path("run/linear_1.pth").replace(Path("run", LAST))
+    assert "optimizer" in refusal(capsys, resume, folder)
 
 
 @pytest.mark.slow
@@ -334,8 +356,8 @@ def test_compile_receives_the_backbone(train, monkeypatch):
 
 
 def test_divergence_leaves_the_last_good_head(train, capsys, monkeypatch):
-    monkeypatch.setattr(script, "rate_factor", lambda step, *_: 0.1 if step < 7 else 3e38)
-    assert "not finite in epoch 2" in refusal(capsys, train, "run", "--lr 1")
+    monkeypatch.setattr(script, "learning_rate", lambda _, step, __: 0.1 if step < 7 else 3e38)
+    assert "not finite by step 10" in refusal(capsys, train, "run", "--lr 1")
     assert torch.load(Path("run", LAST), weights_only=True)["step"] == 5
 
 

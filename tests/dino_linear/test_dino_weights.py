@@ -10,24 +10,27 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from torchvision.transforms import Normalize
 
-from dino_backbone import Backbone
-from dino_extract import Extractor
-from dino_machine import tune
-from dino_weights import locate, read_backbone
-from image_folder import normalise
-from plumbing import choose_device
 from support import assert_identical, load_script, needs_hub, refusal, words
 from support.dino import MACHINE, as_transformers, reference_features, tiny_vit
 
-script = load_script("dino_linear/train.py")
+script, start = load_script("dino_linear/train.py"), load_script("dino_linear/start.py")
 OTHER = tiny_vit(seed=1)
 HEAD = {"mlp.0.weight": torch.zeros(4, 4)}
 
 
+def load(source, flags):
+    typed = script.parse_args(words("--data . --weights", source, flags))
+    return start.load_backbone(start.new_config(typed, own=None), own=None, saved=None)
+
+
 def backbone(source, flags="--image-size 32"):
-    args = script.parse_args(words("--data_path . --n_last_blocks 4", flags))
-    return Backbone(read_backbone(locate(str(source)), args.checkpoint_key), args)
+    return load(source, flags)[1]
+
+
+def normalise(pixels):
+    return Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])(pixels / 255)
 
 
 def under(prefix, weights):
@@ -181,7 +184,7 @@ def test_a_file_from_numpy_1_opens_and_exports_as_plain_tensors():
         (OTHER, "--patch_size 16", "--patch_size"),
         (OTHER, "--image-size 30", "multiple of the patch"),
         (OTHER, "--n_last_blocks 5", "--n_last_blocks"),
-        (OTHER, "--pretrained_weights weights/typo.pth", "no file at weights/typo.pth"),
+        (OTHER, "--pretrained_weights weights/typo.pth", "weights/typo.pth"),
         (OTHER, "--di 2", "train_ipu.py"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -211,10 +214,8 @@ def test_tuning_for_speed_keeps_the_official_features(name, precision, tolerance
         pytest.skip("needs cuda")
     needs_hub("facebook/dinov2-small")
     recorded = np.load(Path(__file__).with_name("dinov2_small.npz"))
-    flags = "--pretrained_weights facebook/dinov2-small --image-size 112 --n_last_blocks 4"
-    args = script.parse_args(words("--data_path .", flags, "--precision", precision))
-    device = choose_device(name)
-    tune(device)
-    features = Extractor(args, device)(torch.tensor(recorded["pixels_112"])).cpu().numpy()
+    args, network = load("facebook/dinov2-small", f"--image-size 112 --precision {precision}")
+    extractor = script.Extractor(network, args.preprocessing.crop, args, torch.device(name))
+    features = extractor(torch.tensor(recorded["pixels_112"])).cpu().numpy()
     expected = recorded["class_tokens_112"].reshape(2, -1)
     assert np.linalg.norm(features - expected) < tolerance * np.linalg.norm(expected)

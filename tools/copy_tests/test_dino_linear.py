@@ -6,8 +6,8 @@ from timm.models.vision_transformer import VisionTransformer
 
 import train
 
-DATA = "--data_path data --cache_dir cache --num_workers 0 --device cpu --precision fp32"
-BACKBONE = "--pretrained_weights backbone.pth"
+DATA = "--data data --cache_dir cache --workers 0 --device cpu --precision fp32"
+BACKBONE = "--weights backbone.pth"
 
 
 def test_the_head_learns_and_its_checkpoint_scores_the_same(colours: None) -> None:

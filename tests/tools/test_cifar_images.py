@@ -1,4 +1,4 @@
-from benchmarks.cifar_pictures import main
+from benchmarks.cifar_images import main
 
 from cifar_files import load_cifar
 from support import refusal, words
@@ -6,9 +6,9 @@ from support.cifar import assert_folder_holds, write_cifar
 
 
 def test_torchvision_reads_back_every_record(tmp_path):
-    main(words(write_cifar(tmp_path), "pictures"))
+    main(words(write_cifar(tmp_path), "images"))
     for name, split in zip(("train", "val"), load_cifar(tmp_path, "train", "test")):
-        assert_folder_holds(f"pictures/{name}", split)
+        assert_folder_holds(f"images/{name}", split)
 
 
 def test_a_folder_that_exists_is_refused(tmp_path, capsys):

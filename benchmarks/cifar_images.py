@@ -1,6 +1,6 @@
 """Write all of CIFAR-10 as an image folder, for the examples that read those.
 
-python -m benchmarks.cifar_pictures DATA_DIR DEST
+python -m benchmarks.cifar_images DATA_DIR DEST
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"{args.dest} is already there; name another folder")
     load_cifar = runpy.run_path(str(ROOT / "cifar_resnet" / "cifar_files.py"))["load_cifar"]
     for name, split in zip(("train", "val"), load_cifar(args.data_dir, "train", "test")):
-        pictures = split.images.permute(0, 2, 3, 1).numpy()
-        write_image_folder(args.dest / name, (pictures, split.labels.numpy()), split.classes)
+        images = split.images.permute(0, 2, 3, 1).numpy()
+        write_image_folder(args.dest / name, (images, split.labels.numpy()), split.classes)
 
 
 if __name__ == "__main__":
