@@ -104,7 +104,7 @@ def _newest_checkpoint(path: Path) -> Checkpoint | None:
 
 def _read_whole_copy(path: Path) -> tuple[Checkpoint | None, list[str]]:
     """This node's latest checkpoint or the one before it, and what was wrong on the way."""
-    damage = []
+    damage: list[str] = []
     for each in filter(Path.exists, (path, checkpoint.previous(path))):
         try:
             return checkpoint.read(each), damage

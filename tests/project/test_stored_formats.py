@@ -50,6 +50,8 @@ def test_a_stored_run_evaluates_resumes_and_plots(example, version, tiny_job, mo
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             state = tensors(list(optimizer.state.values()))
             assert state
+            if example == "dino_linear" and version != "v3":
+                state = []  # upgrade() rescales it; test_dino_train.py checks the outcome
             restored.extend(is_among(each, in_the_file) for each in weights + state)
 
     with register_optimizer_step_pre_hook(before_each_step):
