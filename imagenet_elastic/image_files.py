@@ -21,9 +21,8 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Dict, List, NamedTuple, Tuple
 
 import numpy as np
 from PIL import Image, PngImagePlugin
@@ -54,16 +53,20 @@ JUNK = re.compile(
     r"|lost\+found|(eh)?thumbs\.db|desktop\.ini|icon\r|.*zone\.identifier|.*\.\w+~",
     re.IGNORECASE,
 )
-TRAIN_NAMES = ("train", "training")
-VAL_NAMES = ("val", "valid", "validation", "dev")  # the first that exists is used
-TEST_NAMES = ("test", "testing")
-SPLIT_NAMES = {"train": TRAIN_NAMES, "val": VAL_NAMES, "test": TEST_NAMES}
+SPLIT_NAMES = {  # of each split's names, the first that exists is used
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "dev"),
+    "test": ("test", "testing"),
+}
 VAL_FRACTION = 0.2
 LABEL_FILES = ("val_annotations.txt", "LOC_val_solution.csv")  # Tiny ImageNet's and Kaggle's
 
 SKIP_HINT = "mend or remove it, or pass --skip-bad-images"
 HEIC_HINT = "HEIC images need `pip install pillow-heif`"
 PREPARE_HINT = "`vision-recipes prepare` converts other layouts (CSV labels, parquet, tar shards)."
+
+Box = Tuple[int, int, int, int]  # left, top, right, bottom
+Groups = Dict[str, List[str]]  # each class's images, as paths below their split's folder
 
 
 class DataError(ValueError):
@@ -79,7 +82,6 @@ class UnreadableImage(DataError):
     """A file that is not an image that Pillow can decode."""
 
     name: str | None = None  # its path in the training folder, if that is where it is
-    removed = False  # the run recorded it as unreadable, and the user has since removed it
 
 
 # Decoding
@@ -105,22 +107,20 @@ def load_image(path: Path, short_side: int = 0) -> Image.Image:
         return _decode(file, shrink=min(file.size) // short_side if short_side else 1)
 
 
-def load_crop(
-    path: Path, choose: Callable[[int, int], tuple[int, int, int, int]], size: int
-) -> Image.Image:
-    """The box that `choose(width, height)` picks from the upright image.
+def load_crop(path: Path, choose: Callable[[int, int], Box], size: int) -> tuple[Image.Image, Box]:
+    """The upright image, and the box in it that `choose(width, height)` picks.
 
     A JPEG is decoded at 1/2, 1/4 or 1/8 scale, if that leaves the box `size` pixels each way.
     """
     with open_image(path) as file:
         if file.format not in ("JPEG", "MPO"):
             image = _decode(file)
-            return image.crop(choose(*image.size))
+            return image, choose(*image.size)
         width, height = file.size[::-1] if _orientation(file) >= 5 else file.size
         left, top, right, bottom = choose(width, height)
         image = _decode(file, shrink=min(right - left, bottom - top) // size)
         x, y = image.width / width, image.height / height
-        return image.crop((round(left * x), round(top * y), round(right * x), round(bottom * y)))
+        return image, (round(left * x), round(top * y), round(right * x), round(bottom * y))
 
 
 @contextmanager
@@ -307,7 +307,7 @@ def _margin(side: int, size: int) -> int:
 def median_aspect(root: Path) -> float:
     """The long side over the short, for a sample of the images below `root`."""
     root = root.expanduser()
-    names = list(Walker(skip_bad=True).walk(root)) if root.is_dir() else []
+    names = list(_walk(root, Counter())) if root.is_dir() else []
     aspects = []
     for index in spread(len(names)):
         with suppress(UnreadableImage), open_image(root / names[index]) as file:
@@ -326,16 +326,16 @@ class ImageList:
 
     def __init__(self, root: Path, samples: Iterable[tuple[str, int]]) -> None:
         self.root = root
-        names, ends, labels = bytearray(), array("q", [0]), array("q")
+        self._names, self._ends, labels = bytearray(), array("q", [0]), array("q")
         for name, label in samples:
-            names += os.fsencode(name)
-            ends.append(len(names))
+            self._names += os.fsencode(name)
+            self._ends.append(len(self._names))
             labels.append(label)
-        self._names, self._ends, self.labels = map(np.asarray, (names, ends, labels))
+        self.labels = np.asarray(labels)
         self.skipped: list[str] = []  # why the listing left each bad image out
         self.copies = 0  # validation images left out because training has the same bytes
         self.unreadable: dict[str, str] | None = None  # the run's records, in a training folder
-        self.reading: dict[str, Any] = {}  # how a training folder was read, for the checkpoint
+        self.reading: dict[str, Any] = {}  # what training left out, for the checkpoint
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -343,147 +343,96 @@ class ImageList:
     def name(self, index: int) -> str:
         """The image's path below `root`."""
         start, end = self._ends[index : index + 2]
-        return os.fsdecode(self._names[start:end].tobytes())
+        return os.fsdecode(bytes(self._names[start:end]))
 
     def path(self, index: int) -> Path:
         return self.root / self.name(index)
 
     def samples(self) -> Iterator[tuple[str, int]]:
-        return ((self.name(index), int(label)) for index, label in enumerate(self.labels))
+        return zip(map(self.name, range(len(self))), self.labels.tolist())
 
     def digest(self, content: bool = True) -> str:
         """Changes with any name, label or place in the order, but not with `root`."""
-        digest = hashlib.sha256()
-        for part in (self._ends, self.labels, self._names):
-            digest.update(part.data)
-        for index in self.namesakes if content else []:
+        digest = hashlib.sha256(self._ends.tobytes() + self.labels.tobytes() + self._names)
+        for index in self.namesakes() if content else []:
             digest.update(hashlib.sha256(self.path(index).read_bytes()).digest())
         return digest.hexdigest()
 
-    @cached_property
-    def namesakes(self) -> list[int]:
+    def namesakes(self) -> Iterator[int]:
         """An image of each class whose files are named as another's are: 1.jpg, 2.jpg...
 
         Only their bytes would show that two such classes have swapped folders.
         """
         labels, firsts = np.unique(self.labels, return_index=True)
-        first_names = [Path(self.name(index)).name for index in firsts]
+        first_names = [self.path(index).name for index in firsts]
         uses = Counter(first_names)
-        chosen = []
         for label in (label for label, name in zip(labels, first_names) if uses[name] > 1):
             for index in np.flatnonzero(self.labels == label).tolist():
                 recorded = self.name(index) in (self.unreadable or {})
                 if not recorded and is_readable(self.path(index)):
-                    chosen.append(index)
+                    yield index
                     break
-        return chosen
 
 
-class Walker:
-    """Finds the image files below folders, and notes every file and folder that it leaves out."""
+def list_images(folder: Path, apart: Sequence[Path] = ()) -> list[str]:
+    """The images at any depth below `folder`, as relative paths. A note counts all else.
 
-    def __init__(self, skip_bad: bool, junk: re.Pattern[str] = JUNK) -> None:
-        self.skip_bad, self.junk = skip_bad, junk
-        self.notes: list[str] = []
-        self.skipped: dict[str, str] = {}  # the problem of each empty file, by its name
-        self.others: Counter[str] = Counter()  # the files that are not images, by kind
-        self.apart: list[Path] = []  # links may not lead into these folders
-        self.keeps_empty: Callable[[str], bool] = lambda name: False
-
-    def walk(self, folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
-        """The images at any depth, as relative paths: a folder's own, then its subfolders'."""
-        if len(above) > MAX_DEPTH:
-            raise DataError(f"{above[1]} has folders nested over the limit of {MAX_DEPTH} deep")
-        above = (*above, folder.resolve())
-        files, folders = self._entries(folder, above)
-        yield from (prefix + file.name for file in files if self._is_image(file, prefix))
-        for inner in folders:
-            yield from self.walk(Path(inner), f"{prefix}{inner.name}/", above)
-
-    def class_folders(self, folder: Path) -> Iterator[tuple[str, list[str]]]:
-        """Each subfolder's name with its images, one at a time to spare memory."""
-        above = (folder.resolve(),)
-        files, folders = self._entries(folder, above)
-        self.others.update("outside any class folder" for file in files if self._is_image(file, ""))
-        for inner in folders:
-            yield inner.name, list(self.walk(Path(inner), f"{inner.name}/", above))
-
-    def note_others(self, folder: Path) -> None:
-        """Sum up the files that were not images, since the last such note."""
-        if self.others:
-            counts = some([f"{count} {kind}" for kind, count in self.others.most_common()])
-            hint = f"; {HEIC_HINT}" if self.others.keys() & {".heic", ".heif", ".hif"} else ""
-            self.notes.append(f"note: other files in {folder}, left out: {counts}{hint}")
-        self.others.clear()
-
-    def print_notes(self) -> None:
-        for note in dict.fromkeys(self.notes):
-            print(printable(note))
-        self.notes.clear()
-
-    def _entries(self, folder: Path, above: Sequence[Path]) -> tuple[list[Any], list[Any]]:
-        """The files and the folders to go on with, sorted by name."""
-        files, folders = [], []
-        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
-            if self.junk.fullmatch(entry.name):
-                hidden = entry.name.startswith(".") and entry.name != ".ipynb_checkpoints"
-                if hidden and is_folder and holds_images(Path(entry)):
-                    self.notes.append(f"note: left out the images in hidden folder {entry.path}")
-            elif entry.is_symlink() and self._leads_astray(Path(entry), above):
-                self.others[f"link that loops or could mix the splits ({entry.path})"] += 1
-            elif is_folder:
-                folders.append(entry)
-            else:
-                files.append(entry)
-        return files, folders
-
-    def _leads_astray(self, link: Path, above: Sequence[Path]) -> bool:
-        """Whether a link leads back up the tree, or to what another split lists."""
-        end = Path(os.path.realpath(link))
-        if any(end == folder or end in folder.parents for folder in (*above, *self.apart)):
-            return True
-        # The other split's file may itself be a link, into a hidden store that both draw on.
-        first_hop = Path(os.path.normpath(above[-1] / os.readlink(link)))
-        return any(
-            folder in path.parents and not any(map(is_junk, path.relative_to(folder).parts))
-            for folder in self.apart
-            for path in (first_hop, end)
-        )
-
-    def _is_image(self, file: os.DirEntry[str], prefix: str) -> bool:
-        suffix = os.path.splitext(file.name)[1].lower()  # noqa: PTH122 (pathlib is slow here)
-        if file.is_symlink() and not Path(os.path.realpath(file)).exists():
-            return self._empty(prefix + file.name, f"cannot read {file.path}: a broken link")
-        if suffix in SUFFIXES:
-            if file.stat().st_size == 0:
-                return self._empty(prefix + file.name, f"cannot read {file.path}: empty")
-            return True
-        if suffix not in ANNOTATIONS and file.is_file():
-            with suppress(UnreadableImage), open_image(Path(file)):
-                return True
-        self.others[suffix or "without a suffix"] += 1
-        return False
-
-    def _empty(self, name: str, problem: str) -> bool:
-        """Whether to list a file with nothing in it. If so, the loader will report it."""
-        if self.keeps_empty(name):
-            return True
-        if not self.skip_bad:
-            raise UnreadableImage(f"{problem}; {SKIP_HINT}")
-        self.notes.append(f"skipped: {problem}")
-        self.skipped[name] = printable(problem)
-        return False
-
-
-def list_images(folder: Path) -> list[str]:
-    """The images at any depth below `folder`, as relative paths. Empty files are listed too."""
-    walker = Walker(skip_bad=False)
-    walker.keeps_empty = lambda name: True
-    names = list(walker.walk(folder))
-    walker.note_others(folder)
-    walker.print_notes()
+    Links are followed, unless they loop or lead into one of the folders to keep `apart`.
+    """
+    others: Counter[str] = Counter()
+    names = list(_walk(folder, others, [each.resolve() for each in apart]))
+    if others:
+        counts = some([f"{count} {kind}" for kind, count in others.most_common()])
+        hint = f"; {HEIC_HINT}" if others.keys() & {".heic", ".heif", ".hif"} else ""
+        _note(f"other files in {folder}, left out: {counts}{hint}")
     return names
+
+
+def _walk(
+    folder: Path, others: Counter[str], apart: Sequence[Path] = (), above: Sequence[Path] = ()
+) -> Iterator[str]:
+    """A folder's own images by name, then its subfolders'. It counts the rest in `others`."""
+    if len(above) > MAX_DEPTH:
+        raise DataError(f"{above[1]} has folders nested over the limit of {MAX_DEPTH} deep")
+    above = [*above, folder.resolve()]
+    folders = []
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        name, suffix = entry.name, os.path.splitext(entry.name)[1].lower()  # noqa: PTH122 (faster)
+        if is_junk(name):
+            if name[0] == "." and name != ".ipynb_checkpoints" and holds_images(folder / name):
+                others[f"hidden folder of images ({entry.path})"] += 1
+        elif entry.is_symlink() and _leads_astray(folder / name, apart, above):
+            others[f"link that loops or could mix the splits ({entry.path})"] += 1
+        elif (folder / name).is_dir() if entry.is_symlink() else entry.is_dir():
+            folders.append(name)
+        elif suffix in SUFFIXES or (suffix not in ANNOTATIONS and _may_be_image(folder / name)):
+            yield name
+        else:
+            others[suffix or "without a suffix"] += 1
+    for name in folders:
+        yield from (f"{name}/{each}" for each in _walk(folder / name, others, apart, above))
+
+
+def _leads_astray(link: Path, apart: Sequence[Path], above: Sequence[Path]) -> bool:
+    end = Path(os.path.realpath(link))
+    if any(end == folder or end in folder.parents for folder in (*above, *apart)):
+        return True
+    # The other split's file may itself be a link, into a hidden store that both draw on.
+    first_hop = Path(os.path.normpath(above[-1] / os.readlink(link)))
+    return any(
+        folder in path.parents and not any(map(is_junk, path.relative_to(folder).parts))
+        for folder in apart
+        for path in (first_hop, end)
+    )
+
+
+def _may_be_image(path: Path) -> bool:
+    """For a file without an image's suffix. A broken link counts, so that it is reported."""
+    if not path.is_file():
+        return not path.exists()
+    with suppress(UnreadableImage), open_image(path):
+        return True
+    return False
 
 
 def is_junk(name: str) -> bool:
@@ -532,334 +481,318 @@ def read_unreadable(run_folder: Path | None) -> dict[str, str]:
 # Splits
 
 
-class Options(Protocol):
-    """What `read_folder` needs of an example's Config."""
-
-    @property
-    def val_fraction(self) -> float: ...
-    @property
-    def skip_bad_images(self) -> bool: ...
-    @property
-    def evaluate(self) -> Path | None: ...
-    @property
-    def split(self) -> str: ...
-    @property
-    def score_copies(self) -> bool: ...
-    @property
-    def output(self) -> Path | None: ...
-    @property
-    def trained_on(self) -> Mapping[str, Any] | None: ...  # the checkpoint's `describe_data`
-
-
 class Folder(NamedTuple):
     train: ImageList | None  # None under --evaluate
     val: ImageList
     classes: list[str]  # in the order of their labels
 
 
-def read_folder(root: Path, args: Options, validate: bool = True) -> Folder:
-    """The images of a data folder to train on and, if `validate`, those to score."""
+def read_folder(root: Path, args: Any, validate: bool = True) -> Folder:
+    """The images of a data folder to train on and, if `validate`, those to score.
+
+    `args` is an example's Config. This reads its val_fraction, skip_bad_images, evaluate, split,
+    score_copies, output and trained_on (what `describe_data` gave the checkpoint, or None).
+    A script without a --split flag leaves `split` empty.
+    """
     root = root.expanduser()
     if not root.is_dir():
         hint = f"; {PREPARE_HINT}" if root.exists() else ""
         raise DataError(f"there is no data folder at {root}{hint}")
+    folder, val_folder = _choose_folders(root, args)
+    fraction = 0 if val_folder else args.val_fraction
+    splits = subfolders(root) if folder != root else []
+    apart = [root / name for name in splits if split_named(name) in ("val", "test")]
+    if fraction:  # a link to a neighbour could put one image on both sides
+        apart.append(folder)
+    groups = _class_folders(folder, apart) if folder.is_dir() else {}
+    if args.evaluate:
+        return _for_evaluation(folder, groups, val_folder, args)
+
+    train, val, classes = _divide(folder, groups, fraction, args)
+    train.skipped = _skip(folder, train.reading["empty"], args)
+    for name, problem in (train.unreadable or {}).items():
+        if not os.path.lexists(folder / name):
+            print(printable(f"skipped: {folder / name}, which was unreadable and is gone"))
+            train.skipped.append(problem)
+    for name in sorted(groups.keys() - classes):
+        _note(f"{folder / name} holds no images, so it is not a class")
+    if len(classes) < 2:
+        raise DataError(
+            f"{folder} needs a folder of images for each of two classes or more; it holds "
+            f"{_contents(folder)}.\n{PREPARE_HINT}"
+        )
+    _check(train, args)
+    if not validate:
+        return Folder(train, ImageList(root, []), classes)
+    if val_folder:
+        val = read_split(val_folder, classes, args)
+        if args.val_fraction not in (0, VAL_FRACTION):
+            _note("the data has its own validation split, so --val-fraction is not used")
+    elif val:
+        _note(
+            f"{len(val):,} of {len(val) + len(train):,} images are held out for validation "
+            f"(--val-fraction {fraction:g} of each class), as {root} has no validation split"
+        )
+    else:
+        raise DataError(
+            f"{root} needs a folder named val, or a --val-fraction above 0 and two images of a "
+            f"class; it holds {_contents(root)}"
+        )
+    val.skipped = train.skipped = train.skipped + val.skipped
+    return Folder(train, _without_copies(val, train, args), classes)
+
+
+def _choose_folders(root: Path, args: Any) -> tuple[Path, Path | None]:
+    """The training folder, which an evaluation may lack, and the split to score if there is one."""
     if args.trained_on is None:
         refuse_ambiguous(root)
-    reader = _Reader(root, args)
-    if args.trained_on and not args.evaluate and not reader.lists_saved_images():
-        older = _Reader(root, args, first_rules=True)
-        reader = older if older.lists_saved_images() else reader
-    try:
-        return reader.for_evaluation() if args.evaluate else reader.for_training(validate)
-    finally:
-        reader.walker.print_notes()
+    # Version 0.1 did not know dev/, so a run that it began goes on without.
+    ignored = ["dev"] if has_first_rules(args.trained_on) and not args.evaluate else []
+    splits = find_splits(root, ignored)
+    train = splits.get("train", root / "train" if splits else root)
+    scored, test = splits.get("val"), splits.get("test")
+    if args.evaluate and args.split == "test":
+        if not test:
+            raise DataError(f"--split test needs {root / 'test'}, with a folder per class")
+        scored = test
+    elif test and not scored and (subfolders(test) or find_label_file(test)):
+        scored = test  # but not a competition's test images, which have no labels
+    if not train.is_dir() and not (args.evaluate and scored):
+        raise DataError(_unclear_splits(root))
+    if scored and scored.name != "val":
+        tunes_on_test = scored == test and not args.evaluate
+        warning = ", so any choice is made on test data" if tunes_on_test else ""
+        _note(f"validating on {scored}{warning}")
+    for folder in (root / name for name in subfolders(root) if splits):
+        if folder not in (train, scored) and holds_images(folder):
+            is_test = args.split and folder == test and subfolders(folder)
+            hint = "; --evaluate with --split test scores them" if is_test else ""
+            _note(f"the images in {folder} are not used{hint}")
+    return train, scored
 
 
-def read_split(folder: Path, classes: Sequence[str], args: Options) -> ImageList:
-    """Every image of one folder beside the training folder, labelled by the training `classes`."""
-    reader = _Reader(folder.parent, args)
-    try:
-        return reader._to_score(reader._split(folder, classes), classes, train=None)
-    finally:
-        reader.walker.print_notes()
+def has_first_rules(trained_on: Mapping[str, Any] | None) -> bool:
+    """Whether version 0.1 began the run. Its checkpoints have no sample of the files."""
+    return bool(trained_on and trained_on.get("first_rules", "sample" not in trained_on))
 
 
-class _Reader:
-    """One reading of a data folder.
+def _class_folders(folder: Path, apart: Sequence[Path]) -> Groups:
+    groups: Groups = {name: [] for name in subfolders(folder)}
+    names = list_images(folder, apart)
+    for name in names:
+        if "/" in name:
+            groups[name.partition("/")[0]].append(name)
+    if strays := sum("/" not in name for name in names):
+        _note(f"images in {folder}, left out: {strays} outside any class folder")
+    return groups
 
-    A run that began under version 0.1 may need its `first_rules` to find the same images again:
-    dev/ is not a split, any name that ends in a tilde is junk, and no empty file is listed.
+
+def _divide(
+    folder: Path, groups: Groups, fraction: float, args: Any
+) -> tuple[ImageList, ImageList, list[str]]:
+    """The images to train on, those held out, and the classes.
+
+    Empty files are left out when a run begins. An image that goes bad later keeps its place in
+    the order, even if the user then removes it.
     """
+    saved = args.trained_on or {}
+    unreadable = read_unreadable(args.evaluate.parent if args.evaluate else args.output)
 
-    def __init__(self, root: Path, args: Options, first_rules: bool = False) -> None:
-        self.root, self.args, self.first_rules = root, args, first_rules
-        self.saved = args.trained_on or {}
-        junk = re.compile(f"{JUNK.pattern}|.*~", re.IGNORECASE) if first_rules else JUNK
-        self.walker = Walker(args.skip_bad_images, junk)
-        self.note = self.walker.notes.append
-        self.splits = find_splits(root, ignored=["dev"] if first_rules else [])
-        self.train_folder = self.splits.get("train", root)
-        self.val_folder = self.splits.get("val")
-        test = self.splits.get("test")
-        if test and not self.val_folder and (subfolders(test) or find_label_file(test)):
-            self.val_folder = test  # but not a competition's test images, which have no labels
-        self.fraction = 0 if self.val_folder else args.val_fraction
-
-    def for_training(self, validate: bool) -> Folder:
-        train, held, classes = self.training
-        self._note_unread(self.val_folder)
-        if len(classes) < 2:
-            raise DataError(
-                f"{train.root} needs a folder of images for each of two classes or more; it holds "
-                f"{_contents(train.root)}.\n{PREPARE_HINT}"
-            )
-        self._check(train)
-        if self.fraction:
-            self.note(
-                f"note: {len(held):,} of {len(held) + len(train):,} images are held out for "
-                f"validation (--val-fraction {self.fraction:g} of each class), as {self.root} has "
-                f"no validation split: it holds {some(subfolders(self.root))}"
-            )
-        elif self.args.val_fraction not in (0, VAL_FRACTION):
-            self.note("note: the data has its own validation split, so --val-fraction is not used")
-        if not validate:
-            return Folder(train, ImageList(self.root, []), classes)
-        if not self.val_folder and not held:
-            raise DataError(
-                f"{self.root} needs a folder named val, or a --val-fraction above 0 and two images "
-                f"of a class; it holds {some(subfolders(self.root))}"
-            )
-        val = self._split(self.val_folder, classes) if self.val_folder else held
-        val.skipped = train.skipped = train.skipped + val.skipped
-        return Folder(train, self._to_score(val, classes, train), classes)
-
-    def for_evaluation(self) -> Folder:
-        folder = self.splits.get("test") if self.args.split == "test" else self.val_folder
-        if folder is None and self.args.split == "test":
-            raise DataError(f"--split test needs {self.root / 'test'}, with a folder per class")
-        self._note_unread(folder)
-        silent = _Reader(self.root, self.args)  # for the training images, which are not the point
-        silent.walker.skip_bad = True
-        has_training = "train" in self.splits or folder is None
-        classes = self.saved.get("classes")
-        if not classes:  # weights that come without names
-            classes = silent.training[2] if has_training else subfolders(folder or self.root)
-        if folder is None:
-            val, seen = self._unless_trained_on(classes, silent)
-            return Folder(None, self._to_score(val, classes, seen), list(classes))
-        train = silent.training[0] if has_training else None
-        val = self._to_score(self._split(folder, classes), classes, train)
-        if not self.args.score_copies and self._sampled(folder, val.samples()):
-            raise DataError(_may_be_trained_on(folder))  # the data has been split anew
-        return Folder(None, val, list(classes))
-
-    @cached_property
-    def training(self) -> tuple[ImageList, ImageList, list[str]]:
-        """The training folder: the images to train on, those held out, and the classes."""
-        folder, args, walker = self.train_folder, self.args, self.walker
-        if self.splits and "train" not in self.splits:
-            raise DataError(_unclear_splits(self.root))
-        others = [name for name in subfolders(self.root) if split_named(name) in ("val", "test")]
-        walker.apart = [(self.root / name).resolve() for name in others if self.splits]
-        if self.fraction:  # a link to a neighbour could put one image on both sides
-            walker.apart.append(folder.resolve())
-        if self.saved and not self.first_rules:  # a file that has become empty keeps its place
-            empty_at_first = set(self.saved.get("empty", []))
-            walker.keeps_empty = lambda name: name not in empty_at_first
-        unreadable = read_unreadable(args.evaluate.parent if args.evaluate else args.output)
+    def leaving_out(empty: set[str]) -> tuple[ImageList, ImageList, list[str]]:
         classes: list[str] = []
-        held_samples: list[tuple[str, int]] = []
-
-        def samples() -> Iterator[tuple[str, int]]:
-            for class_name, names in walker.class_folders(folder):
-                recorded = {name for name in unreadable if name.startswith(f"{class_name}/")}
-                if recorded:  # so does an unreadable one that has been removed
-                    names = sorted(recorded.union(names), key=_walk_order)
-                if not names:
-                    self.note(f"note: {folder / class_name} holds no images, so it is not a class")
-                    continue
-                chosen = held_out(names, self.fraction)
-                held_samples.extend((name, len(classes)) for name in names if name in chosen)
-                yield from ((name, len(classes)) for name in names if name not in chosen)
+        kept, chosen = [], []
+        for class_name, found in groups.items():
+            recorded = {name for name in unreadable if name.startswith(f"{class_name}/")}
+            names = sorted(set(found) - empty | recorded, key=_walk_order)
+            to_hold = held_out(names, fraction)
+            kept += [(name, len(classes)) for name in names if name not in to_hold]
+            chosen += [(name, len(classes)) for name in names if name in to_hold]
+            if names:
                 classes.append(class_name)
-
-        train = ImageList(folder, samples())
-        held = ImageList(folder, held_samples)
-        walker.note_others(folder)
-        train.reading = {
-            "empty": list(walker.skipped),
-            "held_out": " ".join(_tag(name) for name, _ in held_samples),
-            "depth_checked": not self.saved,
-        }
+        train, held = ImageList(folder, kept), ImageList(folder, chosen)
         train.unreadable = held.unreadable = unreadable
-        train.skipped = list(walker.skipped.values())
-        for name, problem in unreadable.items():
-            if not os.path.lexists(folder / name):
-                self.note(f"skipped: {folder / name}, which was unreadable and is gone")
-                train.skipped.append(problem)
+        train.reading = {"empty": sorted(empty), "held_out": " ".join(_tag(n) for n, _ in chosen)}
         return train, held, classes
 
-    def lists_saved_images(self) -> bool:
-        """Whether this reading gives the training images that the checkpoint describes."""
-        try:
-            train = self.training[0]
-        except DataError:
-            return False
-        if self.saved.get("listing"):
-            return train.digest(content=False) == self.saved["listing"]
-        if self.saved.get("digest"):
-            return train.digest() == self.saved["digest"]
-        return len(train) == self.saved.get("count")
+    empty = _empty_files(folder, groups)
+    if "empty" in saved:
+        return leaving_out(empty.intersection(saved["empty"]))
+    # Version 0.1 did not save their names, but its count shows whether they were once whole.
+    choices = [leaving_out(empty)]
+    if empty and saved:
+        choices.append(leaving_out(set()))
+    return next((each for each in choices if len(each[0]) == saved.get("count")), choices[0])
 
-    def _unless_trained_on(
-        self, classes: Sequence[str], silent: _Reader
-    ) -> tuple[ImageList, ImageList]:
-        """What to score of class folders that have no split, and what the run may have seen.
 
-        That is all of them, unless they are the run's training folder, which may have grown.
-        """
-        folder, count = self.train_folder, self.saved.get("count") or 0
-        self.walker.apart = [folder.resolve()] if self.fraction else []
-        pairs = [(name, key) for key, names in self.walker.class_folders(folder) for name in names]
-        sample, seen = self.saved.get("sample"), self._sampled(folder, pairs)
-        allowed: set[str] | None = None  # the tags of the images to score, unless it is all
-        if sample and "held_out" in self.saved:
-            estimate = count * len(seen) / len(sample)  # of all here that the run trained on
-            same_names = any(name in sample for name in seen)
-            if 2 * estimate > min(count, len(pairs)):  # the run's own folder
-                allowed = set(self.saved["held_out"].split()) if same_names else set()
-            elif len(seen) > 1 and count > len(sample):  # another, with more copies than were seen
-                allowed = set()
-        elif self.saved and silent.lists_saved_images():
-            allowed = {_tag(name) for name, _ in silent.training[1].samples()}
-        elif 0 < count <= len(pairs):  # without a sample, any folder this large could be its own
-            allowed = set()
-        scored = [pair for pair in pairs if allowed is None or _tag(pair[0]) in allowed]
-        if allowed and scored:
-            seen = [name for name, _ in pairs if _tag(name) not in allowed]
-            self.note(
-                f"note: {folder} is the run's training folder, so only the {len(scored):,} images "
-                "that it held out are used"
-            )
-        elif pairs and not scored and not self.args.score_copies:
-            raise DataError(_may_be_trained_on(folder))
-        val = self._labelled(folder, scored or pairs, classes)
-        return val, ImageList(folder, ((name, 0) for name in seen))
+def _empty_files(folder: Path, groups: Groups) -> set[str]:
+    return {name for names in groups.values() for name in names if not _size(f"{folder}/{name}")}
 
-    def _sampled(self, folder: Path, pairs: Iterable[tuple[str, object]]) -> list[str]:
-        """Those of the images that have the bytes of one in the checkpoint's training sample."""
-        wanted = set((self.saved.get("sample") or {}).values())
-        sizes = {int(each.partition("-")[0]) for each in wanted}
-        candidates = (name for name, _ in pairs if _size(folder / name) in sizes)
-        return [name for name in candidates if fingerprint(folder / name) in wanted]
 
-    def _split(self, folder: Path, classes: Sequence[str]) -> ImageList:
-        """A validation or test folder, labelled by place in the training `classes`."""
-        if split_named(folder.name) == "test" and not self.args.evaluate:
-            self.note(f"note: validating on {folder}, so any choice is made on test data")
-        elif folder.name != "val":
-            self.note(f"note: validating on {folder}")
-        self.walker.apart = [self.train_folder.resolve()] if "train" in self.splits else []
-        self.walker.keeps_empty, self.walker.skipped = lambda name: False, {}
-        if folder.resolve() in self.walker.apart:
-            raise DataError(f"{folder} is the training folder, by a link; remove the link")
-        known = {fold(name) for name in classes}
-        if not any(fold(name) in known for name in subfolders(folder)):
-            return self._labelled(folder, self._flat(folder, known), classes)
-        groups = self.walker.class_folders(folder)
-        pairs = ((name, class_name) for class_name, names in groups for name in names)
-        return self._labelled(folder, pairs, classes)
+def _skip(folder: Path, empty: Iterable[str], args: Any) -> list[str]:
+    """The problem of each of these empty files, or without --skip-bad-images an error."""
+    problems = []
+    for path in (folder / name for name in sorted(empty)):
+        problem = printable(f"cannot read {path}: {'empty' if path.exists() else 'a broken link'}")
+        if not args.skip_bad_images:
+            raise UnreadableImage(f"{problem}; {SKIP_HINT}")
+        print(f"skipped: {problem}")
+        problems.append(problem)
+    return problems
 
-    def _flat(self, folder: Path, known: set[str]) -> list[tuple[str, str]]:
-        """(image, class name) pairs from a label file, sorted by class."""
-        file = find_label_file(folder)
-        if file is None:
-            raise DataError(
-                f"{folder} has no labels: it holds {_contents(folder)}, and no folder of a "
-                f"training class.\nSort it into {folder.name}/<class>/, add "
-                f"{' or '.join(LABEL_FILES)}, or move it away. {PREPARE_HINT}"
-            )
-        labels = read_labels(file, known)
-        keys = {name: image_key(name) for name in self.walker.walk(folder)}
-        for name, key in keys.items():
-            if key not in labels:
-                raise DataError(f"{file} has no label for {folder / name}")
-        self.note(f"note: the labels of {folder} come from {file}")
-        absent = {key for key in labels if fold(labels[key]) in known}.difference(keys.values())
-        if absent:
-            self.note(
-                f"warning: {len(absent):,} of the images that {file} lists are missing, and are "
-                f"not scored: {some(sorted(absent))}"
-            )
-        return sorted(((name, labels[key]) for name, key in keys.items()), key=lambda pair: pair[1])
 
-    def _labelled(
-        self, folder: Path, pairs: Iterable[tuple[str, str]], classes: Sequence[str]
-    ) -> ImageList:
-        """From (image, class name) pairs. A name may differ from training's in case or form."""
-        labels = {name: label for label, name in enumerate(classes)}
+def read_split(folder: Path, classes: Sequence[str], args: Any) -> ImageList:
+    """Every image of a validation or test folder, labelled by place in the training `classes`."""
+    root = folder.parent
+    apart = [root / name for name in subfolders(root) if split_named(name) == "train"]
+    if folder.resolve() in map(Path.resolve, apart):
+        raise DataError(f"{folder} is the training folder, by a link; remove the link")
+    known = {fold(name) for name in classes}
+    if any(fold(name) in known for name in subfolders(folder)):
+        return _labelled(folder, _class_folders(folder, apart), classes, args)
+    file = find_label_file(folder)
+    if file is None:
+        raise DataError(
+            f"{folder} has no labels: it holds {_contents(folder)}, and no folder of a "
+            f"training class.\nSort it into {folder.name}/<class>/, add "
+            f"{' or '.join(LABEL_FILES)}, or move it away. {PREPARE_HINT}"
+        )
+    labels, names = read_labels(file, known), list_images(folder, apart)
+    groups: Groups = {class_name: [] for class_name in sorted(set(labels.values()))}
+    for name in names:
+        if image_key(name) not in labels:
+            raise DataError(f"{file} has no label for {folder / name}")
+        groups[labels[image_key(name)]].append(name)
+    _note(f"the labels of {folder} come from {file}")
+    absent = {key for key in labels if fold(labels[key]) in known} - set(map(image_key, names))
+    if absent:
+        _note(
+            f"{len(absent):,} of the images that {file} lists are missing: {some(sorted(absent))}"
+        )
+    return _labelled(folder, groups, classes, args)
 
-        def label_of(name: str) -> int:
-            if name not in labels:
-                alike = [each for each in classes if fold(each) == fold(name)]
-                if len(alike) != 1:
-                    options = " or ".join(map(ascii, alike))
-                    cause = f"could be {options}" if alike else "is no training class"
-                    raise DataError(f"{folder} has images of {name!r}, which {cause}")
-                self.note(f"note: taking {name!a} in {folder} for the training class {alike[0]!a}")
-                labels[name] = labels[alike[0]]
-            return labels[name]
 
-        images = ImageList(folder, ((name, label_of(class_name)) for name, class_name in pairs))
-        images.skipped = list(self.walker.skipped.values())
-        self.walker.note_others(folder)
-        return images
+def _labelled(folder: Path, groups: Groups, classes: Sequence[str], args: Any) -> ImageList:
+    """Images to score. A class's name may differ from training's in case or Unicode form."""
+    empty = _empty_files(folder, groups)
+    labels = {name: label for label, name in enumerate(classes)}
+    samples = []
+    for key in (key for key in groups if groups[key]):
+        alike = [key] if key in labels else [each for each in classes if fold(each) == fold(key)]
+        if len(alike) != 1:
+            options = " or ".join(map(ascii, alike))
+            cause = f"could be {options}" if alike else "is no training class"
+            raise DataError(f"{folder} has images of {key!r}, which {cause}")
+        if key != alike[0]:
+            _note(f"taking {key!a} in {folder} for the training class {alike[0]!a}")
+        samples += [(name, labels[alike[0]]) for name in groups[key] if name not in empty]
+    images = ImageList(folder, samples)
+    images.skipped = _skip(folder, empty, args)
+    _check(images, args)
+    if absent := sorted(labels.keys() - {classes[label] for _, label in samples}):
+        _note(f"no validation images of {some(absent)}")
+    return images
 
-    def _to_score(
-        self, val: ImageList, classes: Sequence[str], train: ImageList | None
-    ) -> ImageList:
-        """Validation without the images that are in the training set too."""
-        self._check(val)
-        if train and len(train) > MAX_COMPARED and not self.args.score_copies:
-            self.note(
-                f"note: with over {MAX_COMPARED:,} training images, validation is not searched "
-                "for copies of them; `vision-recipes prepare` does that"
-            )
-        elif train and not self.args.score_copies:
-            val = _without_copies(val, train)
-        if not val:
-            raise DataError(
-                f"every validation image in {val.root} is a copy of a training image; "
-                "remove the copies, or pass --score-copies"
-            )
-        if val.copies:
-            self.note(
-                f"note: {val.copies:,} of {val.copies + len(val):,} validation images are in the "
-                "training set too, and are not scored (--score-copies scores them)"
-            )
-        absent = sorted(set(classes) - {classes[label] for label in np.unique(val.labels)})
-        if absent:
-            self.note(f"note: no validation images of {some(absent)}")
+
+def _check(images: ImageList, args: Any) -> None:
+    paths = map(images.path, range(len(images)))
+    if not images or (args.skip_bad_images and not any(map(is_readable, paths))):
+        raise DataError(f"{images.root} holds no readable images in class folders")
+    if not has_first_rules(args.trained_on):
+        check_bit_depth(images)
+
+
+def _for_evaluation(folder: Path, groups: Groups, val_folder: Path | None, args: Any) -> Folder:
+    """The split to score. Without one, all of `groups`, unless the run trained on that folder."""
+    saved = args.trained_on or {}
+    classes = saved.get("classes") or [name for name in groups if groups[name]]
+    originals = [name for names in groups.values() for name in names]
+    if val_folder:
+        classes = classes or subfolders(val_folder)
+        val = read_split(val_folder, classes, args)
+    elif tags := _held_out_by_run(folder, groups, args):
+        held = {name for name in originals if _tag(name) in tags}
+        originals = [name for name in originals if name not in held]
+        groups = {key: [name for name in names if name in held] for key, names in groups.items()}
+        val = _labelled(folder, groups, classes, args)
+        _note(
+            f"{folder} is the run's training folder, so only the {len(val):,} images that it held "
+            "out are used"
+        )
+    else:
+        val, originals = _labelled(folder, groups, classes, args), []
+        # Without a sample of the training files, any folder this large could hold them all.
+        if not saved.get("sample") and 0 < (saved.get("count") or 0) <= len(val):
+            _refuse_as_trained_on(folder, args)
+    train = ImageList(folder, ((name, 0) for name in originals))
+    return Folder(None, _without_copies(val, train, args), list(classes))
+
+
+def _held_out_by_run(folder: Path, groups: Groups, args: Any) -> set[str]:
+    """The tags of the images that the run held out, if this is its folder, wherever it now is."""
+    saved = args.trained_on or {}
+    if "held_out" in saved:
+        same = [fingerprint(folder / name) == was for name, was in saved["sample"].items()]
+        return set(saved["held_out"].split()) if 2 * sum(same) > len(same) else set()
+    if saved.get("count"):  # an older checkpoint knows its folder only unchanged
+        train = _divide(folder, groups, args.val_fraction, args)[0]
+        if len(train) == saved["count"] and saved.get("digest") in (None, train.digest()):
+            return set(train.reading["held_out"].split())
+    return set()
+
+
+def _without_copies(val: ImageList, train: ImageList, args: Any) -> ImageList:
+    """Leave out the images that have the bytes of one in `train`, or in the checkpoint's sample."""
+    if args.score_copies:
         return val
+    if len(train) > MAX_COMPARED:
+        _note(
+            f"with over {MAX_COMPARED:,} training images, validation is not searched for copies "
+            "of them; `vision-recipes prepare` does that"
+        )
+        train = ImageList(train.root, [])
+    samples = {f"{val.root}/{name}": (name, label) for name, label in val.samples()}
+    copies = _same_bytes(list(samples), [f"{train.root}/{name}" for name, _ in train.samples()])
+    sample = (args.trained_on or {}).get("sample")
+    if args.evaluate and sample:
+        sizes = {int(each.partition("-")[0]) for each in sample.values()}
+        suspects = (path for path in samples.keys() - copies if _size(path) in sizes)
+        found = {path for path in suspects if fingerprint(path) in sample.values()}
+        # Each sampled file stands for others, which cannot be recognised.
+        if len(found) * (args.trained_on["count"] / len(sample) - 1) >= 1:
+            _refuse_as_trained_on(val.root, args)
+        copies |= found
+    kept = ImageList(val.root, (samples[path] for path in samples if path not in copies))
+    kept.skipped, kept.unreadable, kept.copies = val.skipped, val.unreadable, len(copies)
+    if not kept:
+        raise DataError(
+            f"every validation image in {val.root} is a copy of a training image; "
+            "remove the copies, or pass --score-copies"
+        )
+    if copies:
+        _note(
+            f"{len(copies):,} of {len(val):,} validation images are in the training set too, and "
+            "are not scored (--score-copies scores them)"
+        )
+    return kept
 
-    def _check(self, images: ImageList) -> None:
-        if not images:
-            raise DataError(f"{images.root} holds no images in class folders")
-        paths = map(images.path, range(len(images)))
-        if (self.args.skip_bad_images or images.skipped) and not any(map(is_readable, paths)):
-            raise DataError(f"no image in {images.root} is readable, of {len(images):,}")
-        if not self.saved or (self.args.evaluate and self.saved.get("depth_checked")):
-            check_bit_depth(images)
 
-    def _note_unread(self, scored: Path | None) -> None:
-        """No folder of images beside the splits is passed over in silence."""
-        for name in subfolders(self.root) if self.splits else []:
-            folder = self.root / name
-            if folder not in (self.train_folder, scored) and holds_images(folder):
-                is_test = folder == self.splits.get("test") and subfolders(folder)
-                hint = "; --evaluate with --split test scores them" if is_test else ""
-                hint = hint if self.args.split else ""  # a script that has no such flag
-                self.note(f"note: the images in {folder} are not used{hint}")
+def _refuse_as_trained_on(folder: Path, args: Any) -> None:
+    if not args.score_copies:
+        raise DataError(
+            f"the run may have trained on images in {folder}, and cannot tell which.\n"
+            "Name the run's data folder as it was, or pass --score-copies to score them all."
+        )
+
+
+def _same_bytes(suspects: list[str], originals: list[str]) -> set[str]:
+    """Compare sizes, then a few bytes, then all: each round reads only what the last one left."""
+    for describe in (_size, _middle, fingerprint):
+        keys = {path: describe(path) for path in suspects}
+        wanted = set(filter(None, keys.values()))
+        found = {path: key for path in originals if (key := describe(path)) in wanted}
+        shared = set(found.values())
+        suspects, originals = [path for path in suspects if keys[path] in shared], list(found)
+    return set(suspects)
 
 
 def split_named(name: str) -> str | None:
@@ -894,10 +827,12 @@ def refuse_ambiguous(root: Path) -> None:
                 "class folders into a new train/."
             )
         return
-    words = "|".join(TRAIN_NAMES + VAL_NAMES + TEST_NAMES)
+    words = "|".join(name for names in SPLIT_NAMES.values() for name in names)
     split_word = re.compile(rf"(?<![a-z])({words})(set|data)?(?![a-z])")  # as in seg_train
     alike = [name for name in folders if split_word.search(name.lower())]
-    never_classes = any(name.lower() in ("val", "validation", *TEST_NAMES) for name in folders)
+    never_classes = any(
+        name.lower() in ("val", "validation", "test", "testing") for name in folders
+    )
     inner = Counter(name for folder in folders for name in subfolders(root / folder))
     same_within = sum(count > 1 for count in inner.values()) > 1
     if 2 * len(alike) > len(folders) or never_classes or same_within:
@@ -909,13 +844,6 @@ def _unclear_splits(root: Path) -> str:
         f"{root} needs a folder train/ with a folder per class; it holds {some(subfolders(root))}. "
         "If those are splits, name them train and val; if they are classes, move them into a new "
         f"train/.\n{PREPARE_HINT}"
-    )
-
-
-def _may_be_trained_on(folder: Path) -> str:
-    return (
-        f"the run may have trained on images in {folder}, and cannot tell which.\n"
-        "Name the run's data folder as it was, or pass --score-copies to score them all."
     )
 
 
@@ -947,24 +875,6 @@ def _tag(name: str) -> str:
 def _walk_order(name: str) -> tuple[list[str], str]:
     *folders, file = name.split("/")
     return folders, file
-
-
-def _without_copies(val: ImageList, train: ImageList) -> ImageList:
-    """Compare sizes, then a few bytes, then all: each round reads only what the last one left."""
-    val_paths = [f"{val.root}/{name}" for name, _ in val.samples()]
-    suspects, originals = val_paths, [f"{train.root}/{name}" for name, _ in train.samples()]
-    for describe in (_size, _middle, fingerprint):
-        keys = {path: describe(path) for path in suspects}
-        wanted = set(filter(None, keys.values()))
-        found = {path: key for path in originals if (key := describe(path)) in wanted}
-        shared = set(found.values())
-        suspects, originals = [path for path in suspects if keys[path] in shared], list(found)
-    copies = set(suspects)
-    kept = ImageList(
-        val.root, (s for s, path in zip(val.samples(), val_paths) if path not in copies)
-    )
-    kept.skipped, kept.unreadable, kept.copies = val.skipped, val.unreadable, len(copies)
-    return kept
 
 
 def _size(path: str | Path) -> int:
@@ -1051,3 +961,7 @@ def _contents(folder: Path) -> str:
 def printable(text: object) -> str:
     """Escape the bytes of a file name that are not UTF-8, which `print` would refuse."""
     return str(text).encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def _note(text: str) -> None:
+    print(f"note: {printable(text)}")

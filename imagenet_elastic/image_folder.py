@@ -34,7 +34,7 @@ from torch.utils.data import (
 from torchvision.datasets import DatasetFolder
 
 import image_files
-from image_files import DataError, ImageList, Preprocessing, UnreadableImage
+from image_files import Box, DataError, ImageList, Preprocessing, UnreadableImage
 
 CROP_ASPECT = 4 / 3  # the most that one side of a training crop exceeds the other by
 
@@ -64,7 +64,7 @@ class CropAndFlip:
         self.mode = "bicubic" if interpolation == "bicubic" else "bilinear"  # all that uint8 has
 
     def __call__(self, image: Image.Image) -> Tensor:
-        return self.resize_and_flip(image.crop(self.box(*image.size)))
+        return self.resize_and_flip(image, self.box(*image.size))
 
     def __repr__(self) -> str:
         chances = {"horizontal": self.hflip, "vertical": self.vflip}
@@ -72,8 +72,8 @@ class CropAndFlip:
         area = f"{100 * self.scale[0]:g} to {100 * self.scale[1]:g}% of the area"
         return f"random crop of {area}, {', '.join(flips) or 'no flip'}"
 
-    def box(self, width: int, height: int) -> tuple[int, int, int, int]:
-        """(left, top, right, bottom), distributed as in RandomResizedCrop, which draws slowly."""
+    def box(self, width: int, height: int) -> Box:
+        """A crop that is distributed as in RandomResizedCrop, which draws slowly."""
         draw = random.Random(int(torch.randint(2**62, ())))  # so that torch's seed decides
         shape = width / height if self.whole_image else 1
         for _ in range(10):
@@ -89,9 +89,9 @@ class CropAndFlip:
             left, top = (width - columns) // 2, (height - rows) // 2
         return left, top, left + columns, top + rows
 
-    def resize_and_flip(self, crop: Image.Image) -> Tensor:
+    def resize_and_flip(self, image: Image.Image, box: Box) -> Tensor:
         size = (self.size, self.size)
-        pixels = interpolate(_rgbx(crop), size, mode=self.mode, antialias=True)
+        pixels = interpolate(_rgbx(image, box), size, mode=self.mode, antialias=True)
         if torch.rand(1).item() < self.hflip:
             pixels = pixels.flip(3)
         if self.vflip and torch.rand(1).item() < self.vflip:
@@ -115,15 +115,15 @@ class ImageDataset(Dataset):
         try:
             if steps and type(steps[0]) is CropAndFlip:
                 # With the crop drawn first, a large JPEG need not be decoded in full.
-                crop = steps[0]
-                image = image_files.load_crop(path, crop.box, crop.size)
-                steps[0] = crop.resize_and_flip
+                crop = steps.pop(0)
+                image = crop.resize_and_flip(*image_files.load_crop(path, crop.box, crop.size))
             else:
                 image = image_files.load_image(path)
         except UnreadableImage as error:
-            if self.images.unreadable is not None:
-                error.name = self.images.name(index)
-                error.removed = self.images.unreadable.get(error.name) in self.images.skipped
+            name, recorded = self.images.name(index), self.images.unreadable
+            if recorded and name in recorded and not path.exists():
+                raise UnreadableImage(recorded[name]) from error  # the listing has skipped it
+            error.name = None if recorded is None else name
             raise
         for step in steps:
             image = step(image)
@@ -162,11 +162,16 @@ def _row_statistics(mean: tuple, std: tuple, width: int, device: torch.device) -
     return torch.tensor(levels, dtype=torch.float32, device=device)
 
 
-def _rgbx(image: Image.Image) -> Tensor:
-    """(1, 4, height, width) in channels-last, which is how Pillow holds an RGB image."""
+def _rgbx(image: Image.Image, box: Box) -> Tensor:
+    """The box as (1, 4, height, width) in channels-last, which is how Pillow holds RGB."""
     image = image if image.mode == "RGB" else image.convert("RGB")
-    pixels = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
-    return pixels.view(1, image.height, image.width, 4).permute(0, 3, 1, 2)
+    image.load()
+    left, top, right, bottom = box
+    pixels = np.empty((1, bottom - top, right - left, 4), np.uint8)
+    canvas = Image.frombuffer("RGBX", (right - left, bottom - top), pixels, "raw", "RGBX", 0, 1)
+    # The canvas shares the array's memory, so this is one copy. crop and tobytes would make four.
+    canvas.im.paste(image.im, (-left, -top, image.width - left, image.height - top))
+    return torch.from_numpy(pixels.transpose(0, 3, 1, 2))
 
 
 def _padded(images: Tensor) -> Tensor:
@@ -236,9 +241,9 @@ class Loader:
     def sample(self) -> Tensor:
         """A batch of the first readable image."""
         for index in range(len(self._fetcher.dataset)):
-            batch, channels, errors = self._fetcher[[index]]
+            batch, errors = self._fetcher[[index]]
             if not errors:
-                return batch.images[:, :channels]
+                return self._accept(batch, errors).images
             if not isinstance(errors[0], UnreadableImage):
                 break
         raise errors[0]
@@ -259,11 +264,11 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _accept(self, batch: Batch, channels: int, errors: list[DataError]) -> Batch:
+    def _accept(self, batch: Batch, errors: list[DataError]) -> Batch:
         for error in errors:
             if not isinstance(error, UnreadableImage):
                 raise error
-            if error.removed or str(error) in self.skipped:
+            if str(error) in self.skipped:
                 continue
             if self.run_folder and error.name:
                 image_files.record_unreadable(self.run_folder, error.name, str(error))
@@ -271,7 +276,8 @@ class Loader:
                 raise UnreadableImage(f"{error}; {image_files.SKIP_HINT}")
             print(f"skipped: {error}", flush=True)
             self.skipped.add(str(error))
-        return batch._replace(images=batch.images[:, :channels])
+        is_rgb = batch.images.dtype == torch.uint8
+        return batch._replace(images=batch.images[:, :3]) if is_rgb else batch
 
     def _watch(self, waited: float, seconds: float) -> None:
         """Say once what would help, if over a third of five seconds or more goes on waiting."""
@@ -301,15 +307,18 @@ class _Fetcher(Dataset):
     def __init__(self, dataset: Any, num_classes: int, seed: int) -> None:
         self.dataset, self.num_classes, self.seed = dataset, num_classes, seed
 
-    def __getitem__(self, keys: Iterable[Any]) -> tuple[Batch, int, list[DataError]]:
-        """The batch, which may have a fourth channel; how many channels count; and the errors."""
+    def __getitem__(self, keys: Iterable[Any]) -> tuple[Batch, list[DataError]]:
+        """The batch, with the fourth bytes if it has them, and the errors."""
+        pairs = [key if isinstance(key, (tuple, list)) else (0, int(key)) for key in keys]
+        seeds = [mix_seeds(self.seed, draw, index) for draw, index in pairs]
         images: list[Tensor] = []
         indices: list[int] = []
         labels, errors = [], []
         with generators_restored():
-            for key in keys:
-                draw, index = key if isinstance(key, (tuple, list)) else (0, int(key))
-                seed_generators(mix_seeds(self.seed, draw, index))
+            for (_, index), seed in zip(pairs, seeds):
+                torch.default_generator.manual_seed(seed)
+                np.random.seed(seed)
+                random.seed(seed)
                 try:
                     image, label = self._read(index)
                     if images and (image.shape, image.dtype) != (images[0].shape, images[0].dtype):
@@ -324,7 +333,7 @@ class _Fetcher(Dataset):
                 labels.append(label)
                 indices.append(index)
         numbers = torch.tensor([labels, indices], dtype=torch.int64)
-        return Batch(_stack(images), *numbers), len(images[0]) if images else 3, errors
+        return Batch(_stack(images), *numbers), errors
 
     def _read(self, index: int) -> tuple[Tensor, int]:
         try:
@@ -348,7 +357,7 @@ class _Fetcher(Dataset):
 
 def _as_tensor(image: Any) -> Tensor:
     if isinstance(image, Image.Image):
-        return _rgbx(image)[0, :3]
+        return _rgbx(image, (0, 0, *image.size))[0, :3]
     if not isinstance(image, Tensor) or image.ndim != 3:
         raise DataError("create_datasets: an image must be a PIL image or a (C, H, W) tensor")
     if not image.is_floating_point() and (image.dtype != torch.uint8 or len(image) != 3):
@@ -376,16 +385,9 @@ def mix_seeds(*numbers: int) -> int:
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
 
 
-def seed_generators(seed: int) -> None:
-    """Seed every generator on the host that a transform may draw from."""
-    torch.default_generator.manual_seed(seed)
-    np.random.seed(seed)
-    random.seed(seed)
-
-
 @contextmanager
 def generators_restored() -> Iterator[None]:
-    """Put those generators back afterwards. Without workers, the model shares them."""
+    """Put back the generators that a transform may use. Without workers, the model shares them."""
     states = torch.get_rng_state(), np.random.get_state(), random.getstate()
     try:
         yield
@@ -453,7 +455,7 @@ def describe_data(
         record.update(images.reading, listing=images.digest(content=False))
         if record["listing"] == saved.get("listing"):  # the sample below compares the bytes
             record.update({key: saved[key] for key in ("digest", *images.reading) if key in saved})
-        indices = [*image_files.spread(len(images)), *images.namesakes]
+        indices = [*image_files.spread(len(images)), *images.namesakes()]
         files = {
             name: images.root / name for name in saved.get("sample") or map(images.name, indices)
         }
@@ -464,7 +466,7 @@ def describe_data(
     sample = {key: image_files.fingerprint(file) for key, file in readable.items()}
     if saved.get("sample"):
         sample = {key: sample.get(key, before) for key, before in saved["sample"].items()}
-    return {**record, "sample": sample}
+    return {**record, "sample": sample, "first_rules": image_files.has_first_rules(saved)}
 
 
 def check_same_data(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:

@@ -103,7 +103,7 @@ def test_a_folder_that_may_have_been_trained_on_is_scored_only_on_request(run):
         ("split/train", record(whole), 24),
     ]
     for root, trained_on, count in cases:
-        with pytest.raises(DataError, match=r"(?s)may have trained on.*--score-copies"):
+        with pytest.raises(DataError, match=r"(?s)(may have trained on|is a copy).*--score-copies"):
             evaluate(root, trained_on)
         assert len(evaluate(root, trained_on, score_copies=True).val) == count
 

@@ -49,7 +49,7 @@ def test_listed_images_that_are_missing_are_counted(label_file):
         (label_file.parent / f"images/val_{number}.JPEG").unlink()
     found = scan("data")
     assert len(found.val) == 7
-    assert "warning: 5 of the images that data/val/val_annotations.txt lists" in found.notes
+    assert "5 of the images that data/val/val_annotations.txt lists are missing" in found.notes
 
 
 @pytest.mark.parametrize("columns", ["{1},{0}", "{2},{0},{1}", '"{1}";{2};"{0}"'])

@@ -36,11 +36,6 @@ FIRST_READINGS = {
         24,
         "e6857ce5f3c7e9e760932acc91ac8a8c7542fdc7e30709a85f08247ce22f2f82",
     ),
-    "tilde": (
-        lambda r: put(r / "train/~approx~/a.jpg", CAT),
-        24,
-        "e6857ce5f3c7e9e760932acc91ac8a8c7542fdc7e30709a85f08247ce22f2f82",
-    ),
     "train beside a class": (
         lambda r: (r / "val").rename(r / "bus"),
         18,
@@ -112,6 +107,16 @@ def test_a_run_of_the_first_release_finds_its_images_again_at_every_resume(layou
         found = resume(root, saved, skip_bad_images=True)
         assert found.train.digest() == digest
         saved = found.record
+
+
+def test_a_folder_that_the_first_release_took_for_junk_must_be_moved_away_to_resume():
+    root = write(Path("data"))
+    saved = {"classes": list(CLASSES), "count": 24, "digest": scan(root).train.digest()}
+    put(root / "train/~approx~/a.jpg", CAT)
+    with pytest.raises(DataError, match=r"cannot resume.*other classes"):
+        resume(root, saved)
+    (root / "train/~approx~").rename("elsewhere")
+    assert resume(root, saved).train.digest() == saved["digest"]
 
 
 @pytest.mark.parametrize("state", ["clean", "no_val"])

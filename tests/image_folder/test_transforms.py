@@ -99,7 +99,7 @@ def test_a_crop_from_a_reduced_decode_shows_the_upright_images_crop(orientation,
 def test_the_dataset_decodes_at_the_smallest_sufficient_scale(compose):
     landscape(640, 480).save("a.jpg")
     transform = CropAndFlip(40)
-    transform.resize_and_flip = lambda crop: min(crop.size)
+    transform.resize_and_flip = lambda image, box: min(image.crop(box).size)
     sides = [from_file("a.jpg", compose([transform])) for _ in range(50)]
     assert 40 <= min(sides) <= max(sides) <= 80
 
