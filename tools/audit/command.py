@@ -112,7 +112,7 @@ def summary(findings: Findings, unreadable: Sequence[Entry]) -> Iterable[str]:
     yield f"images: {len(findings.images):,}; classes: {len(findings.classes):,}"
     if unreadable:
         yield f"unreadable, and left out: {len(unreadable):,}, as {printable(unreadable[0].name)}"
-    yield f"labels that the other images contradict: {len(findings.disputed):,}"
+    yield f"doubtful labels: {len(findings.disputed):,}, the wrong ones mostly before the hard ones"
     splits = sum(crosses_splits(pair[:2]) for pair in findings.pairs)
     classes = sum(crosses_classes(pair[:2]) for pair in findings.pairs)
     yield (
