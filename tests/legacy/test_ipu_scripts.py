@@ -18,7 +18,7 @@ from support import (
 )
 from support.cifar import write_cifar
 from support.dino import tiny_vit
-from support.resnet import predictions
+from support.resnet import Classifier, predictions
 
 pytestmark = pytest.mark.legacy
 CIFAR, LIGHTNING, DINO = (
@@ -96,6 +96,14 @@ def test_cifar_in_half_precision_with_tta(sdk, cifar):
     assert result(Path("run"))["top1_tta"] == result(Path("again"))["top1_tta"]
 
 
+def test_cifar_validates_an_epoch_that_sigterm_ended(sdk, cifar):
+    flags = "--recipe quick --epochs 2 --batch-size 10 --num-replicas 2 --dataloader-workers 0"
+    parts = ["--output run", "SIGTERM 3 --output resumed", "--output resumed --resume"]
+    sdk(CIFAR, flags, "--data-dir", cifar, each=parts)
+    whole, resumed = (metrics(Path(x), "seconds", "images_per_second") for x in ("run", "resumed"))
+    assert resumed == whole and len(whole) == 2
+
+
 def test_cifar_refuses_replicas_on_the_ipu_model(sdk, cifar):
     refused = sdk(CIFAR, "--data-dir", cifar, status=2, POPTORCH_IPU_MODEL="1")
     assert "--num-replicas 1" in refused.stderr
@@ -158,10 +166,19 @@ def test_lightning_in_half_precision_with_device_iterations(sdk, resnet):
         assert result(run)["val_loss"] == pytest.approx(result(run / "again")["val_loss"], rel=0.02)
 
 
+def test_lightning_validates_an_epoch_that_sigterm_ended(sdk, resnet):
+    parts = ["--output run", "SIGTERM 2 --output resumed", "--output resumed --resume"]
+    sdk(LIGHTNING, *resnet, "--epochs 2 --batch-size 12 --precision 32.32", each=parts)
+    whole, resumed = (metrics(Path(x), "seconds", "images_per_second") for x in ("run", "resumed"))
+    assert resumed == whole and len(whole) == 2
+    module = Classifier.load_from_checkpoint("resumed/last.ckpt")
+    assert_identical(module.state_dict(), weights("run/last.ckpt"))
+
+
 def test_lightning_checks_a_pipeline_first(sdk, resnet):
     refused = sdk(LIGHTNING, *resnet, "--pipeline-splits layer2 layer3", status=2)
     assert "--gradient-accumulation 5" in refused.stderr
-    assert not Path("runs").exists()
+    assert list(Path().glob("runs/*/*")) == []
 
 
 @pytest.fixture
