@@ -270,7 +270,7 @@ class Data(ExitStack):
         self.val_keys = validation_keys(
             self.val_count, args.device_batch_size, ranks.rank(), ranks.world_size()
         )
-        self.val_loader = self._loader(val_set, self.val_keys) if val_set else []
+        self.val_loader: Iterable[Any] = self._loader(val_set, self.val_keys) if val_set else []
         # One real image, for a pass that only tries the model.
         if records := train_set or val_set:
             first = (0 if train_set else None, 0)
