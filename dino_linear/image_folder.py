@@ -115,7 +115,7 @@ class ImageDataset(Dataset):
         try:
             if steps and type(steps[0]) is CropAndFlip:
                 # With the crop drawn first, a large JPEG need not be decoded in full.
-                crop = steps.pop(0)
+                crop: Any = steps.pop(0)
                 image = crop.resize_and_flip(*image_files.load_crop(path, crop.box, crop.size))
             else:
                 image = image_files.load_image(path)
