@@ -6,13 +6,11 @@ python -m benchmarks.cifar_images DATA_DIR DEST
 from __future__ import annotations
 
 import argparse
-import runpy
 from collections.abc import Sequence
 from pathlib import Path
 
+from tools.isolation import example_module
 from tools.sample_data import write_image_folder
-
-from .runner import ROOT
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -22,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.dest.exists():
         parser.error(f"{args.dest} is already there; name another folder")
-    load_cifar = runpy.run_path(str(ROOT / "cifar_resnet" / "cifar_files.py"))["load_cifar"]
+    load_cifar = example_module("cifar_resnet", "cifar_files").load_cifar
     for name, split in zip(("train", "val"), load_cifar(args.data_dir, "train", "test")):
         images = split.images.permute(0, 2, 3, 1).numpy()
         write_image_folder(args.dest / name, (images, split.labels.numpy()), split.classes)

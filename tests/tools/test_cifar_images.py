@@ -1,8 +1,9 @@
 from benchmarks.cifar_images import main
 
-from cifar_files import load_cifar
-from support import refusal, words
+from support import load_script, refusal, words
 from support.cifar import assert_folder_holds, write_cifar
+
+load_cifar = load_script("cifar_resnet/cifar_files.py").load_cifar
 
 
 def test_torchvision_reads_back_every_record(tmp_path):
