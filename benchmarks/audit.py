@@ -10,6 +10,7 @@ import argparse
 import csv
 import random
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -35,8 +36,7 @@ CLASSES, WIDTH = 10, 1536  # of the synthetic data; the width is that of DINOv2-
 def audited(folder: Path, flags: Sequence[str]) -> argparse.Namespace:
     output = folder.with_name("audit")
     args = cli.parse_args(["audit", str(folder), "--output", str(output), *flags])
-    with redirect_stdout(None):
-        audit(args)
+    audit(args)
     return args
 
 
@@ -98,7 +98,7 @@ def planted(source: Path, flags: Sequence[str]) -> None:
     for seed in range(DRAWS):
         cells: list[int] = []
         for plant in (wrong_labels, copies):
-            with tempfile.TemporaryDirectory() as scratch:
+            with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
                 folder = shutil.copytree(source, Path(scratch, "data").resolve())
                 cells += plant(folder, flags, random.Random(seed))
         row(seed, *cells)
