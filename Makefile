@@ -33,7 +33,7 @@ test-legacy: .venv/dev.done .venv-legacy/done .venv-sdk/done ## Test Horovod and
 lint: .venv/dev.done ## Check style and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy common tools benchmarks
+	$(BIN)/mypy common tools benchmarks lab/exercises.py lab/solutions.py
 	for example in $(EXAMPLES); do MYPYPATH=$$example $(BIN)/mypy $$example/*.py || exit 1; done
 
 # The shared export.py goes with predict.py. caffe2_port has an export.py of its own.
