@@ -46,6 +46,7 @@ class Data(ExitStack):
         self.classes = [str(name) for name in names]
         self.device = device
         self.val = self._open(self.val_set, args)
+        self.val.advises = False  # without a backward pass, any loader looks slow
         self.train = self.val if args.evaluate else self._open(self.train_set, args)
         self.val_path = image_folder.path_of(self.val_set)
         self.unscored_copies = image_folder.copies_in(self.val_set)

@@ -504,7 +504,7 @@ def read_folder(root: Path, args: Any, validate: bool = True) -> Folder:
     apart = [root / name for name in splits if split_named(name) in ("val", "test")]
     if fraction:  # a link to a neighbour could put one image on both sides
         apart.append(folder)
-    groups = _class_folders(folder, apart) if folder.is_dir() else {}
+    groups = _class_folders(folder, apart, args) if folder.is_dir() else {}
     if args.evaluate:
         return _for_evaluation(folder, groups, val_folder, args)
 
@@ -576,9 +576,11 @@ def has_first_rules(trained_on: Mapping[str, Any] | None) -> bool:
     return bool(trained_on and trained_on.get("first_rules", "sample" not in trained_on))
 
 
-def _class_folders(folder: Path, apart: Sequence[Path]) -> Groups:
+def _class_folders(folder: Path, apart: Sequence[Path], args: Any) -> Groups:
     groups: Groups = {name: [] for name in subfolders(folder)}
     names = list_images(folder, apart)
+    if has_first_rules(args.trained_on):  # it took a folder such as ~old~ for junk
+        names = [name for name in names if "~/" not in name]
     for name in names:
         if "/" in name:
             groups[name.partition("/")[0]].append(name)
@@ -648,7 +650,7 @@ def read_split(folder: Path, classes: Sequence[str], args: Any) -> ImageList:
         raise DataError(f"{folder} is the training folder, by a link; remove the link")
     known = {fold(name) for name in classes}
     if any(fold(name) in known for name in subfolders(folder)):
-        return _labelled(folder, _class_folders(folder, apart), classes, args)
+        return _labelled(folder, _class_folders(folder, apart, args), classes, args)
     file = find_label_file(folder)
     if file is None:
         raise DataError(

@@ -20,14 +20,22 @@ def build_arch(args: Config, num_classes: int) -> nn.Module:
     """The model that --arch names, with random weights and no download."""
     try:
         if args.timm_options is None:
-            return torchvision_model(args.arch, num_classes, args.image_size, args.transform_input)
-        return timm_model(args.arch, num_classes, args.image_size, args.timm_options)
+            model = torchvision_model(args.arch, num_classes, args.image_size, args.transform_input)
+        else:
+            model = timm_model(args.arch, num_classes, args.image_size, args.timm_options)
     except UsageError:
         raise
     except (AssertionError, TypeError, ValueError) as error:
         raise UsageError(
             f"--arch {args.arch} fails at --image-size {args.image_size}: {first_line(error)}"
         ) from error
+    vars(model)["arch"] = args.arch
+    return model
+
+
+def name_of(model: nn.Module) -> str:
+    """A model that --arch did not build goes by the name of its class."""
+    return getattr(model, "arch", type(model).__name__)
 
 
 def torchvision_model(

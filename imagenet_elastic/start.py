@@ -25,7 +25,7 @@ from flags import NEW_HEAD_LR_FACTOR, TALL, Config, resolve
 from harness import choose_memory_format
 from image_files import Preprocessing, median_aspect
 from image_folder import follows
-from model import batch_norms, build_arch, is_timms, timm_config
+from model import batch_norms, build_arch, is_timms, name_of, timm_config
 from plumbing import FIXED, KEPT, UsageError
 from weight_files import HUB_FILES
 from weights import Pretrained
@@ -134,7 +134,7 @@ def fit_to_machine(model: nn.Module, args: Config, data: Data) -> Config:
 
 
 def state_to_train(
-    args: Config, typed: dict[str, Any], saved: Checkpoint | None, data: Data
+    args: Config, typed: dict[str, Any], saved: Checkpoint | None, data: Data, model: nn.Module
 ) -> Checkpoint:
     """What the run's checkpoints will say. The Trainer adds the tensors, and moves the step on."""
     description: dict[str, Any] = {
@@ -152,7 +152,7 @@ def state_to_train(
     return Checkpoint(
         **description,
         typed=[name for name in typed if name in recipe and typed[name] != getattr(Config, name)],
-        model={"arch": args.arch, "outputs": len(data.classes)},
+        model={"arch": name_of(model), "outputs": len(data.classes)},
         state_dict={},
         optimizer=None,
         step=0,
@@ -165,7 +165,7 @@ def announce(args: Config, data: Data, state: Checkpoint) -> None:
         say(f"evaluating {args.evaluate} on {len(data.val_set):,} images")
     else:
         say(
-            f"{args.arch}: epochs {args.epochs}, global batch {args.global_batch_size}, "
+            f"{state.model['arch']}: epochs {args.epochs}, global batch {args.global_batch_size}, "
             f"learning rate {args.lr:g}\n"
             f"{len(data.train_set):,} training and {len(data.val_set):,} validation images "
             f"in {len(data.classes)} classes\n"

@@ -350,7 +350,7 @@ def train(typed: dict[str, Any], device: torch.device) -> dict[str, Any]:
             model = start.restored_model(create_model, args, saved)
         else:
             model, args = start.new_model(create_model, args, typed, pretrained, data)
-        state = start.state_to_train(args, typed, saved, data)
+        state = start.state_to_train(args, typed, saved, data, model)
         args = start.fit_to_machine(model, args, data)  # after that, so that "auto" is saved
 
         start.announce(args, data, state)
@@ -394,9 +394,10 @@ def finish(
 ) -> dict[str, Any]:
     """Write predictions.csv and result.json for the checkpoint at `path`."""
     plumbing.check_scores(scorecard.scores)
+    name = state.model["arch"]
     details = {
         **extra_metrics(scorecard),
-        "model": f"{args.arch} from {args.weights}" if args.weights else args.arch,
+        "model": f"{name} from {args.weights}" if args.weights else name,
         "step": state.step,
         "data_digest": data_digest(state.trained_on),
         "skipped_pictures": len(data.skipped()),

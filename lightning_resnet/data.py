@@ -94,6 +94,7 @@ class DataModule(pl.LightningDataModule):
             self._open_training_set(workers)
         if args.validates:
             self.val = self._open(self.val_set, workers)
+            self.val.advises = False  # without a backward pass, any loader looks slow
         self.val_count = len(self.val_set) if args.validates else 0
         # One real image, to try the model on. Reading it fails now if no image can be read.
         samples = [loader.sample() for loader in self.opened]

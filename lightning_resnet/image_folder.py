@@ -208,7 +208,7 @@ class Loader:
         images = _image_list(dataset)
         self.skipped = set(images.skipped if images else [])  # the problem of each image left out
         self.waited = self._watched = 0.0  # seconds
-        self._advised = False
+        self.advises = True  # whether to say, once, that waiting for data takes much of the time
         self._fetcher, self._keys = _Fetcher(dataset, num_classes, seed), _Keys()
         self._loader = DataLoader(
             self._fetcher,
@@ -283,8 +283,8 @@ class Loader:
         """Say once what would help, if over a third of five seconds or more goes on waiting."""
         self.waited += waited
         self._watched += seconds
-        if not self._advised and self._watched >= 5 and self.waited > self._watched / 3:
-            self._advised = True
+        if self.advises and self._watched >= 5 and self.waited > self._watched / 3:
+            self.advises = False
             print(
                 f"note: {self.waited / self._watched:.0%} of the time goes on waiting for data. "
                 "Raise --workers if cores are idle, or shrink large images once with "

@@ -109,13 +109,11 @@ def test_a_run_of_the_first_release_finds_its_images_again_at_every_resume(layou
         saved = found.record
 
 
-def test_a_folder_that_the_first_release_took_for_junk_must_be_moved_away_to_resume():
+def test_a_run_of_the_first_release_goes_on_without_a_folder_that_it_took_for_junk():
     root = write(Path("data"))
     saved = {"classes": list(CLASSES), "count": 24, "digest": scan(root).train.digest()}
-    put(root / "train/~approx~/a.jpg", CAT)
-    with pytest.raises(DataError, match=r"cannot resume.*other classes"):
-        resume(root, saved)
-    (root / "train/~approx~").rename("elsewhere")
+    for folder in ("train/~approx~", "train/cat/old~", "val/~approx~"):
+        put(root / folder / "a.jpg", CAT)
     assert resume(root, saved).train.digest() == saved["digest"]
 
 

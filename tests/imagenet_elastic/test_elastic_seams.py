@@ -93,6 +93,7 @@ def test_own_flag(holds_everywhere, train, folder, capsys, monkeypatch):
 def test_own_model(holds_everywhere):
     run = holds_everywhere("Own model", LEARN)
     assert weights(run / LAST)["3.weight"].shape == (64, 32, 3, 3) and result(run)["top1"] > 60
+    assert result(run)["model"] == "Sequential"
 
 
 def test_own_augmentation(tiny, holds_everywhere, train):

@@ -89,6 +89,8 @@ def test_a_missing_extra_gets_an_install_hint(capsys, monkeypatch):
 def test_the_first_commands_of_each_readme_give_what_it_shows(example):
     if example == "dino_linear":
         needs_hub("facebook/dinov2-small")
+    if example == "imagenet_elastic":
+        needs_hub("timm/resnet18.a1_in1k")
     Path(example).symlink_to(ROOT / example)
     page = ROOT / example / "README.md"
     printed = shell(first_block(page, "sh"))
