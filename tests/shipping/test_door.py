@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-import vision_recipes
 from PIL import Image
 from safetensors.torch import load_file
 
+import vision_recipes
 from tools import examples
 from tools.cli import main
 from tools.door import find_checkpoint

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-import vision_recipes
 
+import vision_recipes
 from tools.cli import main
 from tools.examples import EXAMPLES
 

@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 import pytest
 import torch
-import vision_recipes
 from PIL import Image
 from torch import nn
 
+import vision_recipes
 from tools.cli import main
 
 from support import refusal, words
