@@ -128,8 +128,11 @@ def load_onnx(path: Path) -> Model:
     if not path.is_file():
         raise FileNotFoundError(f"there is no model at {path}")
     onnxruntime = import_onnxruntime()
+    options = onnxruntime.SessionOptions()
+    threads = os.environ.get("OMP_NUM_THREADS", "")  # PyTorch obeys it, and onnxruntime would not
+    options.intra_op_num_threads = int(threads) if threads.isdecimal() else 0  # 0 takes every core
     try:
-        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's errors have no narrower base
         raise ValueError(f"onnxruntime cannot load {path}: {str(error).splitlines()[0]}") from error
     shapes = {end.name: end.shape[1:] for end in [*session.get_inputs(), *session.get_outputs()]}
