@@ -146,7 +146,8 @@ class ShuffleUnit(nn.Module):
         # The shuffle interleaves the branches, right first. Joining them as (N, H, W, C, 2)
         # does that in one copy, and leaves the result channels-last.
         branches = [each.permute(0, 2, 3, 1) for each in (self.right(right), self.left(left))]
-        return torch.stack(branches, dim=4).flatten(3).permute(0, 3, 1, 2)
+        shuffled = torch.stack(branches, dim=4).flatten(3).permute(0, 3, 1, 2)
+        return shuffled.contiguous() if shuffled.is_mps else shuffled  # see harness.py on MPS
 
 
 def shufflenet(channels: int, labels: int) -> nn.Sequential:

@@ -309,14 +309,15 @@ def optimizer_to_load(plan: Plan, optimizer: Optimizer) -> dict[str, Any] | None
     return {**saved, "param_groups": groups}
 
 
-def result_if_finished(plan: Plan, code: str) -> dict[str, Any] | None:
+def result_if_finished(plan: Plan, code: str, val_digest: str | None) -> dict[str, Any] | None:
     """The result of a resumed run with no step left."""
     args, state = plan.args, plan.state
     is_validated = any(row["step"] == state.step for row in state.log.get("rows", []))
     if not plan.resuming or not is_validated:
         return None
     total_steps = args.num_epochs * args.steps_per_epoch
-    return plumbing.finished_result(args.output, state.step, total_steps, args.max_steps, code)
+    digests = code, val_digest
+    return plumbing.finished_result(args.output, state.step, total_steps, args.max_steps, *digests)
 
 
 # The model

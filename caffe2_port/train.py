@@ -42,7 +42,7 @@ import shards
 import start
 from checkpoint import EXAMPLE, CheckpointFolder
 from data import Data, Records, Transform, crop, mirror, resize
-from databases import Database, data_digest
+from databases import Database, data_digest, describe_data
 from experiment_log import ExperimentLog
 from flags import Config
 from model import TINY_SIZE, caffe2_network
@@ -303,10 +303,11 @@ def run_on_device(typed: dict[str, Any], own_plan: Plan | None, token: str, inde
         device = stack.enter_context(shards.joined(Config(**typed), index, token))
         plan = ranks.broadcast(own_plan)
         assert plan
-        if start.result_if_finished(plan, code_digest(HERE)):
-            return
         args = start.config_of_this_rank(plan, typed, device)
         train_set, val_set = stack.enter_context(start.opened(create_datasets, args))
+        val_digest = data_digest(describe_data(val_set.database if val_set else None))
+        if start.result_if_finished(plan, code_digest(HERE), val_digest):
+            return
         data = stack.enter_context(Data(train_set, val_set, args, device))
         model = start.build_model(create_model, args, plan.state)
         args = start.fit_to_machine(model, args, data)
@@ -321,7 +322,7 @@ def run_on_device(typed: dict[str, Any], own_plan: Plan | None, token: str, inde
             scorecard, path = trainer.fit(), trainer.checkpoints.last or plan.source
             del trainer  # its DDP wrapper must not outlive the process group
         if ranks.rank() == 0 and path:
-            finish(log, scorecard, args, plan, path)
+            finish(log, scorecard, args, plan, path, val_digest)
 
 
 def open_log(args: Config, device: torch.device, saved: dict[str, Any]) -> Log:
@@ -329,7 +330,14 @@ def open_log(args: Config, device: torch.device, saved: dict[str, Any]) -> Log:
     return Log(EXAMPLE, folder, plumbing.values_of(args), code_digest(HERE), device, saved)
 
 
-def finish(log: Log, scorecard: Scorecard | None, args: Config, plan: Plan, path: Path) -> None:
+def finish(
+    log: Log,
+    scorecard: Scorecard | None,
+    args: Config,
+    plan: Plan,
+    path: Path,
+    val_digest: str | None,
+) -> None:
     """Write predictions.csv and result.json for the checkpoint at `path`."""
     if scorecard:
         plumbing.check_scores(scorecard.scores)
@@ -342,6 +350,7 @@ def finish(log: Log, scorecard: Scorecard | None, args: Config, plan: Plan, path
         "model": f"{name} from {Path(loaded).name}" if loaded else name,
         "step": plan.state.step,
         "data_digest": data_digest(plan.state.trained_on),
+        "val_digest": val_digest,
     }
     log.finish(scorecard, path, details)
 

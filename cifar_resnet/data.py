@@ -104,6 +104,7 @@ class Data:
         for split in (test, train):
             _check_split(split, test)
         self.device, self.classes, self.digest = device, test.classes, train.digest()
+        self.val_digest = test.digest()
         self.train, self.test = train.to(device), test.to(device)
         self.sample = normalise(self.test.images[:1])  # for trying the model out
         # The few images beyond the last whole batch are different ones in each epoch.

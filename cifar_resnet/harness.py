@@ -39,7 +39,8 @@ def evaluating(*modules: nn.Module) -> Iterator[None]:
 def choose_memory_format(model: nn.Module, sample: Tensor, num_classes: int) -> None:
     """Try the model, with its weights loaded, and leave it in the fastest layout that it can take.
 
-    That is channels-last, unless it calls `x.view(n, -1)` or PyTorch gets its gradients wrong.
+    That is channels-last, unless it calls `x.view(n, -1)` or PyTorch gets its gradients wrong: on
+    MPS for BatchNorm, and on CUDA before 2.14 for padded average pooling.
     """
     if not model.training:  # a whole model in eval mode, as some libraries return it
         model.train()
@@ -101,15 +102,16 @@ def replicate(model: nn.Module, sample: Tensor) -> Any:
     """
     if world_size() == 1:
         return model
+    model.zero_grad()
     with evaluating(model):
-        model.zero_grad()
         model(sample).sum().backward()
-        unused = any(each.requires_grad and each.grad is None for each in model.parameters())
-        replicated = nn.parallel.DistributedDataParallel(model, find_unused_parameters=unused)
-        # After its first pass, the wrapper changes the order in which it sums the gradients.
-        # Throwing that pass away makes a resumed run round exactly as an uninterrupted one.
+    unused = any(each.requires_grad and each.grad is None for each in model.parameters())
+    replicated = nn.parallel.DistributedDataParallel(model, find_unused_parameters=unused)
+    # After its first pass, the wrapper changes the order in which it sums the gradients.
+    # Throwing that pass away makes a resumed run round exactly as an uninterrupted one.
+    with evaluating(model):  # a block of its own, since some models cache until they train again
         replicated(sample).sum().backward()
-        model.zero_grad()
+    model.zero_grad()
     return replicated
 
 

@@ -91,8 +91,8 @@ def result_if_finished(
     """The result of a resumed run that has no step left."""
     if not (saved and args.resume):
         return None
-    total, code = args.epochs * data.steps_per_epoch, code_digest(HERE)
-    result = plumbing.finished_result(args.output, saved.step, total, args.max_steps, code)
+    total, digests = args.epochs * data.steps_per_epoch, (code_digest(HERE), data.val_digest)
+    result = plumbing.finished_result(args.output, saved.step, total, args.max_steps, *digests)
     return peers.broadcast(result)
 
 

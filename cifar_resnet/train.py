@@ -283,6 +283,7 @@ class Trainer:
             "model": f"{type(self.model).__name__}, recipe {args.recipe}",
             "step": self.state.step,
             "data_digest": self.state.train_digest,
+            "val_digest": self.data.val_digest,
         }
         if args.tta:
             scores = self.validate(tta=True).scores

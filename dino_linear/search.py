@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -47,6 +48,9 @@ def choose_learning_rate(
     """Print each rate's score on held-out images, and return the best rate."""
     features, labels, indices = train.take(sample(train))
     labels, digests = labels.unique(return_inverse=True)[1], train.digests[indices]
+    classes = int(labels.max()) + 1
+    if args.num_labels and classes < args.num_labels:
+        check_loss_ignores_numbering(recipe.losses, classes, train.device)
     folds = deal_folds(labels.cpu(), digests).to(train.device)
     held = folds >= 0
     if not held.any():
@@ -70,6 +74,21 @@ def choose_learning_rate(
     if best in (0, len(rates) - 1):
         say("warning: the best learning rate is at the edge of the table; try an --lr beyond it")
     return rates[best]
+
+
+def check_loss_ignores_numbering(
+    losses: Callable[[Tensor, Tensor], Tensor], classes: int, device: torch.device
+) -> None:
+    """The search numbers its classes anew, which would mislead a loss with a weight per class."""
+    logits, labels = torch.eye(classes, device=device), torch.arange(classes, device=device)
+    with suppress(IndexError, RuntimeError):
+        all_right = losses(logits, labels)  # so no class should differ from another
+        if torch.allclose(all_right, all_right[0]):
+            return
+    raise UsageError(
+        "compute_losses tells classes apart, but the search for a learning rate takes only "
+        f"{classes} of them; give --lr"
+    )
 
 
 def sample(train: FeatureSet) -> Tensor:

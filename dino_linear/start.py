@@ -38,7 +38,7 @@ from flags import (
     spelt_out,
 )
 from image_files import Preprocessing, median_aspect
-from image_folder import copies_in, data_digest, follows
+from image_folder import copies_in, data_digest, follows, val_digest
 from model import About, Backbone
 from plumbing import FIXED, KEPT, UsageError
 from published import published_flags
@@ -52,6 +52,8 @@ def checked(typed: dict[str, Any]) -> dict[str, Any]:
         raise UsageError("name the folder of images with --data DIR")
     if typed.get("evaluate") and typed.get("resume"):
         raise UsageError("--evaluate and --resume exclude each other")
+    if typed.get("split") == "test" and not typed.get("evaluate"):
+        raise UsageError("--split test is for --evaluate; training validates on val/")
     return spelt_out(typed)
 
 
@@ -240,6 +242,13 @@ def state_to_train(args: Config, saved: Checkpoint | None, data: Data, about: Ab
     return Checkpoint(**description, state_dict={}, optimizer=None, chosen_lr=args.lr, step=0)
 
 
+def result_if_finished(
+    args: Config, saved: Checkpoint, data: Data, code: str
+) -> dict[str, Any] | None:
+    total, digests = args.epochs * data.steps_per_epoch, (code, val_digest(data.val_set))
+    return plumbing.finished_result(args.output, saved.step, total, args.max_steps, *digests)
+
+
 def backbone_name(backbone: Backbone) -> str:
     if backbone.about.sample_output:
         return f"create_backbone's {type(backbone.network).__name__}"
@@ -285,6 +294,7 @@ def run_details(backbone: Backbone, data: Data, state: Checkpoint) -> dict[str, 
         "model": f"linear head on {backbone_name(backbone)}",
         "step": state.step,
         "data_digest": data_digest(state.trained_on),
+        "val_digest": val_digest(data.val_set),
         "unscored_copies": copies_in(data.val_set),
     }
 

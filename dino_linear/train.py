@@ -290,10 +290,8 @@ def run(typed: dict[str, Any], device: torch.device, job: ExitStack) -> dict[str
         args = start.configure({**typed, "output": folder}, saved, own, ranks.world_size())
         data = Data(create_datasets, args)
         args, backbone = start.load_backbone(start.fit_to_data(args, data), own, saved)
-        if args.resume:
-            total = args.epochs * data.steps_per_epoch
-            if result := plumbing.finished_result(folder, saved.step, total, args.max_steps, code):
-                return result
+        if args.resume and (result := start.result_if_finished(args, saved, data, code)):
+            return result
         state = saved if args.evaluate else start.state_to_train(args, saved, data, backbone.about)
         args = start.fit_to_machine(args, device)  # after that, so that "auto" is saved
         extractor = Extractor(backbone, data.val_set.transform, args, device)

@@ -323,9 +323,8 @@ def run(typed: dict[str, Any], instances: Instances, stack: ExitStack) -> dict[s
         data.steps_per_epoch -= data.steps_per_epoch % instances.di  # the rest fills no call
         if not data.steps_per_epoch:
             raise UsageError(f"an epoch is shorter than --di {instances.di} steps; lower it")
-        total = args.epochs * data.steps_per_epoch
         if saved and not instances.compile_only:
-            result = plumbing.finished_result(folder, saved.step, total, args.max_steps, code)
+            result = start.result_if_finished(args, saved, data, code)
             if instances.gather(result)[0]:
                 return result or {}
         state = start.state_to_train(args, saved, data, backbone.about)

@@ -24,7 +24,7 @@ from data import Data, describe_augmentation
 from flags import NEW_HEAD_LR_FACTOR, TALL, Config, resolve
 from harness import choose_memory_format
 from image_files import Preprocessing, median_aspect
-from image_folder import follows
+from image_folder import follows, val_digest
 from model import batch_norms, build_arch, is_timms, name_of, timm_config
 from plumbing import FIXED, KEPT, UsageError
 from weight_files import HUB_FILES
@@ -74,12 +74,15 @@ def result_if_finished(
     """The result of a run with no step left, unless this command asks for another run."""
     total_steps = args.epochs * data.steps_per_epoch
     left_out = [name for name in saved.typed if name not in typed]
+    if args.batch_size != saved.settings.get("batch_size", args.batch_size):
+        left_out.append("batch_size")
     if saved.step >= total_steps and left_out and not args.resume:
         raise UsageError(
             f"{args.output} holds a finished run, whose --{left_out[0].replace('_', '-')} this "
             "command lacks; choose another --output for a new run"
         )
-    return plumbing.finished_result(args.output, saved.step, total_steps, args.max_steps, code)
+    digests = code, val_digest(data.val_set)
+    return plumbing.finished_result(args.output, saved.step, total_steps, args.max_steps, *digests)
 
 
 # The model
@@ -148,10 +151,10 @@ def state_to_train(
         data.train.skipped.update(saved.skipped)
         step = max(saved.step, saved.epochs_done * data.steps_per_epoch)  # the original has no step
         return replace(saved, **description, step=step)
-    recipe = plumbing.values_of(args, FIXED).keys() | {"epochs"}
+    recipe = plumbing.values_of(args, FIXED).keys() | {"epochs", "batch_size"}
     return Checkpoint(
         **description,
-        typed=[name for name in typed if name in recipe and typed[name] != getattr(Config, name)],
+        typed=[name for name in typed if name in recipe],
         model={"arch": name_of(model), "outputs": len(data.classes)},
         state_dict={},
         optimizer=None,

@@ -45,7 +45,7 @@ from cuda_graph import GraphedStep, uses_graphs
 from data import AUTO_AUGMENT, Data, EpochPlan, batch_mixer, validation_keys
 from flags import RUNS, Config
 from image_files import Preprocessing, read_folder
-from image_folder import Batch, CropAndFlip, ImageDataset, data_digest, to_input
+from image_folder import Batch, CropAndFlip, ImageDataset, data_digest, to_input, val_digest
 from model import batch_norms, build_arch, parameter_groups
 
 # The seams: the functions that you edit to make this example yours. Training, resuming,
@@ -400,6 +400,7 @@ def finish(
         "model": f"{name} from {args.weights}" if args.weights else name,
         "step": state.step,
         "data_digest": data_digest(state.trained_on),
+        "val_digest": val_digest(data.val_set),
         "skipped_pictures": len(data.skipped()),
         "unscored_copies": data.unscored_copies,
     }

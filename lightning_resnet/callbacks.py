@@ -19,7 +19,7 @@ import harness
 import plumbing
 import ranks
 import start
-from checkpoint import Checkpoint
+from checkpoint import SPARE_NAME, Checkpoint
 from data import DataModule
 from flags import Config
 
@@ -89,7 +89,7 @@ class Saving(Stoppable):
         super().__init__(sigterm)
         self.args, self.data, self.state, self.run_log = args, data, state, log
         self.path = start.checkpoint_path(args)
-        self.spare = self.path.with_name(f".{self.path.name}.unvalidated")
+        self.spare = self.path.with_name(SPARE_NAME)
         self.has_spare = self.stopping = False
 
     def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:

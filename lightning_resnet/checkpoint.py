@@ -23,6 +23,7 @@ from resnet_optim import OPTIMIZERS
 EXAMPLE = "lightning_resnet"
 FORMAT_VERSION = 3
 NAME = "last.ckpt"
+SPARE_NAME = "last.ckpt.unvalidated"  # stands beside it while an epoch is being validated
 MISFIT = "the checkpoint's weights do not fit create_model's model"
 
 

@@ -492,6 +492,11 @@ def data_digest(record: Mapping[str, Any]) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
 
 
+def val_digest(dataset: Any) -> str | None:
+    """One short string that is equal for runs that are scored on the same images."""
+    return data_digest(describe_data(dataset, None)) if dataset else None
+
+
 def _image_list(dataset: Any) -> ImageList | None:
     if isinstance(dataset, Subset):
         return _image_list(dataset.dataset)

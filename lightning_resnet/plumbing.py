@@ -304,7 +304,7 @@ def choose_precision(name: str, device: torch.device, model: nn.Module | None = 
     if name == "auto" and device.type == "cuda":
         # PyTorch gives BatchNorm to cuDNN in fp16, but not in bf16.
         batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in layers)
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        native = torch.cuda.get_device_capability(device)[0] >= 8  # Ampere or later
         name = "bf16" if native and not batch_norm else "fp16"
     elif name == "auto":
         # Depthwise convolutions do too little arithmetic to repay a CPU for the casts.
@@ -434,17 +434,21 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], problem: str) -> 
 
 
 def finished_result(
-    folder: Path, step: int, total_steps: int, max_steps: int | None, code: str
+    folder: Path, step: int, total_steps: int, max_steps: int | None, code: str, val_digest: Any
 ) -> dict[str, Any] | None:
     """If a resumed run has nothing left to do, say so and return its result, which stays as it is.
 
-    All ranks call this together. `code` is the `code_digest` of the example as it is now.
+    All ranks call this together. The digests are of the code and the validation data as they are.
     """
     result = broadcast(read_result(folder))
+    if step > total_steps:
+        raise UsageError(f"cannot resume: the run is past these epochs, at step {step}; give more")
     if step < min(total_steps, max_steps or total_steps):
         return None
     if not result or result.get("step", step) != step:  # it was killed before it wrote one
         return None
+    if result.get("val_digest", val_digest) != val_digest:
+        raise UsageError(f"{folder} was scored on other images; score these with --evaluate")
     if step < total_steps:
         say(f"note: no step was taken, since the run is at step {step}; raise --max-steps")
     elif not result.get("code_digest", code).endswith(code):

@@ -19,10 +19,10 @@ from common.meters import Log, code_digest, say
 import checkpoint
 import plumbing
 import slurm
-from checkpoint import EXAMPLE, NAME, Checkpoint
+from checkpoint import EXAMPLE, NAME, SPARE_NAME, Checkpoint
 from data import DataModule
 from flags import PREDICT_FLAGS, RUNS, Config, checked, dependent_defaults
-from image_folder import CropAndFlip, copies_in, data_digest, path_of
+from image_folder import CropAndFlip, copies_in, data_digest, path_of, val_digest
 from plumbing import FIXED, KEPT, UsageError
 from presets import Request
 
@@ -46,10 +46,13 @@ def claimed(flags: dict[str, Any]) -> Iterator[dict[str, Any]]:
                 raise FileExistsError(f"{apart / NAME} is there; continue it with --resume")
             if resume and not output and (named := checkpoint.read(apart / NAME).run_folder):
                 output = Path(named)
-        sign_of_a_run = "metrics.jsonl" if apart else NAME
+        sign_of_a_run = "metrics.jsonl" if apart else f"{NAME}*"
         folder = locks.enter_context(run_folder(output, RUNS, sign_of_a_run, resume, EXAMPLE))
         if apart and (folder / NAME).exists():
             raise UsageError(f"{folder} has a checkpoint of its own; name the run with --output")
+        spare = (apart or folder) / SPARE_NAME
+        if resume and spare.exists():  # the run was killed in a validation
+            spare.replace(spare.with_name(NAME))
         yield {"output": folder, "resume": resume}
 
 
@@ -138,12 +141,8 @@ def last_step(args: Config, data: DataModule) -> int:
 
 def result_if_finished(args: Config, saved: Checkpoint, data: DataModule) -> dict[str, Any] | None:
     total_steps = args.epoch * data.steps_per_epoch
-    if saved.step > total_steps:
-        raise UsageError(
-            f"cannot resume: the run is past --epoch {args.epoch}, of {saved.settings['epoch']}"
-        )
-    code = code_digest(HERE)
-    return plumbing.finished_result(args.output, saved.step, total_steps, args.max_steps, code)
+    digests = code_digest(HERE), val_digest(data.val_set)
+    return plumbing.finished_result(args.output, saved.step, total_steps, args.max_steps, *digests)
 
 
 def current_state(
@@ -254,6 +253,7 @@ def finish(
         "model": args.model if args.width == 64 else f"{args.model} of width {args.width}",
         "step": state.step,
         "data_digest": data_digest(state.trained_on),
+        "val_digest": val_digest(data.val_set),
         "unscored_copies": copies_in(data.val_set),
     }
     return log.finish(scorecard, checkpoint_path(args), details, path_of(data.val_set))

@@ -131,9 +131,9 @@ def test_auto_precision_looks_at_the_model(monkeypatch):
         return [plumbing.choose_precision("auto", torch.device(device), each) for each in models]
 
     assert choices("cpu") == ["bf16", "fp32", "bf16"]
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     assert choices("cuda") == ["fp16", "fp16", "bf16"]
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     assert choices("cuda") == ["fp16"] * 3
 
 

@@ -149,3 +149,17 @@ def test_knn_in_chunks_is_scikit_learns_brute_force(count, monkeypatch):
     train, val = feature_set(ROWS[:count], LABELS[:count]), feature_set(ROWS[347:], LABELS[347:])
     ours = script.knn_top1(train, val, slice(1, None))
     assert ours == pytest.approx(100 * theirs.score(ROWS[347:, 1:], LABELS[347:]))
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        lambda logits, labels: F.cross_entropy(logits, labels, torch.ones(45), reduction="none"),
+        lambda logits, labels: script.compute_losses(logits, labels) * torch.arange(45)[labels],
+    ],
+)
+def test_a_search_on_some_classes_refuses_a_loss_that_weighs_them(losses):
+    train, args = feature_set(ROWS, torch.arange(500) % 45), config(num_labels=45, epochs=1)
+    assert search.choose_learning_rate(train, [0.1], RECIPE, args) == 0.1
+    with pytest.raises(ValueError, match="give --lr"):
+        search.choose_learning_rate(train, [0.1], RECIPE._replace(losses=losses), args)

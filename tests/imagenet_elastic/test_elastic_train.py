@@ -410,6 +410,9 @@ def test_a_finished_run_is_not_passed_off_for_a_command_without_its_flags(tiny, 
     before = result(train("run", "--weights start.pth"))
     assert "--weights this command lacks" in refusal(capsys, train, "run")
     assert result(train("run", "--resume")) == before
+    assert "--batch-size" in refusal(capsys, train, "run", "--weights start.pth -b 6")
+    train("flipped", "--weights start.pth --hflip 0.5")  # the default only without --weights
+    assert "--hflip this command lacks" in refusal(capsys, train, "flipped", "--weights start.pth")
 
 
 def test_an_earlier_epoch_that_scored_better_is_named(tiny, train, capsys, monkeypatch):

@@ -64,7 +64,22 @@ def test_sigterm_within_an_accumulation_or_a_validation_is_exact(
     for key in ("state_dict", "current_model_state"):
         assert_identical(saved("run")[key], saved(whole)[key])
     assert untimed_metrics(Path("run")) == untimed_metrics(whole)
-    assert list(Path("run").glob(".last*")) == []
+    assert list(Path("run").glob("*last.ckpt?*")) == []
+
+
+@pytest.mark.parametrize("epoch", [1, 2])
+def test_a_kill_in_a_validation_costs_no_training(epoch, train, folder, rates, monkeypatch):
+    def keep_the_folder_as_it_is(module, *_):
+        if module.current_epoch + 1 == epoch and not Path("run").exists():
+            shutil.copytree("whole", "run")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Classifier, "on_validation_batch_start", keep_the_folder_as_it_is)
+        whole = train("whole")
+    rates.clear()
+    resume("--imagenet-data-path", folder)
+    assert len(rates) == 8 - 4 * epoch
+    assert untimed_metrics(Path("run")) == untimed_metrics(whole)
 
 
 def test_a_bad_validation_image_costs_no_training(train, folder, rates, capsys):

@@ -224,6 +224,24 @@ def test_a_finished_run_says_that_it_took_no_step_and_is_never_rewritten(example
     assert len(metrics(Path(example.run("--output run --resume --epochs 4")["run_folder"]))) == 4
 
 
+def test_a_finished_run_is_not_passed_off_for_other_validation_images(
+    example, capsys, cifar, folder
+):
+    shutil.copytree(example.whole["run_folder"], "run")
+    data = example.job.write_data(Path("own").resolve(), (cifar, folder))
+    Path("own/data/val/ant/extra.jpg").unlink(missing_ok=True)
+    for path in Path("own").glob("data/*/test_batch.bin"):
+        path.write_bytes(path.read_bytes()[3073:])
+    if example.name == "caffe2_port":
+        make_databases(Path("own"), ["val"])
+    assert "--evaluate" in refusal(capsys, example.run, "--output run --resume", data=data)
+
+
+def test_fewer_epochs_than_were_trained_are_refused(example, capsys):
+    example.stopped()
+    assert "epochs" in refusal(capsys, example.run, "--output run --resume --epochs 1")
+
+
 def test_a_finished_run_of_other_code_is_refused(example, capsys):
     shutil.copytree(example.whole["run_folder"], "run")
     before = contents("run")
