@@ -101,7 +101,7 @@ def dino_linear(args: argparse.Namespace) -> None:
             extraction = each["extraction_images_per_second"]
             times = f"{each['wall']:.0f}", f"{uncached / each['wall']:,.0f}"
             scores = f"{each['top1']:.1f}", f"{each['knn_top1']:.1f}"
-            row(name, *times, f"{extraction:.1f}" if extraction else "not loaded", *scores)
+            row(name, *times, f"{extraction:.1f}" if extraction else "not run", *scores)
 
 
 def caffe2_port(args: argparse.Namespace) -> None:

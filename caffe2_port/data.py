@@ -104,8 +104,8 @@ def crop(image: np.ndarray, random: Generator | None, size: int) -> np.ndarray:
     return window(image, size, size, random)
 
 
-def mirror(image: np.ndarray, random: Generator) -> np.ndarray:
-    return cv2.flip(image, 1) if random.random() < 0.5 else image
+def mirror(image: np.ndarray, random: Generator | None) -> np.ndarray:
+    return cv2.flip(image, 1) if random and random.random() < 0.5 else image
 
 
 @dataclass

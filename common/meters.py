@@ -263,6 +263,8 @@ class Log(ExitStack):
         }
         if self.rows:
             self.write_metrics()
+        if self.rows and self.logged_step == self.flags.get("max_steps"):
+            say(f"stopped after step {self.logged_step}, as --max-steps asks")
         if val:
             val.write_predictions(self.folder, path_of)
             say(val.summary(skipped=details.get("skipped_pictures", 0)))

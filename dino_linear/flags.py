@@ -73,7 +73,8 @@ class Config:
 
     image_size: int = flag(224, "side of the backbone's square input, in px",
         title="preprocessing (other weights than DINO's bring their own)", type=COUNT)
-    resize: int = flag(256, "short side before the centre crop, in px; 0 resizes the whole image", type=WHOLE)
+    resize: int = flag(256, "short side before the centre crop, in px; it follows --image-size, and 0 is no crop",
+        type=WHOLE)
     whole_image: bool = flag(False, "never cut off the ends of a tall or wide image (default: if most are)")
     interpolation: str = flag("bicubic", "filter for resizing", choices=["bilinear", "bicubic"])
     mean: tuple[float, ...] = flag((0.485, 0.456, 0.406), "of red, green and blue, from 0 to 1", type=AMOUNT, nargs=3)
@@ -82,9 +83,9 @@ class Config:
 
     augment: bool = flag(False, "train on random crops, which pass the backbone in every step: far slower",
         title="augmentation")
-    scale: tuple[float, float] = flag((0.08, 1.0), "a random crop's part of the image's area",
+    scale: tuple[float, float] = flag((0.08, 1.0), "with --augment, a random crop's part of the image's area",
         type=PROBABILITY, nargs=2, metavar=("MIN", "MAX"))
-    hflip: float = flag(0.5, "probability of a horizontal flip", type=PROBABILITY, metavar="P")
+    hflip: float = flag(0.5, "with --augment, probability of a horizontal flip", type=PROBABILITY, metavar="P")
 
     epochs: int = flag(100, "passes over the training set", title="training the linear head", type=COUNT, resume=KEPT)
     lr: float | None = flag(None,
@@ -107,7 +108,7 @@ class Config:
         type=COUNT, resume=KEPT)
     print_freq: int = flag(10, "print every N epochs, or every N steps with --augment", "--print_freq",
         type=COUNT, resume=FREE)
-    log: Path = flag(Path("linear.log"), "file in the run folder that keeps what is printed; torchrun needs --log-name",
+    log: Path = flag(Path("linear.log"), "keeps what is printed; write --log-name under torchrun, which takes --log",
         "--log_name", resume=FREE)
     tensorboard: bool = flag(False, "also log for TensorBoard, in the run folder", resume=KEPT)
     wandb: bool = flag(False, "also log to Weights & Biases", resume=KEPT)

@@ -66,7 +66,8 @@ class Config:
 
     image_size: int = flag(224, "side of the model's square input, in px",
         title="preprocessing (--weights bring their own)", type=COUNT)
-    resize: int = flag(256, "short side before the centre crop, in px; 0 resizes the whole image", type=WHOLE)
+    resize: int = flag(256, "short side before the centre crop, in px; it follows --image-size, and 0 is no crop",
+        type=WHOLE)
     whole_image: bool = flag(False,
         "never cut off the ends of a tall or wide image (default: with --weights, if most are)")
     interpolation: str = flag("bilinear", "filter for resizing", choices=["bilinear", "bicubic"])
@@ -85,9 +86,9 @@ class Config:
 
     epochs: int = flag(90, "passes over the training set; 10 with --weights", title="training", type=COUNT, resume=KEPT)
     batch_size: int = flag(32, "most images that one process takes at once", "-b", type=COUNT, resume=KEPT)
-    global_batch_size: int = flag(None, "images in a step, over all processes (default: -b times their first count)",
+    global_batch_size: int = flag(None, "images in a step, over all processes (default: -b times the processes at the start)",
         type=COUNT)
-    optimizer: str = flag("sgd", "adamw with --weights, and for timm's architectures", choices=["sgd", "adamw"])
+    optimizer: str = flag("sgd", "the update rule; adamw with --weights, or for timm's networks", choices=["sgd", "adamw"])
     lr: float = flag(0.1, "peak learning rate; 0.001 for adamw; with --weights 0.0002, or 0.02 for sgd",
         "--learning-rate", type=AMOUNT)
     head_lr_factor: float = flag(1.0,
@@ -97,7 +98,7 @@ class Config:
         choices=["step", "cosine"])
     warmup_epochs: float = flag(0.0, "epochs of linear warm-up; 0.5 with --weights", type=AMOUNT)
     momentum: float = flag(0.9, "momentum of SGD", type=AMOUNT)
-    weight_decay: float = flag(1e-4, "0.05 under adamw, which spares biases and norms", "--wd", type=AMOUNT)
+    weight_decay: float = flag(1e-4, "pulls weights to zero; 0.05 for adamw, but not on biases", "--wd", type=AMOUNT)
     label_smoothing: float = flag(0.0, "part of each label to spread over all classes", type=fraction)
     clip_grad: float = flag(0.0, "largest norm of the gradient, and 0 is off; 1 with --weights under adamw",
         type=AMOUNT)
@@ -105,7 +106,7 @@ class Config:
     seed: int = flag(0, "random seed of the weights, the order and the augmentation", type=WHOLE)
 
     output: Path = flag(None, f"the run folder (default: {RUNS})", title="the run", resume=FREE)
-    resume: bool = flag(False, "mean the run in --output, even if it is finished; a stopped one resumes without this", resume=FREE)
+    resume: bool = flag(False, "take a finished run's recipe from its checkpoint; a stopped run always resumes", resume=FREE)
     evaluate: Path | None = flag(None, "score this checkpoint and stop", resume=FREE)
     split: str = flag("val", "the split that --evaluate scores", choices=["val", "test"], resume=FREE)
     max_steps: int | None = flag(None, "save, validate and stop after step N", type=COUNT, resume=FREE)

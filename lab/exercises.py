@@ -18,10 +18,11 @@ from torch import Tensor
 def average_over_ranks(
     gradient: Tensor, ranks: int, send: Callable[[Tensor], None], receive: Callable[[], Tensor]
 ) -> Tensor:
-    """1. An all-reduce: return the mean of all ranks' gradients.
+    """1. An all-reduce: sum all ranks' gradients, and divide to return their mean.
 
     `ranks` processes stand in a ring, and each calls this with its own gradient. `send(tensor)`
     hands a copy to the next one, and does not wait. `receive()` waits for one from the rank before.
+    Passing whole tensors on is enough; minimal_parallel.py cuts them up only to send less.
     """
     raise NotImplementedError("your code goes here")
 
@@ -32,6 +33,7 @@ def shard_for_step(step: int, count: int, batch_size: int, rank: int, ranks: int
     Steps count from 0, on through the epochs. Each epoch takes all `count` images once, in a new
     random order, in batches of `batch_size`; its last batch may be short. The ranks share each
     batch evenly. Keep no state: a resumed run calls this with any step, and any number of ranks.
+    Unlike minimal.py's, this sampler drops no image, so round the steps of an epoch up.
     """
     raise NotImplementedError("your code goes here")
 

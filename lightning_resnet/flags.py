@@ -54,7 +54,8 @@ class Config:
     model: str = flag("resnet18", ", ".join(MODELS), title="model", choices=list(MODELS), metavar="NAME")
     norm_type: str = flag("batch", "normalisation layer", choices=["batch", "group", "none"])
     norm_num_groups: int = flag(32, "number of groups for --norm-type group", type=COUNT)
-    stem: str = flag("standard", "first layer: 7 x 7 and pooling, 3 x 3 alone, or 3 x 3 and pooling; small up to 64 px",
+    stem: str = flag("standard",
+        "first layer: standard is 7 x 7 with pooling; small is 3 x 3, the default up to 64 px; pooled adds pooling",
         choices=["standard", "small", "pooled"])
     # Below 16 channels, PyTorch's strided 1 x 1 convolution can crash in channels-last on a CPU.
     width: int = flag(64, "channels of the first stage", type=at_least(16))

@@ -105,8 +105,8 @@ def fit_page(text: str, example: str, left_out: list[str]) -> str:
         f" {example}/": " ",
         f"`{example}/": "`",
         "](../common/": "](common/",
-        "](../": "] (vision-recipes' ",
-        **{f"]({name}": f"] (vision-recipes' {example}/{name}" for name in left_out},
+        "](../": "] (see vision-recipes' ",
+        **{f"]({name}": f"] (see vision-recipes' {example}/{name}" for name in left_out},
     }
     for old, new in replacements.items():
         text = text.replace(old, new)

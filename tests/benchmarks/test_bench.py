@@ -48,7 +48,8 @@ def test_both_sides_of_every_table_get_the_device(data, monkeypatch, capsys):
             devices[flags[0]] = flags[flags.index("--device") + 1]
             measured["printed"] = json.dumps({"images_per_second": 10, "top1": 50})
         elif name.endswith("train.py"):
-            devices[name] = load_script(name).parse_args([str(flag) for flag in flags])["device"]
+            typed = load_script(name).parse_args([str(flag) for flag in flags])
+            devices[name] = (typed.flags() if "lightning" in name else typed)["device"]
             scores = {"top1": 90, "knn_top1": 80, "extraction_images_per_second": 30}
             result = json.dumps({"images_per_second": 30, **scores})
             Path(flags[flags.index("--output") + 1], "result.json").write_text(result)

@@ -120,7 +120,7 @@ def test_resume_is_exact_at_three_ranks_with_workers_and_dropout(folder):
 def test_ranks_stay_in_step_while_skipping(folder):
     shutil.copytree(folder, "data")
     for path in [*Path("data/train/cat").iterdir(), Path("data/val/ant/extra.jpg")]:
-        path.write_bytes(b"<html>")
+        path.write_text(f"<html>{path.name}")
     flags = "--image-size 16 --epochs 1 -b 1 --device cpu --skip-bad-images --output run"
     torchrun(2, WORKER, "data", flags)
     assert (result(Path("run"))["skipped_pictures"], result(Path("run"))["val_count"]) == (5, 12)

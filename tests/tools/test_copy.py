@@ -17,8 +17,8 @@ PAGE = """Run `python demo/train.py` into runs/demo/1. Read [the loop](train.py#
 [meters](../common/meters.py), [the limits](../docs/limits.md#size) and [this](train_ipu.py).
 """
 LEAN_PAGE = """Run `python train.py` into runs/demo/1. Read [the loop](train.py#L1),
-[meters](common/meters.py), [the limits] (vision-recipes' docs/limits.md#size) and \
-[this] (vision-recipes' demo/train_ipu.py).
+[meters](common/meters.py), [the limits] (see vision-recipes' docs/limits.md#size) and \
+[this] (see vision-recipes' demo/train_ipu.py).
 """
 
 
