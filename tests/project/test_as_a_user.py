@@ -45,7 +45,8 @@ def first_block(page, language):
 
 
 def broken_links(page):
-    targets = re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text())
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    targets = re.findall(r"\]\(([^)#]+)[^)]*\)", prose)
     return [each for each in targets if "://" not in each and not (page.parent / each).exists()]
 
 
