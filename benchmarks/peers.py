@@ -54,7 +54,7 @@ def timms_recipe(args: argparse.Namespace) -> float:
     """The defaults of timm's train.py at our batch size, but for its five epochs of warm-up."""
     train = ImageFolder(args.data / "train")
     model, config = pretrained(args, len(train.classes))
-    augmentation = {"is_training": True, "color_jitter": 0.4, "interpolation": "random"}
+    augmentation: dict = {"is_training": True, "color_jitter": 0.4, "interpolation": "random"}
     train.transform = timm.data.create_transform(**config | augmentation)
     loader = DataLoader(train, BATCH, shuffle=True, drop_last=True)
     optimizer = timm.optim.create_optimizer_v2(model, "sgd", 0.1 * BATCH / 256, 2e-5, 0.9)
