@@ -103,7 +103,9 @@ def test_a_resume_continues_tensorboards_curve_from_the_checkpoint(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     saved = log_epochs(tmp_path, [1], tensorboard=True).state()
+    time.sleep(1)  # TensorBoard reads its files by name, which has the time in whole seconds
     log_epochs(tmp_path, [2, 3], saved, tensorboard=True)  # killed before it saved
+    time.sleep(1)
     log_epochs(tmp_path, [2], saved, tensorboard=True)
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train_loss")
     assert [(event.step, event.value) for event in events] == [(10, 0), (20, 1)]

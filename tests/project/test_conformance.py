@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 import sys
+import time
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -294,6 +295,7 @@ def test_a_resume_continues_tensorboards_curves(example):
 
     rows = metrics(Path(example.whole["run_folder"]))
     example.start("--output run --tensorboard --max-steps", rows[0]["step"])
+    time.sleep(1)  # TensorBoard reads its files by name, which has the time in whole seconds
     example.run("--output run --resume")
     events = EventAccumulator("run/tensorboard").Reload().Scalars("val_loss")
     assert [event.step for event in events] == [row["step"] for row in rows]
