@@ -185,9 +185,8 @@ def training_keys(count: int, args: Config, device: int, steps: range) -> Iterat
 
 
 def validation_keys(count: int, batch_size: int, rank: int, world_size: int) -> list[list[Key]]:
-    """Whole batches are sharded, so a record has the same neighbours at any rank count."""
-    starts = range(0, count, batch_size)[rank::world_size]
-    batches = [range(start, min(start + batch_size, count)) for start in starts]
+    """The batches of this rank, as keys that draw nothing."""
+    batches = ranks.validation_keys(count, batch_size, rank, world_size)
     return [[(None, index) for index in batch] for batch in batches]
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import gc
 import io
+import os
 import re
 import signal
 import threading
@@ -27,6 +28,11 @@ from common.meters import say
 
 T = TypeVar("T")
 SIGTERM_STATUS = 128 + signal.SIGTERM  # not 0, or a launcher would call the job done
+
+
+def from_launcher(name: str, alone: int) -> int:
+    """One of torchrun's variables, or its value for a process that runs `alone`."""
+    return int(os.environ.get(name, alone)) if "LOCAL_RANK" in os.environ else alone
 
 
 @contextmanager
@@ -96,6 +102,12 @@ def broadcast(value: T, source: int = 0) -> T:
     if world_size() > 1:
         dist.broadcast_object_list(box, source)
     return box[0]
+
+
+def validation_keys(count: int, batch_size: int, rank: int, world_size: int) -> list[range]:
+    """Whole batches are sharded, so an image has the same neighbours at any rank count."""
+    starts = range(0, count, batch_size)[rank::world_size]
+    return [range(start, min(start + batch_size, count)) for start in starts]
 
 
 def sync_buffers(model: nn.Module) -> None:

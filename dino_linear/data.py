@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ import ranks
 from flags import Config
 from image_folder import ImageDataset, Loader
 from plumbing import UsageError, choose_workers, seed_everything
+from ranks import from_launcher
 
 
 class Data:
@@ -38,11 +38,6 @@ class Data:
             self.steps_per_epoch = math.ceil(len(self.train_set) / args.global_batch_size)
             self.record = image_folder.describe_data(self.train_set, self.classes, saved)
             image_folder.check_same_data(saved, self.record)
-
-
-def from_launcher(name: str, alone: int) -> int:
-    """One of torchrun's variables, or its value for a process that runs `alone`."""
-    return int(os.environ.get(name, alone)) if "LOCAL_RANK" in os.environ else alone
 
 
 def open_loader(dataset: ImageDataset, args: Config, device: torch.device) -> Loader:

@@ -306,13 +306,8 @@ def load_classifier(
     own: nn.Module | None, path: Path, typed: dict[str, Any], code: str
 ) -> tuple[nn.Module, list[str] | None, Preprocessing]:
     saved = checkpoint.read(path)
-    if saved.own_transform and typed.keys().isdisjoint({"whole_image", *Preprocessing._fields}):
-        raise UsageError(
-            "this run's create_datasets prepared validation images in a way of its own; "
-            "describe it with --image-size, --resize, --interpolation, --mean and --std"
-        )
-    if saved.log.get("code", [code])[-1] != code:
-        say("note: the code has changed since the checkpoint was saved")
+    is_typed = not typed.keys().isdisjoint({"whole_image", *Preprocessing._fields})
+    plumbing.check_before_predicting(saved, is_typed, code)
     args, backbone = load_backbone(evaluation_config(spelt_out(typed), saved, own), own, saved)
     say(f"preprocessing: {args.preprocessing}")
     head = first_head(args, backbone.width, saved.state_dict)

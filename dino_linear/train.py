@@ -38,13 +38,14 @@ import ranks
 import search
 import start
 from checkpoint import Checkpoint
-from data import Data, from_launcher, global_batches, image_weights, open_loader
+from data import Data, global_batches, image_weights, open_loader
 from features import Batch, Extractor, FeatureSet, upload
 from flags import BASE_BATCH, Config
 from image_files import Preprocessing, read_folder
 from image_folder import CropAndFlip, ImageDataset
 from knn import knn_top1
 from plumbing import UsageError
+from ranks import from_launcher
 
 # The seams: the functions that you edit to make this example yours. Training, resuming,
 # --evaluate, predict.py and export.py all go through them. EDITS.md has worked examples.

@@ -23,12 +23,7 @@ from checkpoint import Checkpoint
 from flags import Config
 from image_files import read_unreadable, record_unreadable
 from plumbing import DamagedFileError, UsageError, choose_device
-from ranks import broadcast, gather, process_group
-
-
-def from_launcher(name: str, alone: int) -> int:
-    """One of torchrun's variables, or its value for a process that runs `alone`."""
-    return int(os.environ.get(name, alone)) if "LOCAL_RANK" in os.environ else alone
+from ranks import broadcast, from_launcher, gather, process_group
 
 
 def is_first_on_node() -> bool:

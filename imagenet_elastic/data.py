@@ -18,9 +18,9 @@ from torchvision.transforms import v2
 
 import image_folder
 import ranks
-from cluster import from_launcher
 from flags import Config
 from plumbing import UsageError, choose_workers, seed_everything
+from ranks import from_launcher
 
 AUTO_AUGMENT = {
     "ta_wide": v2.TrivialAugmentWide,
@@ -157,12 +157,6 @@ def balanced_order(labels: np.ndarray, random: np.random.Generator) -> np.ndarra
         members = random.permutation(np.flatnonzero(labels == label))
         parts.append(np.resize(members, len(places)))
     return random.permutation(np.concatenate(parts))
-
-
-def validation_keys(count: int, batch_size: int, rank: int, world_size: int) -> list[range]:
-    """Whole batches are sharded, so an image has the same neighbours at any rank count."""
-    starts = range(0, count, batch_size)[rank::world_size]
-    return [range(start, min(start + batch_size, count)) for start in starts]
 
 
 def batch_mixer(args: Config, num_classes: int) -> Callable[..., Any] | None:

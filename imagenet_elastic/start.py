@@ -189,13 +189,7 @@ def load_classifier(
 ) -> tuple[nn.Module, list[str] | None, Preprocessing]:
     if path.is_file() and path.name not in HUB_FILES:
         saved = checkpoint.read(path)
-        if saved.own_transform and not typed:
-            raise UsageError(
-                "this run's create_datasets prepared validation images in a way of its own; "
-                "describe it with --image-size, --resize, --interpolation, --mean and --std"
-            )
-        if saved.log.get("code", [code])[-1] != code:
-            say("note: the code has changed since the checkpoint was saved")
+        plumbing.check_before_predicting(saved, bool(typed), code)
         args = evaluation_config(typed, saved)
         model, classes = restored_model(create_model, args, saved), saved.classes
     else:

@@ -42,11 +42,12 @@ import ranks
 import start
 from checkpoint import EXAMPLE, Checkpoint
 from cuda_graph import GraphedStep, uses_graphs
-from data import AUTO_AUGMENT, Data, EpochPlan, batch_mixer, validation_keys
+from data import AUTO_AUGMENT, Data, EpochPlan, batch_mixer
 from flags import RUNS, Config
 from image_files import Preprocessing, read_folder
 from image_folder import Batch, CropAndFlip, ImageDataset, data_digest, to_input, val_digest
 from model import batch_norms, build_arch, parameter_groups
+from ranks import validation_keys
 
 # The seams: the functions that you edit to make this example yours. Training, resuming,
 # --evaluate, predict.py and export.py all go through them. EDITS.md has worked examples.

@@ -433,6 +433,17 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], problem: str) -> 
         raise UsageError(f"{problem}: {str(error).splitlines()[-1].strip()[:160]}") from error
 
 
+def check_before_predicting(saved: Any, preprocessing_is_typed: bool, code: str) -> None:
+    """A checkpoint holds no code, so neither a transform of the user's own nor a later edit."""
+    if saved.own_transform and not preprocessing_is_typed:
+        raise UsageError(
+            "this run's create_datasets prepared validation images in a way of its own; "
+            "describe it with --image-size, --resize, --interpolation, --mean and --std"
+        )
+    if saved.log.get("code", [code])[-1] != code:
+        say("note: the code has changed since the checkpoint was saved")
+
+
 def finished_result(
     folder: Path, step: int, total_steps: int, max_steps: int | None, code: str, val_digest: Any
 ) -> dict[str, Any] | None:

@@ -209,13 +209,7 @@ def load_classifier(
 ) -> tuple[nn.Module, list[str], Preprocessing]:
     """For predict.py and export.py: the model of a checkpoint."""
     saved, code = checkpoint.read(path), code_digest(HERE)
-    if saved.own_transform and not typed:
-        raise UsageError(
-            "this run's create_datasets prepared validation images in a way of its own; "
-            "describe it with --image-size, --resize, --interpolation, --mean and --std"
-        )
-    if saved.log.get("code", [code])[-1] != code:
-        say("note: the code has changed since the checkpoint was saved")
+    plumbing.check_before_predicting(saved, bool(typed), code)
     args = start.evaluation_config(typed, saved)
     say(f"preprocessing: {args.preprocessing}")
     return build_module(args, saved.classes, 0, saved).model, saved.classes, args.preprocessing

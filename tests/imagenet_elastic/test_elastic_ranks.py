@@ -30,7 +30,7 @@ from support.elastic import predictions
 from support.tiny_model import tiny_model
 
 data = load_script("imagenet_elastic/data.py")
-EpochPlan, validation_keys = data.EpochPlan, data.validation_keys
+EpochPlan, validation_keys = data.EpochPlan, data.ranks.validation_keys
 SCRIPT = ROOT / "imagenet_elastic" / "train.py"
 WORKER = ROOT / "tests" / "support" / "elastic_worker.py"
 
