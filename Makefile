@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXAMPLES := cifar_resnet imagenet_elastic lightning_resnet dino_linear caffe2_port
-SHARED := plumbing.py ranks.py harness.py cuda_graph.py image_files.py image_folder.py predict.py
 EXTRAS := imagenet-elastic,lightning-resnet,dino-linear,caffe2-port,dev
 REQUIREMENTS := pyproject.toml $(wildcard requirements-*.txt */requirements.txt)
 # One test per core, and one thread per test: the models in the tests are tiny.
@@ -36,16 +35,10 @@ lint: .venv/dev.done ## Check style and types
 	$(BIN)/mypy common tools benchmarks lab/exercises.py lab/solutions.py
 	for example in $(EXAMPLES); do MYPYPATH=$$example $(BIN)/mypy $$example/*.py || exit 1; done
 
-# The shared export.py goes with predict.py. caffe2_port has an export.py of its own.
-PREDICTING := $(patsubst %/predict.py,%,$(wildcard $(addsuffix /predict.py,$(EXAMPLES))))
-# Copies the files $(2) of the example $(1) over those of the same names in the examples $(3), or all.
-copy = for name in $(2); do for copy in $$(ls $(addsuffix /$$name,$(or $(3),$(EXAMPLES))) 2>/dev/null); do \
-	cmp -s $(1)/$$name $$copy || cp $(1)/$$name $$copy || exit 1; done; done
-
-sync: ## Copy each shared file from its master
-	$(call copy,imagenet_elastic,$(SHARED))
-	$(call copy,imagenet_elastic,export.py,$(PREDICTING))
-	$(call copy,cifar_resnet,cifar_files.py)
+sync: ## Copy the files that several examples have from imagenet_elastic
+	for example in lightning_resnet dino_linear; do \
+		cp $(addprefix imagenet_elastic/,images.py predict.py export.py) $$example/; done
+	cp imagenet_elastic/cuda_graph.py cifar_resnet/
 
 bench: .venv/dev.done ## Time the examples against plain PyTorch; BENCH="--help" lists the options
 	$(BIN)/python -m benchmarks.bench $(BENCH)

@@ -6,7 +6,7 @@ from support.dino import tiny_vit
 
 
 @pytest.fixture
-def tiny_job(cifar, folder, databases):
+def tiny_job(cifar, folder, request):
     """For an example, the flags that name its data, and those of a small model and a short run."""
     torch.save(tiny_vit(), "vit.pth")
     jobs = {
@@ -18,8 +18,15 @@ def tiny_job(cifar, folder, databases):
             "--image-size 24 --n_last_blocks 1 --lr 0.1",
         ),
         "caffe2_port": (
-            databases,
+            [],
             "--num_layers 18 --resnext_width_per_group 1 --image_size 32 --lr 1e-9",
         ),
     }
-    return lambda name: (words(*jobs[name][0]), words(jobs[name][1], "--batch-size 6 --epochs 2"))
+
+    def job(name):
+        data, model = jobs[name]
+        if name == "caffe2_port":
+            data = request.getfixturevalue("databases")
+        return words(*data), words(model, "--batch-size 6 --epochs 2")
+
+    return job

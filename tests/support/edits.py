@@ -27,7 +27,7 @@ def documented_edits(example):
 def apply_diff(diff, project):
     for part in re.split(r"^--- ", diff, flags=re.M)[1:]:
         name, _, hunks = part.partition("\n")
-        text = (project / name).read_text()
+        text = (project / name).read_text() if (project / name).exists() else ""  # a new file
         for hunk in filter(str.strip, re.split(r"^@@.*\n", hunks, flags=re.M)):
             lines = hunk.splitlines()
             old = "".join(f"{line[1:]}\n" for line in lines if not line.startswith("+"))
