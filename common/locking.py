@@ -1,159 +1,117 @@
-"""Share a directory safely: one job at a time, and no half-written files."""
+"""Share a directory safely: one job at a time, no half-written files, and no damaged ones."""
 
 from __future__ import annotations
 
-import json
+import copy
 import os
+import re
 import shutil
-import tempfile
-import time
 import uuid
+import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import torch
 from filelock import FileLock, Timeout
 
-PATIENCE = 3.0  # seconds for a killed job's workers to end, or a new holder to write its name
+PATIENCE = 6  # seconds; a killed job's loader workers hold its lock for up to five
+RESULT_FILES = ("metrics.jsonl", "result.json", "predictions.csv")
+# How PyTorch words it on a GPU, on Linux and on Windows.
+OUT_OF_MEMORY = re.compile("out of memory|allocate memory|not enough memory", re.IGNORECASE)
+
+
+class DamagedFile(OSError):
+    """A file that is cut short, has changed on the disk, or is no checkpoint at all."""
 
 
 @contextmanager
-def directory_lock(directory: Path, *, wait: bool = True) -> Iterator[None]:
-    """Create `directory` and hold its lock. The system frees the lock if its holder is killed.
+def folder_lock(folder: Path, job: str = "") -> Iterator[None]:
+    """Create a run folder and keep other jobs out. The system frees a killed process's lock.
 
-    If another process holds it, wait, or with `wait=False` raise BlockingIOError.
+    A holder with the same `job` name is another node on a shared disk, and no reason to stop.
     """
-    lock = FileLock(directory / ".lock")
+    is_new = not any(folder.glob("*"))
+    lock, owner = FileLock(folder / ".lock"), folder / ".job"
     try:
-        directory.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=directory).close()  # fail now, not at the first save
-        lock.acquire(timeout=-1 if wait else 0)
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=PATIENCE)
     except Timeout:
-        raise BlockingIOError(f"{directory} is in use by another job") from None
+        if not job or owner.read_text() != job:
+            raise OSError(f"{folder} is in use by another job; choose another --output") from None
     except OSError as error:
-        raise OSError(f"cannot write to {directory} ({error.strerror})") from error
+        raise OSError(f"cannot write to {folder} ({error}); choose another --output") from error
+    else:
+        owner.write_text(job)
+        for leftover in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):  # of a writer that was killed
+            leftover.unlink()
     try:
         yield
+    except Exception:  # a mistake in a command leaves no empty run folder behind
+        if is_new and {path.name for path in folder.glob("*")} <= {".lock", ".job"}:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
     finally:
         lock.release()
 
 
-class FolderLock(ExitStack):
-    """A run folder's lock. A new folder is removed again if a mistake leaves it empty.
-
-    With a `job` name, the lock belongs to that job: a holder of the same name is another node,
-    or a frozen worker from before a restart, and neither is a reason to stop.
-    """
-
-    def __init__(self, folder: Path, job: str | None = None) -> None:
-        super().__init__()
-        self.folder, self.job, self.held = folder, job, False
-
-    def claim(self) -> None:
-        """A job calls this before each write, since the process that held its lock may be gone."""
-        owner = self.folder / ".job"
-        deadline = time.monotonic() + (PATIENCE if self.job else 0)
-        while not self.held:
-            try:
-                self.enter_context(directory_lock(self.folder, wait=False))
-            except BlockingIOError:
-                with suppress(FileNotFoundError):
-                    if owner.read_text() == self.job:
-                        return
-                if time.monotonic() >= deadline:
-                    raise
-                time.sleep(0.1)
-            else:
-                self.held = True
-                with atomic_write(owner) as file:
-                    file.write((self.job or "").encode())
-
-    def __enter__(self) -> FolderLock:
-        is_new = not any(self.folder.glob("*"))
-        try:
-            self.claim()
-        except OSError as error:
-            raise OSError(f"{error}; choose another --output") from error
-        if self.held:  # no node saves before all have started
-            remove_leftovers(self.folder)
-        if self.held and is_new:
-            self.push(self._remove_if_unused)
-        return self
-
-    def _remove_if_unused(self, _: object, error: BaseException | None, __: object) -> None:
-        names = {path.name for path in self.folder.glob("*")}
-        if isinstance(error, (ImportError, OSError, ValueError)) and names <= {".lock", ".job"}:
-            shutil.rmtree(self.folder, ignore_errors=True)
-
-
 @contextmanager
-def run_folder(
-    output: Path | None, runs: Path, checkpoints: str, resume: bool, example: str
-) -> Iterator[Path]:
+def run_folder(output: Path | None, runs: Path, checkpoints: str, resume: bool) -> Iterator[Path]:
     """Choose a run's folder and hold its lock: `output`, or else a numbered folder in `runs`.
 
-    A resumed run's folder must hold a file that matches the pattern `checkpoints`, and a new
-    run's must not. Neither may hold the results of another run.
+    A resumed run's folder must hold a file that matches the pattern `checkpoints`. A new run's
+    must hold neither that nor any results.
     """
-    folder = output or (run_to_resume(runs, checkpoints) if resume else _new_folder(runs))
+    folder = output or (newest_run(runs, checkpoints) if resume else numbered_folder(runs))
     if resume and not any(folder.glob(checkpoints)):
         raise FileNotFoundError(f"--resume found no checkpoint in {folder}; check --output")
-    with FolderLock(folder):
+    with folder_lock(folder):
         if not resume and any(folder.glob(checkpoints)):
             raise FileExistsError(
                 f"{folder} already holds a checkpoint; continue it with --resume, "
                 "or choose another --output"
             )
-        refuse_other_run(folder, example, resume)
+        if not resume:
+            refuse_results(folder)
         yield folder
 
 
-def refuse_other_run(folder: Path, example: str, resume: bool) -> None:
-    """Keep a run from replacing the results of another, whose checkpoint it would not notice."""
-    owner = read_result(folder).get("example", example)
-    if owner != example or (not resume and (folder / "metrics.jsonl").exists()):
-        raise FileExistsError(
-            f"{folder} holds the results of another run; choose another --output, or delete it"
-        )
+def refuse_results(folder: Path) -> None:
+    """A new run or an evaluation must not replace what another has written."""
+    for name in RESULT_FILES:
+        if (folder / name).exists():
+            raise FileExistsError(f"{folder} already holds a {name}; choose another --output")
 
 
-def read_result(folder: Path) -> dict[str, Any]:
-    """The folder's result.json, or nothing if it has no whole one."""
-    try:
-        return dict(json.loads((folder / "result.json").read_bytes()))
-    except (OSError, TypeError, ValueError):
-        return {}
-
-
-def run_to_resume(runs: Path, checkpoints: str) -> Path:
-    """The folder that --resume means by itself: the last one started, evaluations aside."""
-    trained = [path for path in _numbered(runs) if any(path.glob(checkpoints))]
-    if not trained:
-        return runs
-    for later in _numbered(runs):
-        if int(later.name) > int(trained[-1].name) and not (later / "result.json").exists():
-            raise FileNotFoundError(
-                f"the newest run, {later}, saved nothing; start it again without --resume, "
-                f"or name another, as in --resume --output {trained[-1]}"
-            )
-    return trained[-1]
-
-
-def _numbered(runs: Path) -> list[Path]:
-    return sorted((p for p in runs.glob("*") if p.name.isdecimal()), key=lambda p: int(p.name))
-
-
-def _new_folder(runs: Path) -> Path:
-    number = max((int(path.name) for path in _numbered(runs)), default=0) + 1
+def numbered_folder(runs: Path) -> Path:
+    """Create the next of runs/1, runs/2... that no other job has taken."""
+    runs.mkdir(parents=True, exist_ok=True)
+    number = max(_numbers(runs), default=0) + 1
     while True:
         try:
-            (runs / str(number)).mkdir(parents=True)
+            (runs / str(number)).mkdir()
             return runs / str(number)
-        except FileExistsError:  # another job has just taken this number
+        except FileExistsError:
             number += 1
-        except OSError as error:
-            raise OSError(f"cannot write to {runs} ({error.strerror}); give --output") from error
+
+
+def newest_run(runs: Path, checkpoints: str) -> Path:
+    """The folder that --resume means by itself: the last one started, evaluations aside."""
+    for number in sorted(_numbers(runs), reverse=True):
+        folder = runs / str(number)
+        if any(folder.glob(checkpoints)):
+            return folder
+        if not (folder / "result.json").exists():
+            raise FileNotFoundError(
+                f"the newest run, {folder}, saved nothing; start it again without --resume, "
+                "or name another with --output"
+            )
+    return runs
+
+
+def _numbers(runs: Path) -> list[int]:
+    return [int(path.name) for path in runs.glob("[1-9]*") if path.name.isdecimal()]
 
 
 @contextmanager
@@ -176,7 +134,34 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         temporary.unlink(missing_ok=True)
 
 
-def remove_leftovers(directory: Path) -> None:
-    """Delete the temporary files of killed writers. Call it only while nobody writes there."""
-    for path in directory.glob(f".*.{'[0-9a-f]' * 8}.tmp"):
-        path.unlink(missing_ok=True)
+def on_cpu(value: Any) -> Any:
+    """`value` with its tensors on the CPU, so that a GPU's checkpoint opens on any machine."""
+    if isinstance(value, dict):
+        moved = copy.copy(value)  # which keeps a state dict's versions of its layers
+        moved.update({key: on_cpu(each) for key, each in value.items()})
+        return moved
+    if type(value) in (list, tuple):
+        return type(value)(map(on_cpu, value))
+    return value.cpu() if torch.is_tensor(value) else value
+
+
+def checked_load(path: Path) -> dict[str, Any]:
+    """The dict that torch.save wrote, if the file is whole. No code in the file is run."""
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no checkpoint file at {path}")
+    with path.open("rb") as file:
+        try:
+            if file.read(2) == b"PK":  # files from before PyTorch 1.6 are no zip archives
+                _check_archive(zipfile.ZipFile(file))
+            file.seek(0)
+            return dict(torch.load(file, map_location="cpu", weights_only=True))
+        except Exception as error:  # a damaged file can raise nearly anything
+            if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
+                raise
+            raise DamagedFile(f"{path} is cut short, damaged or not a checkpoint") from error
+
+
+def _check_archive(archive: zipfile.ZipFile) -> None:
+    """torch.load ignores the checksums, and reads a member marked as a folder as stray memory."""
+    if archive.testzip() or any(member.external_attr & 0x10 for member in archive.infolist()):
+        raise zipfile.BadZipFile

@@ -1,4 +1,7 @@
-"""Measure a run and report it: throughput, the progress line, and the run's log."""
+"""Measure a run and report it, from any number of processes: progress, speed, and the run's log.
+
+The processes of a job are numbered from 0, and a process's number is its rank.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ import platform
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,21 +23,66 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from .accuracy import Scorecard, Scores
-from .locking import atomic_write, read_result
+from .locking import atomic_write
 
 T = TypeVar("T")
 RUN_FORMAT_VERSION = 1  # of metrics.jsonl and result.json
 NO_VALIDATION = {"val_loss": None, "top1": None, "top5": None, "val_count": 0}
+LIBRARIES = ("torch", "torchvision", "pytorch_lightning", "timm")
 
 
-def is_rank_zero() -> bool:
-    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+def rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
-def say(text: str) -> None:
-    """Print once, however many processes the job has."""
-    if is_rank_zero():
-        print(text, flush=True)
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, in the order of the ranks. All ranks must call this together."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def say(text: str, everywhere: bool = False) -> None:
+    """Print once, however many processes the job has, and whatever bytes a file's name has."""
+    if everywhere or rank() == 0:
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        with tqdm.external_write_mode():  # clear of a progress bar
+            print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def progress(
+    items: Iterable[T],
+    title: str,
+    total: int,
+    *,
+    done: int = 0,
+    status: Callable[[], str] = str,
+    every: int | None = None,
+) -> Iterator[T]:
+    """Yield `items` under a bar on a terminal, and with plain lines in a log. Rank 0 shows them.
+
+    A line follows `every` items, or else 15 seconds. `status` is asked only when its text
+    is shown, so it may read from a GPU.
+    """
+    terminal = sys.stdout is not None and sys.stdout.isatty()
+    hidden = rank() > 0 or not terminal
+    shown = time.monotonic()
+    with tqdm(desc=title, total=total, initial=done, leave=False, disable=hidden) as bar:
+        for position, item in enumerate(items, done + 1):
+            yield item
+            bar.update()
+            overdue = time.monotonic() - shown > (0.5 if terminal else 15)
+            if rank() == 0 and (position % every == 0 if every and not terminal else overdue):
+                shown = time.monotonic()
+                if terminal:
+                    bar.set_postfix_str(status())
+                else:
+                    say(f"{title}  {position}/{total}  {status()}".rstrip())
 
 
 class Throughput:
@@ -42,15 +90,15 @@ class Throughput:
 
     WARM_UP_STEPS = 2  # they allocate, autotune and compile, and count only if no other follows
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: str | torch.device) -> None:
+        self._device = torch.device(device).type
         self._steps = self._images = 0
         self._seconds = self._started = 0.0
         self._warm = self._lap = (0, 0.0)  # (images, seconds) after the warm-up, at the last lap
 
     def _now(self) -> float:
-        if self._device.type != "cpu":
-            getattr(torch, self._device.type).synchronize()  # queued work is not yet done
+        if self._device != "cpu":
+            getattr(torch, self._device).synchronize()  # queued work is not yet done
         return time.perf_counter()
 
     def start(self) -> None:
@@ -79,40 +127,35 @@ class Throughput:
         return self._rate_since((0, 0.0))
 
 
-def progress(
-    items: Iterable[T],
-    title: str,
-    total: int,
-    *,
-    done: int = 0,
-    status: Callable[[], str] = str,
-    every: int | None = None,
-) -> Iterator[T]:
-    """Yield `items` under a bar on a terminal, and with plain lines in a log. Rank 0 shows them.
-
-    A line follows `every` items, or else 15 seconds. `status` is asked only when its text
-    is shown, so it may read from a GPU.
-    """
-    show, terminal = is_rank_zero(), sys.stdout.isatty()
-    hidden = not (show and terminal)
-    shown = time.monotonic()
-    with tqdm(desc=title, total=total, initial=done, leave=False, disable=hidden) as bar:
-        for position, item in enumerate(items, done + 1):
-            yield item
-            bar.update()
-            overdue = time.monotonic() - shown > (0.5 if terminal else 15)
-            if show and (position % every == 0 if every and not terminal else overdue):
-                shown = time.monotonic()
-                if terminal:
-                    bar.set_postfix_str(status())
-                else:
-                    print(f"{title}  {position}/{total}  {status()}".rstrip(), flush=True)
-
-
 def code_digest(folder: Path) -> str:
     """Changes with any edit to an example, so that runs of different code can be told apart."""
     sources = [path.read_bytes().splitlines() for path in sorted(folder.glob("*.py"))]
     return hashlib.sha256(repr(sources).encode()).hexdigest()[:12]
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    """The folder's result.json, or nothing if it has no whole one."""
+    try:
+        return dict(json.loads((folder / "result.json").read_bytes()))
+    except (OSError, TypeError, ValueError):
+        return {}
+
+
+def finished_result(folder: Path, step: int, code: str, val_digest: Any) -> dict[str, Any] | None:
+    """For a resumed run with no step left: its result, unless it was killed before it wrote one.
+
+    The digests are of the code and the validation data as they are now, for which an earlier
+    result must not pass. All ranks call this together.
+    """
+    result = gather(read_result(folder))[0]
+    if not result or result.get("step", step) != step:
+        return None
+    if not result.get("code_digest", code).endswith(code):
+        raise FileExistsError(f"{folder} holds the result of other code; choose another --output")
+    if result.get("val_digest", val_digest) != val_digest:
+        raise FileExistsError(f"{folder} was scored on other images; score these with --evaluate")
+    say(f"note: no step was taken, as the run ends at step {step}; for a new one, change --output")
+    return {**result, "run_folder": str(folder)}
 
 
 class Log(ExitStack):
@@ -129,7 +172,7 @@ class Log(ExitStack):
         folder: Path | None,
         flags: Mapping[str, Any],
         code: str,
-        device: torch.device,
+        device: str | torch.device,
         saved: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
@@ -146,12 +189,29 @@ class Log(ExitStack):
             if self.code:
                 say("note: the code has changed since the checkpoint was saved")
             self.code.append(code)
+        if folder:
+            self._refuse_foreign_results(folder)
+
+    def _refuse_foreign_results(self, folder: Path) -> None:
+        """A resumed run replaces its own earlier results, and nobody else's."""
+        result, table = read_result(folder), folder / "predictions.csv"
+        if (folder / "result.json").exists():
+            owner = result.get("example", self.example), result.get("run_id", self.run_id)
+            is_training = "format_version" in result and not result["flags"].get("evaluate")
+            is_own = is_training and owner == (self.example, self.run_id)
+        else:  # the run itself may have been killed between writing the two files
+            is_own = not table.exists() or table.read_bytes().startswith(b"path,label,prediction,")
+        if not is_own:
+            raise FileExistsError(
+                f"{folder} holds a result.json or predictions.csv that is not this run's; "
+                "move it away, or choose another --output"
+            )
 
     def __enter__(self) -> Log:
         for name, start in ("tensorboard", self._start_tensorboard), ("wandb", self._start_wandb):
             if self.flags.get(name) and not find_spec(name):
                 raise ModuleNotFoundError(f"--{name} needs `pip install {name}`")
-            if self.flags.get(name) and self.folder and is_rank_zero():
+            if self.flags.get(name) and self.folder and rank() == 0:
                 start(self.folder)
         return self
 
@@ -174,12 +234,13 @@ class Log(ExitStack):
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # its own crash reports
         import wandb
 
+        project = os.environ.get("WANDB_PROJECT") or self.example
         try:
-            run = wandb.init(project=self.example, id=self.run_id, resume="allow", dir=folder)
+            run = wandb.init(project=project, id=self.run_id, resume="allow", dir=folder)
         except wandb.Error as error:
             raise OSError(f"--wandb: {error}") from error
         run.config.update(json.loads(_json(self.flags)), allow_val_change=True)
-        self.callback(run.finish)
+        self.push(lambda failure, *_: run.finish(exit_code=1 if failure else 0))
         self._loggers.append(lambda row: run.log(row, step=row["step"], commit=True))
 
     @property
@@ -213,21 +274,27 @@ class Log(ExitStack):
         val: Scorecard | None,
         mixed_labels: bool = False,
     ) -> None:
-        """Record and print an epoch, or the part of one that --max-steps left."""
+        """Record and print an epoch. Its row replaces that of a part which --max-steps left."""
         speed = self.throughput.lap()
-        row = {"epoch": epoch, "step": step, "lr": lr, "train_loss": train.loss}
+        row: dict[str, Any] = {"epoch": epoch, "step": step, "lr": lr, "train_loss": train.loss}
         if not mixed_labels:  # a mixed image has no one right answer
             row["train_top1"] = train.top1
-        timing = {"images_per_second": speed or None, "seconds": self.seconds()}
-        whole = {**row, **timing, **(val.scores.as_validation() if val else {})}
-        self.rows = [*(old for old in self.rows if old["epoch"] < epoch), whole]
+        row.update(val.metrics if val else {})
+        row.update(images_per_second=speed or None, seconds=self.seconds())
+        self.rows = [*(old for old in self.rows if old["epoch"] < epoch), row]
         for logger in self._loggers:
-            logger(whole)
-        scores = f"val {val.scores.describe(len(val.classes))}  " if val else ""
+            logger(row)
+        scores = f"val {val.describe()}  " if val else ""
         say(
             f"epoch {epoch}/{epochs}  train loss {train.loss:.4f}  {scores}"
             f"{speed:,.1f} images/s  {self.seconds():.0f} s"
         )
+
+    def remove_result(self) -> None:
+        """Call it before each save, so that a result never outlives the weights that it scored."""
+        if self.folder:
+            (self.folder / "result.json").unlink(missing_ok=True)
+            (self.folder / "predictions.csv").unlink(missing_ok=True)
 
     def write_metrics(self) -> None:
         """Call it after each save, so that metrics.jsonl is never ahead of the checkpoint."""
@@ -240,18 +307,17 @@ class Log(ExitStack):
         val: Scorecard | None,
         checkpoint: Path,
         details: Mapping[str, Any],
-        path_of: Callable[[int], Any] | None = None,
+        paths: Sequence[object] | None = None,
     ) -> dict[str, Any]:
         """Write predictions.csv, and result.json with `details`. Return that, with `run_folder`."""
         if not self.folder:
             return {}
-        libraries = ("torch", "torchvision", "pytorch_lightning", "timm")
-        versions = {
-            name: sys.modules[name].__version__ for name in libraries if name in sys.modules
-        }
+        loaded = [name for name in LIBRARIES if name in sys.modules]
+        versions = {name: sys.modules[name].__version__ for name in loaded}
         result = {
             "format_version": RUN_FORMAT_VERSION,
             "example": self.example,
+            "run_id": self.run_id,
             **(val.as_result() if val else NO_VALIDATION),
             **details,
             "seconds": self.seconds(),
@@ -266,8 +332,9 @@ class Log(ExitStack):
         if self.rows and self.logged_step == self.flags.get("max_steps"):
             say(f"stopped after step {self.logged_step}, as --max-steps asks")
         if val:
-            val.write_predictions(self.folder, path_of)
-            say(val.summary(skipped=details.get("skipped_pictures", 0)))
+            with atomic_write(self.folder / "predictions.csv") as file:
+                file.write(val.as_csv(paths))
+            say(val.summary())
         with atomic_write(self.folder / "result.json") as file:
             file.write(_json(result, indent=2))
         say(f"run folder: {self.folder}")
@@ -275,7 +342,7 @@ class Log(ExitStack):
 
 
 def log_from_folder(folder: Path, step: int) -> dict[str, Any]:
-    """A Log's state at `step`, for the older checkpoints that do not hold one."""
+    """A Log's state at `step`, from metrics.jsonl, for a checkpoint that does not hold one."""
     path, rows = folder / "metrics.jsonl", []
     for line in path.read_bytes().splitlines() if path.exists() else []:
         with suppress(KeyError, TypeError, ValueError):  # a kill may have cut the last row short
