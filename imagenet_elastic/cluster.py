@@ -1,46 +1,99 @@
-"""This process's place in a job that torchrun may stop, grow, shrink and start again.
+"""How the processes of a job act together: joining, voting, sharing values, and stopping.
 
-A node is one machine. The nodes need no common disk: the first process of each keeps a copy of
-the run folder, and at every start they compare what they have.
+The processes are numbered from 0, and a process's number is its rank. A node is one machine.
+All ranks must call a vote, a gather or a broadcast together. Without torchrun there is one rank.
 """
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import os
+import platform
+import re
+import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+import torch.distributed as dist
+import torch.distributed.nn  # imported later, it would keep the process group alive past its end
 
-from common.locking import FolderLock, refuse_other_run
-from common.meters import say
+from common.locking import folder_lock
+from common.meters import rank, say, world_size
 
-import checkpoint
-from checkpoint import Checkpoint
-from flags import Config
-from image_files import read_unreadable, record_unreadable
-from plumbing import DamagedFileError, UsageError, choose_device
-from ranks import broadcast, from_launcher, gather, process_group
+from flags import UsageError
+
+T = TypeVar("T")
+SIGTERM_STATUS = 128 + signal.SIGTERM  # not 0, or a launcher would call the job done
 
 
-def is_first_on_node() -> bool:
-    return from_launcher("LOCAL_RANK", 0) == 0
+def local_rank() -> int:
+    """This process's number on its node."""
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def set_up_device(device: str) -> None:
+    """From here on, "cuda" means this process's own GPU."""
+    if device == "cuda":
+        if local_rank() >= torch.cuda.device_count():
+            raise UsageError("there are more processes than GPUs; start fewer")
+        torch.cuda.set_device(local_rank())
+        torch.backends.cudnn.benchmark = True
+        return
+    if not torch.cuda.is_available() and torch.cuda.device_count():
+        say("note: there is a GPU, but PyTorch cannot use it; its driver may be too old")
+    if platform.libc_ver()[0] == "glibc":
+        # Or else glibc gives each step's activations back to the system, only to ask again.
+        ctypes.CDLL(None).mallopt(-3, 2**30)  # M_MMAP_THRESHOLD, in bytes
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD, in bytes
 
 
 @contextmanager
-def joined(args: Config) -> Iterator[torch.device]:
-    """Join the job's other processes, if there are any. Gives this one's device."""
-    device = choose_device(args.device, from_launcher("LOCAL_RANK", 0))
-    if args.dist_backend == "nccl" and device.type != "cuda":
-        raise UsageError("--dist-backend nccl needs GPUs; leave it out, or use gloo")
-    if "LOCAL_RANK" in os.environ:
-        threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
-    rank, size = from_launcher("RANK", 0), from_launcher("WORLD_SIZE", 1)
-    with process_group(device, rank, size, args.dist_timeout, args.dist_backend):
-        yield device
+def locked(*folders: Path) -> Iterator[None]:
+    """Keep other jobs out of these folders, on every node."""
+    with ExitStack() as locks:
+        if local_rank() == 0:
+            for folder in sorted({each.resolve() for each in folders}):
+                locks.enter_context(folder_lock(folder, job_name()))
+        yield
+
+
+def job_name() -> str:
+    """The same on all nodes of a job and across its restarts, and different between jobs."""
+    if "LOCAL_RANK" not in os.environ:
+        return ""
+    name = os.environ.get("TORCHELASTIC_RUN_ID", "none")  # "none" without --rdzv-id
+    return name if name != "none" else "{MASTER_ADDR}:{MASTER_PORT}".format(**os.environ)
+
+
+@contextmanager
+def process_group(device: str, backend: str | None, seconds: float) -> Iterator[None]:
+    """Join the other ranks, if torchrun started this process."""
+    has_nccl = device == "cuda" and dist.is_nccl_available()  # Windows has none
+    if backend == "nccl" and not has_nccl:
+        raise UsageError("--dist-backend nccl needs GPUs and NCCL; leave it out, or use gloo")
+    if "LOCAL_RANK" not in os.environ:
+        yield
+        return
+    threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
+    # With both backends, a vote goes over gloo, and does not wait for the GPU.
+    backend = "cpu:gloo,cuda:nccl" if has_nccl and backend != "gloo" else "gloo"
+    try:
+        dist.init_process_group(backend, timeout=timedelta(seconds=seconds))
+        yield
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())
+        if isinstance(error, dist.DistError) or re.search("gloo|pair closure", cause, re.I):
+            raise OSError(f"rank {rank()} lost a peer: {cause}") from error
+        raise
+    gc.collect()  # a DDP wrapper that outlived the group would keep its threads running
+    dist.destroy_process_group()  # not after an error: NCCL would wait for peers that wait for us
 
 
 def _end_with_parent(parent: int) -> None:
@@ -50,67 +103,36 @@ def _end_with_parent(parent: int) -> None:
     os._exit(1)
 
 
+def anyone(*votes: bool) -> list[bool]:
+    """For each question, whether any rank says yes. Signals and clocks differ between ranks."""
+    tally = torch.tensor(votes, dtype=torch.int32)
+    if world_size() > 1:
+        dist.all_reduce(tally)
+    return tally.bool().tolist()
+
+
+def broadcast(value: T, source: int = 0) -> T:
+    box = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(box, source)
+    return box[0]
+
+
+def sync_buffers(model: torch.nn.Module) -> None:
+    """Each rank's BatchNorm statistics come from its own images. Score and save rank 0's."""
+    if world_size() > 1:
+        for buffer in model.buffers():
+            dist.broadcast(buffer, src=0)
+
+
 @contextmanager
-def locked(*folders: Path) -> Iterator[list[FolderLock]]:
-    """Keep other jobs out of these folders. Nodes of this job may share them."""
-    with ExitStack() as stack:
-        own = sorted({folder.resolve(): folder for folder in folders}.values())
-        locks = [FolderLock(folder, _job_name()) for folder in own if is_first_on_node()]
-        yield [stack.enter_context(lock) for lock in locks]
-
-
-def _job_name() -> str:
-    """The same on all nodes of a job and across its restarts, and different between jobs."""
-    if "LOCAL_RANK" not in os.environ:
-        return f"process {os.getpid()} at {time.time()}"
-    name = os.environ.get("TORCHELASTIC_RUN_ID", "none")  # "none" without --rdzv-id
-    return name if name != "none" else "{MASTER_ADDR}:{MASTER_PORT}".format(**os.environ)
-
-
-def find_run(folder: Path, path: Path) -> Checkpoint | None:
-    """The checkpoint to resume. Without one, the run folder must hold nothing of another run."""
-    if path.is_dir():
-        raise UsageError(f"--checkpoint-file {path} is a folder")
-    refuse_other_run(folder, checkpoint.EXAMPLE, resume=True)
-    found = _newest_checkpoint(path)
-    best = path.with_name(checkpoint.BEST_NAME)
-    if best.exists() and not found:
-        raise FileExistsError(f"{best} is another run's; move it, or choose another folder")
-    refuse_other_run(folder, checkpoint.EXAMPLE, resume=found is not None)
-    _share_unreadable_images(folder)
-    return found
-
-
-def _newest_checkpoint(path: Path) -> Checkpoint | None:
-    """Each node reads its own disk, and the one that got furthest sends its checkpoint to all."""
-    own, damage = _read_whole_copy(path) if is_first_on_node() else (None, [])
-    position = (own.step, own.epochs_done) if own else (-1, -1)
-    positions, damages, runs = zip(*gather((position, damage, own and own.identity())))
-    if len(set(runs) - {None}) > 1:
-        raise UsageError(f"the nodes hold different runs in {path}; choose another --output")
-    for problem in sorted(set().union(*damages)):
-        if max(positions) == (-1, -1):
-            raise UsageError(f"{problem}, and no node has another; choose another --output")
-        say(f"warning: {problem}; resuming from the newest whole checkpoint")
-    if own and damage:
-        path.unlink(missing_ok=True)  # or the next save would keep it in place of the whole one
-    return broadcast(own, source=positions.index(max(positions)))
-
-
-def _read_whole_copy(path: Path) -> tuple[Checkpoint | None, list[str]]:
-    """This node's latest checkpoint or the one before it, and what was wrong on the way."""
-    damage: list[str] = []
-    for each in filter(Path.exists, (path, checkpoint.previous(path))):
-        try:
-            return checkpoint.read(each), damage
-        except DamagedFileError as error:
-            damage.append(str(error))
-    return None, damage
-
-
-def _share_unreadable_images(folder: Path) -> None:
-    """Tell each node of the bad images that others met, so that all list the same training set."""
-    known = read_unreadable(folder)
-    for problems in gather(known):
-        for name in problems.keys() - known.keys():
-            record_unreadable(folder, name, problems[name])
+def noting_sigterm(received: threading.Event) -> Iterator[None]:
+    """Within this block SIGTERM only sets the event, so that the loop can save between steps."""
+    if threading.current_thread() is not threading.main_thread():  # no other may set a handler
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda *_: received.set())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

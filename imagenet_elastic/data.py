@@ -1,26 +1,39 @@
-"""The data as the loop sees it: two loaders, which rank takes which image when, and mixing.
+"""The data as the loop sees it: which rank takes which image when, and the batches.
 
-The order follows from the step alone, so a resume has no sampler to restore.
+The order and the augmentation follow from the step alone, so a resume has no sampler to restore.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+import os
+import random
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision.transforms import v2
 
-import image_folder
-import ranks
-from flags import Config
-from plumbing import UsageError, choose_workers, seed_everything
-from ranks import from_launcher
+from common.meters import gather, progress, rank, say, world_size
+
+from checkpoint import Checkpoint
+from flags import UsageError
+from images import (
+    MAX_HASHED,
+    DataError,
+    ImageFiles,
+    UnreadableImage,
+    dataset_digest,
+    file_digests,
+    without_seen,
+)
 
 AUTO_AUGMENT = {
     "ta_wide": v2.TrivialAugmentWide,
@@ -28,148 +41,245 @@ AUTO_AUGMENT = {
     "augmix": v2.AugMix,
     "imagenet": v2.AutoAugment,
 }
+Key = tuple[int, int, int]  # an epoch, a place in its order, and the index of the image there
 
 
-class Data(ExitStack):
-    """The Datasets of create_datasets, with their loaders. Its `with` block ends their workers."""
-
-    def __init__(
-        self, create_datasets: Callable[[Config], Any], args: Config, device: torch.device
-    ) -> None:
-        super().__init__()
-        seed_everything(args.seed)  # so that a random split is the same on every rank and start
-        with ranks.printing_once():
-            datasets = create_datasets(args)
-        if len(datasets) != 3:
-            raise UsageError("create_datasets must return (train set, val set, class names)")
-        self.train_set, self.val_set, names = datasets
-        self.classes = [str(name) for name in names]
-        self.device = device
-        self.val = self._open(self.val_set, args)
-        self.val.advises = False  # without a backward pass, any loader looks slow
-        self.train = self.val if args.evaluate else self._open(self.train_set, args)
-        self.val_path = image_folder.path_of(self.val_set)
-        self.unscored_copies = image_folder.copies_in(self.val_set)
-        # One real image, for a pass that only tries the model or keeps a rank in step.
-        self.sample = image_folder.to_input(self.val.sample(), device, args.preprocessing)
-
-        saved = args.trained_on or {}
-        if args.evaluate and (saved.get("classes") or self.classes) != self.classes:
-            raise UsageError(f"{args.evaluate} knows other classes than create_datasets gives")
-        if not args.evaluate:
-            self.train.sample()  # which fails now if no image can be read
-            self.steps_per_epoch = math.ceil(len(self.train_set) / args.global_batch_size)
-            self.record = image_folder.describe_data(self.train_set, self.classes, saved)
-            image_folder.check_same_data(saved, self.record)
-            if len(set(ranks.gather((self.record["digest"], len(self.val_set))))) > 1:
-                raise UsageError(f"the nodes do not all have the same images in {args.data}")
-
-    def _open(self, dataset: Any, args: Config) -> image_folder.Loader:
-        loader = image_folder.Loader(
-            dataset,
-            len(self.classes),
-            seed=args.seed,
-            workers=choose_workers(args.workers, self.device, from_launcher("LOCAL_WORLD_SIZE", 1)),
-            device=self.device,
-            skip_bad=args.skip_bad_images,
-            run_folder=None if args.evaluate else args.output,
-        )
-        return self.enter_context(loader)
-
-    @cached_property
-    def train_labels(self) -> np.ndarray:
-        return image_folder.labels_of(self.train_set)
-
-    def skipped(self) -> list[str]:
-        """Why each bad image that any rank has met was left out. All ranks call this together."""
-        return sorted(set().union(*ranks.gather(self.train.skipped | self.val.skipped)))
+class Batch(NamedTuple):
+    images: Tensor
+    labels: Tensor
+    indices: list[int]  # in the Dataset
+    errors: list[DataError]  # of the images that are missing from it
 
 
-@dataclass
-class EpochPlan:
-    """One shuffled order per epoch, cut into global batches, each sharded over the ranks.
+class Data:
+    """The Datasets of create_datasets, and this rank's batches of them."""
 
-    A rank takes its shard in micro-batches, whose gradients add up. Nothing is padded and nothing
-    dropped: the last batch may be short, and a shard empty.
-    """
+    def __init__(self, train_set: Any, val_set: Any, classes: list[str], args: Namespace) -> None:
+        self.train_set, self.val_set, self.classes, self.args = train_set, val_set, classes, args
+        if len(val_set) == 0:
+            raise UsageError("there is no validation image; see --val-fraction")
+        self.steps_per_epoch = math.ceil(len(train_set) / (args.global_batch_size or 1))
+        self.last_step = min(args.epochs * self.steps_per_epoch, args.max_steps or sys.maxsize)
+        self.sample = first_image(val_set)  # for a pass that only tries the model
+        self.skipped: set[str] = set()  # the problem of each image that this rank left out
+        self.unscored_copies = 0
 
-    count: int  # images
-    seed: int
-    epoch: int
-    global_batch_size: int
-    micro_batch_size: int
-    rank: int
-    world_size: int
-    labels: np.ndarray | None = None  # with these, every class comes equally often
+        self.digest = dataset_digest(train_set)
+        if len(set(gather((self.digest, dataset_digest(val_set))))) > 1:
+            raise UsageError(f"the nodes do not all have the same images in {args.data}")
 
-    @classmethod
-    def for_this_rank(cls, args: Config, data: Data, epoch: int) -> EpochPlan:
-        return cls(
-            count=len(data.train_set),
-            seed=args.seed,
-            epoch=epoch,
-            global_batch_size=args.global_batch_size,
-            micro_batch_size=args.batch_size,
-            rank=ranks.rank(),
-            world_size=ranks.world_size(),
-            labels=data.train_labels if args.balance_classes else None,
-        )
+    def differs_from(self, saved: Checkpoint) -> str | None:
+        """How the training set differs from a checkpoint's, if it does."""
+        count = len(self.train_set)
+        if saved.classes not in (None, self.classes):
+            return "other classes"
+        if saved.classes and abs(count - saved.train_count) > saved.count_may_differ_by:
+            return f"{count:,} images, not {saved.train_count:,}"
+        return None if saved.data_digest in (None, self.digest) else "other files or labels"
 
-    @cached_property
-    def order(self) -> np.ndarray:
-        """The index of the image at each place of the epoch."""
-        random = np.random.default_rng([self.seed, self.epoch])
-        if self.labels is None:
-            return random.permutation(self.count)
-        return balanced_order(self.labels, random)
+    def hash_training_files(self) -> list[str] | None:
+        """A digest of each, if we can afford to read them all. Each rank reads its share."""
+        if not isinstance(self.train_set, ImageFiles) or len(self.train_set) > MAX_HASHED:
+            return None
+        paths = self.train_set.split.paths()[rank() :: world_size()]
+        own = list(progress(file_digests(paths), "hashing the training images", len(paths)))
+        return [digest for part in gather(own) for digest in part]
+
+    def leave_out(self, digests: str, unhashed: Sequence[tuple[int, float]]) -> None:
+        """Keep only the validation images that the model has not trained on, under any name."""
+        if not isinstance(self.val_set, ImageFiles) or self.unscored_copies:
+            return
+        if self.args.score_copies:
+            say("note: under --score-copies, images that were trained on are scored too")
+            return
+        unseen = without_seen(self.val_set.split, digests, unhashed)
+        if not unseen.files:
+            raise UsageError("every validation image was trained on; --score-copies scores them")
+        self.unscored_copies = len(self.val_set) - len(unseen.files)
+        if self.unscored_copies:
+            say(f"note: {self.unscored_copies:,} images are not scored, as they were trained on")
+        self.val_set = ImageFiles(unseen, self.val_set.transform)
+
+    def order(self, epoch: int) -> list[int]:
+        """The index of the image at each place of this epoch."""
+        generator = np.random.default_rng([self.args.seed, epoch])
+        if not self.args.balance_classes:
+            return generator.permutation(len(self.train_set)).tolist()
+        labels = labels_of(self.train_set)
+        if labels is None:
+            raise UsageError("--balance-classes needs a Dataset with its labels in `targets`")
+        return balanced_order(labels, generator).tolist()
 
     def global_batch(self, step: int) -> np.ndarray:
-        """The places in `order` that this step trains on."""
-        start = step % math.ceil(self.count / self.global_batch_size) * self.global_batch_size
-        return np.arange(start, min(start + self.global_batch_size, self.count))
+        """The places in the order that a step trains on. An epoch's last batch may be short."""
+        size = self.args.global_batch_size
+        start = step % self.steps_per_epoch * size
+        return np.arange(start, min(start + size, len(self.train_set)))
 
     def micro_batches(self, step: int) -> list[np.ndarray]:
-        """This rank's places, in even parts: 33 images go as 17 + 16, not 32 + 1."""
-        shard = self.global_batch(step)[self.rank :: self.world_size]
-        parts = math.ceil(len(shard) / self.micro_batch_size)
-        return np.array_split(shard, parts) if parts else []
+        """This rank's shard of those places, in even parts: 33 go as 17 + 16, not as 32 + 1.
 
-    def keys(self, steps: range) -> Iterator[list[tuple[int, int]]]:
-        """What the loader fetches for these steps: a list of (draw, index) per micro-batch."""
-        for step in steps:
-            for places in self.micro_batches(step):
-                yield [self._key(place) for place in places.tolist()]
+        Nothing is padded, so a short batch may leave a rank with one empty part.
+        """
+        shard = self.global_batch(step)[rank() :: world_size()]
+        return np.array_split(shard, max(1, math.ceil(len(shard) / self.args.batch_size)))
 
-    def _key(self, place: int) -> tuple[int, int]:
-        """The key seeds the augmentation. A balanced epoch repeats images, so it counts places."""
-        draw = self.epoch if self.labels is None else self.epoch * self.count + place
-        return draw, int(self.order[place])
+    def train_batches(self, epoch: int, steps: range) -> Generator[Batch, None, None]:
+        order = self.order(epoch)
+        parts = (places.tolist() for step in steps for places in self.micro_batches(step))
+        keys = ([(epoch, place, order[place]) for place in places] for places in parts)
+        return self.load(self.train_set, keys)
+
+    def val_shards(self) -> list[list[Key]]:
+        """Whole batches go to the ranks in turn. DistributedSampler would repeat images."""
+        keys, size = [(0, i, i) for i in range(len(self.val_set))], self.args.batch_size
+        batches = [keys[start : start + size] for start in range(0, len(keys), size)]
+        return batches[rank() :: world_size()]
+
+    def load(self, dataset: Dataset, keys: Iterable[list[Key]]) -> Generator[Batch, None, None]:
+        """A batch for each list of keys. Closing the generator ends the loader's workers."""
+        args = self.args
+        loader = DataLoader(
+            Seeded(dataset, args.seed, like=self.sample),
+            batch_sampler=keys,
+            collate_fn=collate,
+            num_workers=choose_workers(args.device) if args.workers is None else args.workers,
+            pin_memory=args.device == "cuda",
+            worker_init_fn=outlast_sigterm,
+        )
+        for batch in loader:
+            for error in batch.errors:
+                if not isinstance(error, UnreadableImage):
+                    raise error
+                if not args.skip_bad_images:
+                    raise UsageError(f"{error}; --skip-bad-images leaves it out")
+                if str(error) not in self.skipped:
+                    say(f"skipped: {error}", everywhere=True)
+                    self.skipped.add(str(error))
+            yield batch
+
+    def all_skipped(self) -> list[str]:
+        """What any rank has left out. All ranks call this together."""
+        return sorted(set().union(*gather(self.skipped)))
+
+    def val_paths(self) -> list[Any] | None:
+        if isinstance(self.val_set, ImageFiles):
+            return [path.absolute() for path in self.val_set.split.paths()]
+        return None
 
 
-def balanced_order(labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """As many indices as labels, split evenly between the classes.
+def labels_of(dataset: Any) -> np.ndarray | None:
+    """The Dataset's `targets`, if they are one label for each image."""
+    labels = np.asarray(getattr(dataset, "targets", []))
+    return labels if labels.shape == (len(dataset),) else None
+
+
+def is_uneven(dataset: Any) -> bool:
+    """Whether the largest class has over three times the images of the smallest."""
+    labels = labels_of(dataset)
+    if labels is None:
+        return False
+    _, sizes = np.unique(labels, return_counts=True)
+    return bool(sizes.max() > 3 * sizes.min())
+
+
+def balanced_order(labels: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """As many indices as there are labels, split evenly between the classes.
 
     A class repeats an image only after using all of its others.
     """
-    classes = random.permutation(np.unique(labels))  # the first ones take the remainder
+    classes = generator.permutation(np.unique(labels))  # the first ones take the remainder
     parts = []
     for label, places in zip(classes, np.array_split(np.arange(len(labels)), len(classes))):
-        members = random.permutation(np.flatnonzero(labels == label))
+        members = generator.permutation(np.flatnonzero(labels == label))
         parts.append(np.resize(members, len(places)))
-    return random.permutation(np.concatenate(parts))
+    return generator.permutation(np.concatenate(parts))
 
 
-def batch_mixer(args: Config, num_classes: int) -> Callable[..., Any] | None:
+class Seeded(Dataset):
+    """Seeds each image's augmentation from its key, so it is the same on any rank or worker.
+
+    It returns a DataError in place of raising it, which in a worker would end the epoch.
+    """
+
+    def __init__(self, dataset: Dataset, seed: int, like: Tensor | None = None) -> None:
+        self.dataset, self.seed, self.like = dataset, seed, like
+
+    def __getitem__(self, key: Key) -> tuple[Tensor, Tensor, int] | DataError:
+        epoch, place, index = key
+        seed_everything(self.seed, epoch, place, gpus=False)
+        try:
+            image, label = self.dataset[index]
+        except UnreadableImage as error:
+            return error
+        image, label = to_tensor(image), torch.as_tensor(label)
+        if self.like is not None and image.is_floating_point() != self.like.is_floating_point():
+            return DataError(
+                f"create_datasets gives both {image.dtype} and {self.like.dtype} images, but only "
+                "uint8 is normalised for you.\nEnd a transform that makes floats from 0 to 1 with "
+                "v2.ToDtype(torch.uint8, scale=True), or normalise all images yourself."
+            )
+        # A label is a class's number, or one value for each class.
+        return image, label.long() if label.ndim == 0 else label.float(), index
+
+
+def seed_everything(*position: int, gpus: bool = True) -> None:
+    """Seed each generator from a position, such as (seed, step, rank), which a resume repeats."""
+    seed = int(np.random.SeedSequence(position).generate_state(1)[0])
+    (torch if gpus else torch.default_generator).manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+def collate(samples: list[Any]) -> Batch:
+    errors = [each for each in samples if isinstance(each, DataError)]
+    readable = [each for each in samples if not isinstance(each, DataError)]
+    if not readable:
+        return Batch(torch.empty(0), torch.empty(0), [], errors)
+    images, labels, indices = default_collate(readable)
+    return Batch(images, labels, indices.tolist(), errors)
+
+
+def first_image(dataset: Any) -> Tensor:
+    """A batch of the first readable image."""
+    for index in range(len(dataset)):
+        batch = collate([Seeded(dataset, seed=0)[0, 0, index]])
+        if batch.indices:
+            return batch.images
+    raise UsageError("create_datasets gives a Dataset with no readable image")
+
+
+def choose_workers(device: str) -> int:
+    """Loader processes for each rank. A GPU needs many; on a CPU they take cores from the model."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    own_cores = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return own_cores // 8 if device == "cpu" else min(max(own_cores - 1, 1), 16)
+
+
+def outlast_sigterm(_worker: int) -> None:
+    """Launchers signal the loader's workers too, but the step must end before the save."""
+    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(30))
+
+
+def to_tensor(image: Any) -> Tensor:
+    if isinstance(image, Image.Image):
+        image = v2.functional.pil_to_tensor(image.convert("RGB"))
+    return image.contiguous()  # which is faster to stack
+
+
+def to_input(images: Tensor, args: Namespace) -> Tensor:
+    """Bytes are normalised on the device, as they are a quarter as much to copy."""
+    on_cuda = args.device == "cuda"
+    images = images.to(args.device, non_blocking=on_cuda).contiguous()
+    if images.dtype != torch.uint8:
+        return images.float()
+    statistics = 255 * torch.tensor([args.mean, args.std]).view(2, 3, 1, 1)
+    mean, std = statistics.to(args.device, non_blocking=on_cuda)
+    return images.float().sub_(mean).div_(std)
+
+
+def batch_mixer(args: Namespace, num_classes: int) -> v2.Transform | None:
     """Mixup or CutMix, or one of the two for each batch. Labels become class probabilities."""
     strengths = {v2.MixUp: args.mixup, v2.CutMix: args.cutmix}
     mixers = [kind(alpha=a, num_classes=num_classes) for kind, a in strengths.items() if a]
     return v2.RandomChoice(mixers) if mixers else None
-
-
-def describe_augmentation(dataset: Any, args: Config) -> str:
-    """Read from the dataset itself, so that it stays true when create_datasets is edited."""
-    transform = getattr(dataset, "transform", "that of create_datasets")
-    parts = [" ".join(str(each).split()) for each in getattr(transform, "transforms", [transform])]
-    strengths = {"mixup": args.mixup, "CutMix": args.cutmix}
-    parts += [f"{name} {alpha:g}" for name, alpha in strengths.items() if alpha]
-    return "; ".join(parts)

@@ -1,184 +1,337 @@
-"""Every flag, declared once: its name, its default, and what a resume does with it.
+"""The command line. To add a flag, call add_argument in build_parser, and do nothing else.
 
-Unless it says otherwise, a flag is FIXED, as part of the recipe: it is saved in the checkpoint,
-inherited by a resume, --evaluate, predict.py and export.py, and refused if a resume contradicts it.
-A resume inherits one that is KEPT, but may change it. One that is FREE holds for one command.
+Every flag is saved in the checkpoint, and a resume, --evaluate, predict.py and export.py inherit
+it from there. The exceptions are in PER_COMMAND.
+
+Some defaults depend on the weights, the data or the checkpoint. Once we know them, we give them to
+the parser and parse again. So what the user typed always wins, and nothing assigns to `args`.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import argparse
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from image_files import Preprocessing
-from plumbing import (
-    AMOUNT,
-    COUNT,
-    FREE,
-    KEPT,
-    PROBABILITY,
-    WHOLE,
-    UsageError,
-    at_least,
-    flag,
-    fraction,
-    unsaved,
-)
+import torch
+
+from common.locking import OUT_OF_MEMORY
+from common.meters import world_size
+
+from images import DataError
+
+Argv = Sequence[str] | None
 
 RUNS = Path("runs/imagenet_elastic")  # not numbered, since a restarted job must find it
-PREDICT_FLAGS = Preprocessing._fields  # predict.py and export.py take these too
 
-# These replace Config's defaults, which are the original's recipe for training from scratch.
+# These flags hold for one command, and are not saved.
+PER_COMMAND = {
+    "dir", "data", "output", "checkpoint_file", "resume", "evaluate", "split",
+    "max_steps", "checkpoint_steps", "checkpoint_seconds", "print_freq",
+    "device", "workers", "compile", "cuda_graphs", "dist_backend", "dist_timeout",
+}  # fmt: skip
+# Of the saved flags, a resume may change only these.
+MAY_CHANGE = {
+    "epochs", "batch_size", "precision", "skip_bad_images", "score_copies", "tensorboard", "wandb",
+}  # fmt: skip
+INPUT_FLAGS = ("image_size", "resize", "whole_image", "interpolation", "mean", "std")
+
+# The parser's own defaults train from scratch with SGD. These replace them.
 ADAMW = {"lr": 1e-3, "weight_decay": 0.05}
 FINE_TUNING = {
     "epochs": 10,
     "lr_schedule": "cosine",
     "warmup_epochs": 0.5,
-    "scale": (0.5, 1.0),
+    "scale": [0.5, 1.0],
     "hflip": 0.0,  # a flip would turn a left arrow into a right one
 }
 FINE_TUNING_BY_OPTIMIZER: dict[str, dict[str, Any]] = {
     "adamw": {"lr": 2e-4, "freeze_bn": True, "clip_grad": 1.0},
     "sgd": {"lr": 0.02},
 }
-NEW_HEAD_LR_FACTOR = 25.0  # under AdamW; under SGD a faster head does harm
-TALL = 2  # beyond this aspect ratio, a centre crop would drop most of an image
-LOOKS_LIKE_SGD = 0.002  # a learning rate from here up would wreck pretrained weights under AdamW
+switch = argparse.BooleanOptionalAction  # gives both --name and --no-name
 
 
-# fmt: off
-@dataclass(frozen=True)
-class Config:
-    """What the seams get as `args`."""
+def build_parser(description: str | None = None) -> ArgumentParser:
+    parser = ArgumentParser(
+        description=description,
+        usage="%(prog)s DIR [flags]",
+        formatter_class=HelpWithDefaults,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument_group("data").add_argument
+    add("dir", type=path, nargs="?", metavar="DIR", help="the images, in a folder for each class")
+    add("--data", type=path, help="the same as DIR")
+    add("--val-fraction", type=fraction, default=0.2, help="part to validate on, without a val/")
+    add("--balance-classes", action=switch, default=False, help="draw all classes equally often")
+    add("--skip-bad-images", action=switch, default=False, help="leave out unreadable files")
+    add("--score-copies", action=switch, default=False, help="also score images it has trained on")
+    add("-j", "--workers", type=whole, help="loader processes for each rank")
 
-    data: Path = flag(None, "images in a folder per class, alone or under train/ and val/",
-        title="data", positional=True, resume=FREE)
-    val_fraction: float = flag(0.2, "part of each class to validate on, if there is no val/", type=fraction)
-    balance_classes: bool = flag(False, "sample every class equally often in training")
-    skip_bad_images: bool = flag(False, "leave out and count unreadable files", resume=KEPT)
-    score_copies: bool = flag(False, "also score validation images that are copies of training images", resume=KEPT)
-    workers: int | None = flag(None, "loader processes for each training process (default: by the cores)",
-        "-j", type=WHOLE, resume=FREE)
+    add = parser.add_argument_group("model").add_argument
+    add("-a", "--arch", default="resnet18", help="a classifier of torchvision, or timm/NAME")
+    add("--weights", help="weights to fine-tune: timm/NAME, DEFAULT, a file or a run folder")
+    # These two are no flags. The weights or the checkpoint decide them, and they are saved.
+    parser.set_defaults(timm_options=None, transform_input=False)
 
-    arch: str = flag("resnet18", "a classifier of torchvision, or of timm as timm/NAME", "-a", title="model")
-    weights: str | None = flag(None, "pretrained weights to fine-tune: a file, a folder, DEFAULT or timm/NAME")
+    add_input_flags(parser)
 
-    image_size: int = flag(224, "side of the model's square input, in px",
-        title="preprocessing (--weights bring their own)", type=COUNT)
-    resize: int = flag(256, "short side before the centre crop, in px; it follows --image-size, and 0 is no crop",
-        type=WHOLE)
-    whole_image: bool = flag(False,
-        "never cut off the ends of a tall or wide image (default: with --weights, if most are)")
-    interpolation: str = flag("bilinear", "filter for resizing", choices=["bilinear", "bicubic"])
-    mean: tuple[float, ...] = flag((0.485, 0.456, 0.406), "of red, green and blue, from 0 to 1", type=AMOUNT, nargs=3)
-    std: tuple[float, ...] = flag((0.229, 0.224, 0.225), "of red, green and blue, from 0 to 1",
-        type=at_least(1e-6, float), nargs=3)
+    add = parser.add_argument_group("augmentation").add_argument
+    add("--hflip", type=fraction, default=0.5, help="chance of a horizontal flip")
+    add("--vflip", type=fraction, default=0.0, help="chance of a vertical flip")
+    add("--scale", type=fraction, nargs=2, default=[0.08, 1.0], help="a crop's least and most area")
+    add(
+        "--auto-augment",
+        choices=["ta_wide", "ra", "augmix", "imagenet"],
+        nargs="?",
+        const="ta_wide",
+        help="TrivialAugment, RandAugment, AugMix or AutoAugment",
+    )
+    add("--mixup", type=amount, default=0.0, help="strength of mixup, which blends two images")
+    add("--cutmix", type=amount, default=0.0, help="strength of CutMix, which pastes in a patch")
 
-    scale: tuple[float, float] = flag((0.08, 1.0), "a random crop's part of the image's area; 0.5 1 with --weights",
-        title="augmentation", type=PROBABILITY, nargs=2, metavar=("MIN", "MAX"))
-    hflip: float = flag(0.5, "probability of a horizontal flip; 0 with --weights", type=PROBABILITY, metavar="P")
-    vflip: float = flag(0.0, "probability of a vertical flip", type=PROBABILITY, metavar="P")
-    auto_augment: str | None = flag(None, "TrivialAugment, RandAugment, AugMix or AutoAugment",
-        choices=["ta_wide", "ra", "augmix", "imagenet"], nargs="?", const="ta_wide")
-    mixup: float = flag(0.0, "strength (alpha) of mixup, which blends two images; 0 is off", type=AMOUNT)
-    cutmix: float = flag(0.0, "strength (alpha) of CutMix, which pastes in a patch; 0 is off", type=AMOUNT)
+    add = parser.add_argument_group("training").add_argument
+    add("--epochs", type=count, default=90, help="passes over the data")
+    add("-b", "--batch-size", type=count, default=32, help="most images that a rank takes at once")
+    add("--global-batch-size", type=count, help="images in a step; by default -b times the ranks")
+    add("--optimizer", choices=["sgd", "adamw"], help="sgd, but adamw for --weights and timm/NAME")
+    add("--lr", "--learning-rate", type=amount, default=0.1, help="peak learning rate")
+    add("--head-lr-factor", type=positive, default=1.0, help="multiplies the last layer's rate")
+    add("--lr-schedule", choices=["step", "cosine"], default="step", help="how the rate falls")
+    add("--warmup-epochs", type=amount, default=0.0, help="epochs of linear warm-up")
+    add("--momentum", type=amount, default=0.9, help="momentum of SGD")
+    add("--weight-decay", "--wd", type=amount, default=1e-4, help="pulls the weights towards zero")
+    add("--label-smoothing", type=fraction, default=0.0, help="part of a label to spread evenly")
+    add("--clip-grad", type=amount, default=0.0, help="largest norm of the gradient; 0 is off")
+    add("--freeze-bn", action=switch, default=False, help="keep BatchNorm's statistics as they are")
+    add("--seed", type=whole, default=0, help="for the weights, the order and the augmentation")
 
-    epochs: int = flag(90, "passes over the training set; 10 with --weights", title="training", type=COUNT, resume=KEPT)
-    batch_size: int = flag(32, "most images that one process takes at once", "-b", type=COUNT, resume=KEPT)
-    global_batch_size: int = flag(None, "images in a step, over all processes (default: -b times the processes at the start)",
-        type=COUNT)
-    optimizer: str = flag("sgd", "the update rule; adamw with --weights, or for timm's networks", choices=["sgd", "adamw"])
-    lr: float = flag(0.1, "peak learning rate; 0.001 for adamw; with --weights 0.0002, or 0.02 for sgd",
-        "--learning-rate", type=AMOUNT)
-    head_lr_factor: float = flag(1.0,
-        "multiplies the last layer's learning rate; 25 for a new one under adamw, unless --lr is given",
-        type=at_least(1, float))
-    lr_schedule: str = flag("step", "step falls tenfold every 30 epochs; cosine with --weights",
-        choices=["step", "cosine"])
-    warmup_epochs: float = flag(0.0, "epochs of linear warm-up; 0.5 with --weights", type=AMOUNT)
-    momentum: float = flag(0.9, "momentum of SGD", type=AMOUNT)
-    weight_decay: float = flag(1e-4, "pulls weights to zero; 0.05 for adamw, but not on biases", "--wd", type=AMOUNT)
-    label_smoothing: float = flag(0.0, "part of each label to spread over all classes", type=fraction)
-    clip_grad: float = flag(0.0, "largest norm of the gradient, and 0 is off; 1 with --weights under adamw",
-        type=AMOUNT)
-    freeze_bn: bool | None = flag(None, "keep BatchNorm's statistics as they are (default: with --weights under adamw)")
-    seed: int = flag(0, "random seed of the weights, the order and the augmentation", type=WHOLE)
+    add = parser.add_argument_group("the run").add_argument
+    add("--output", type=path, help=f"the run folder; by default {RUNS}")
+    add("--resume", action="store_true", help="accept a finished run; a stopped one always resumes")
+    add("--evaluate", type=path, metavar="CHECKPOINT", help="score this checkpoint and stop")
+    add("--split", choices=["val", "test"], default="val", help="what --evaluate scores")
+    add("--max-steps", type=count, help="validate and stop after this step")
+    add("--checkpoint-file", type=path, help="where to save; by default in the run folder")
+    add("--checkpoint-steps", type=count, help="most steps between saves")
+    add("--checkpoint-seconds", type=amount, default=300, help="most seconds between saves")
+    add("-p", "--print-freq", type=count, default=10, help="steps between the lines of a log")
+    add("--tensorboard", action=switch, default=False, help="also log for TensorBoard")
+    add("--wandb", action=switch, default=False, help="also log to Weights & Biases")
 
-    output: Path = flag(None, f"the run folder (default: {RUNS})", title="the run", resume=FREE)
-    resume: bool = flag(False, "take a finished run's recipe from its checkpoint; a stopped run always resumes", resume=FREE)
-    evaluate: Path | None = flag(None, "score this checkpoint and stop", resume=FREE)
-    split: str = flag("val", "the split that --evaluate scores", choices=["val", "test"], resume=FREE)
-    max_steps: int | None = flag(None, "save, validate and stop after step N", type=COUNT, resume=FREE)
-    checkpoint_file: Path = flag(None, "where to save, with model_best.pth.tar beside it (default: in the run folder)",
-        resume=FREE)
-    checkpoint_steps: int | None = flag(None, "also save every N steps", type=COUNT, resume=FREE)
-    checkpoint_seconds: float = flag(300, "most seconds between two saves", type=AMOUNT, resume=FREE)
-    print_freq: int = flag(10, "steps between the lines of a log", "-p", type=COUNT, resume=FREE)
-    tensorboard: bool = flag(False, "also log for TensorBoard, in the run folder", resume=KEPT)
-    wandb: bool = flag(False, "also log to Weights & Biases", resume=KEPT)
-
-    device: str = flag("auto", "where to train",
-        title="the machine", choices=["auto", "cpu", "cuda", "mps"], resume=FREE)
-    precision: str = flag("auto", "number format; auto takes mixed precision where it pays",
-        choices=["auto", "fp32", "bf16", "fp16"], resume=KEPT)
-    compile: bool = flag(False, "compile the model with torch.compile", resume=FREE)
-    cuda_graphs: bool | None = flag(None, "replay each step as a CUDA graph; see cuda_graph.py before editing the step",
-        resume=FREE)
-    dist_backend: str | None = flag(None, "how processes communicate (default: nccl on GPUs, else gloo)",
-        choices=["nccl", "gloo"], resume=FREE)
-    dist_timeout: float = flag(600, "seconds to wait for a silent process", type=at_least(1, float), resume=FREE)
-
-    # These are no flags. The weights or the checkpoint decide them.
-    timm_options: dict[str, Any] | None = None  # for timm.create_model; None means torchvision
-    transform_input: bool = False  # GoogLeNet's and Inception's published weights need it
-    trained_on: dict[str, Any] | None = unsaved()  # the checkpoint's record of its training data
-    # fmt: on
-
-    @property
-    def preprocessing(self) -> Preprocessing:
-        resize = self.resize or None
-        return Preprocessing(self.image_size, resize, self.interpolation, self.mean, self.std)
+    add = parser.add_argument_group("the machine").add_argument
+    add("--device", type=device, default="auto", help="auto, cpu, cuda or mps")
+    add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="in training")
+    add("--compile", action=switch, default=False, help="use torch.compile")
+    add("--cuda-graphs", action=switch, default=False, help="faster on a GPU; see cuda_graph.py")
+    add("--dist-backend", choices=["nccl", "gloo"], help="nccl on GPUs, and gloo elsewhere")
+    add("--dist-timeout", type=positive, default=600, help="seconds to wait for a silent rank")
+    return parser
 
 
-def as_flags(preprocessing: Preprocessing) -> dict[str, Any]:
-    return {**preprocessing._asdict(), "resize": preprocessing.resize or 0}
+def add_input_flags(parser: ArgumentParser) -> None:
+    """How an image becomes the model's input. predict.py and export.py take these flags too."""
+    add = parser.add_argument_group("preprocessing (weights bring their own)").add_argument
+    add("--image-size", type=count, default=224, help="side of the input, in pixels")
+    add("--resize", type=whole, default=256, help="short side before the centre crop; 0 is no crop")
+    add("--whole-image", action=switch, default=False, help="keep the ends of a tall or wide image")
+    add("--interpolation", choices=["bilinear", "bicubic"], default="bilinear", help="for resizing")
+    add("--mean", type=amount, nargs=3, default=[0.485, 0.456, 0.406], help="of red, green, blue")
+    add("--std", type=positive, nargs=3, default=[0.229, 0.224, 0.225], help="of red, green, blue")
 
 
-def resolve(typed: dict[str, Any], source: dict[str, Any], processes: int = 1) -> Config:
-    """The typed flags, over those of the `source` (weights or a checkpoint), over the defaults."""
-    values = {**source, **typed}
-    if typed.get("whole_image") and typed.get("resize"):
-        raise UsageError("--whole-image takes no centre crop, so leave out --resize")
-    if typed.get("whole_image"):
-        values["resize"] = 0
-    elif "image_size" in typed and "resize" not in typed:  # keep the same view of the image
-        view = Config(**source).preprocessing.with_size(typed["image_size"])
-        values["resize"] = view.resize or 0
-
-    defaults = default_recipe(values)
-    defaults["global_batch_size"] = values.get("batch_size", Config.batch_size) * processes
-    args = Config(**{**defaults, **values})
-    if 0 < args.resize < args.image_size:
-        raise UsageError(f"--resize {args.resize} is below the image size, {args.image_size}")
-    if not 0 < args.scale[0] <= args.scale[1]:
-        raise UsageError("--scale needs a MIN above 0, and a MAX that is no smaller")
-    return args
+def preprocessing(args: Namespace) -> dict[str, Any]:
+    """Those flags as a checkpoint and an export state them, for other programs to read."""
+    view = {"image_size": args.image_size, "resize": args.resize or None}
+    return {**view, "interpolation": args.interpolation, "mean": args.mean, "std": args.std}
 
 
-def default_recipe(values: dict[str, Any]) -> dict[str, Any]:
-    """The defaults that depend on --weights, the architecture and the optimizer."""
-    fine_tuning, is_timms = bool(values.get("weights")), values.get("timm_options") is not None
-    optimizer = values.get("optimizer", "adamw" if fine_tuning or is_timms else "sgd")
-    recipe = {"optimizer": optimizer, "freeze_bn": False}
-    if optimizer == "adamw":
-        recipe |= ADAMW
-    if fine_tuning:
-        recipe |= FINE_TUNING | FINE_TUNING_BY_OPTIMIZER[optimizer]
-    could_mean_sgd = fine_tuning and not is_timms and "optimizer" not in values
-    if could_mean_sgd and values.get("lr", 0) >= LOOKS_LIKE_SGD:
-        raise UsageError(
-            f"--lr {values['lr']:g} suits SGD, but --weights are fine-tuned with AdamW.\n"
-            "Leave out --lr, or say which you mean: --optimizer sgd or --optimizer adamw."
-        )
-    return recipe
+def as_trained(args: Namespace, saved: dict[str, Any]) -> Namespace:
+    """A copy of `args` with the preprocessing that a checkpoint was trained with."""
+    return Namespace(**vars(args) | {name: saved[name] for name in INPUT_FLAGS if name in saved})
+
+
+class HelpWithDefaults(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        has_default = action.default not in (None, False, argparse.SUPPRESS)
+        return f"{action.help} (default: %(default)s)" if has_default else action.help
+
+
+# The layers of defaults
+
+
+class Command:
+    """One command line, which is parsed again whenever more of its defaults are known.
+
+    Flags that are `given` as values, as by predict.py, count as typed.
+    """
+
+    def __init__(self, argv: Argv, description: str | None = None, **given: Any) -> None:
+        self.argv, self.parser = argv, build_parser(description)
+        self.actions = self.parser._actions  # argparse has no public list of its flags
+        self.required = [action for action in self.actions if action.required]
+        for action in self.required:  # a checkpoint may supply them
+            action.required = False
+        self.parser.set_defaults(**given)
+        self.typed = {**given, **typed_flags(self.parser, argv)}
+
+    def parse(self, **defaults: Any) -> Namespace:
+        """The flags, under these defaults and all the earlier ones."""
+        self.parser.set_defaults(**{k: v for k, v in defaults.items() if k not in self.typed})
+        return self.parser.parse_args(self.argv)
+
+    def for_new_run(self, stated: dict[str, Any]) -> Namespace:
+        """Apply the recipe, and the architecture and the preprocessing that the weights state."""
+        for action in self.required:
+            action.required = True
+        args = self.for_model(stated)
+        is_timms = args.timm_options is not None
+        optimizer = args.optimizer or ("adamw" if args.weights or is_timms else "sgd")
+        self.parse(optimizer=optimizer, global_batch_size=args.batch_size * world_size())
+        if optimizer == "adamw":
+            self.parse(**ADAMW)
+        if args.weights:
+            self.parse(**FINE_TUNING, **FINE_TUNING_BY_OPTIMIZER[optimizer])
+        # Under AdamW, such a learning rate would wreck the pretrained weights.
+        if args.weights and not args.optimizer and self.typed.get("lr", 0) >= 0.002:
+            raise UsageError(
+                f"--lr {args.lr:g} suits SGD, but --weights are fine-tuned with AdamW.\n"
+                "Leave out --lr, or say which you mean: --optimizer sgd or --optimizer adamw."
+            )
+        if not 0 < args.scale[0] <= args.scale[1]:
+            raise UsageError("--scale needs two rising numbers above 0")
+        return self.parse()
+
+    def for_fine_tuning(self, is_uneven: bool, has_new_head: bool) -> Namespace:
+        """Apply the two defaults of fine-tuning that depend on the classes."""
+        args = self.parse(balance_classes=is_uneven)
+        # A new head learns faster, unless the user chose a rate. Under SGD a faster head does harm.
+        if has_new_head and args.optimizer == "adamw" and "lr" not in self.typed:
+            args = self.parse(head_lr_factor=25.0)
+        return args
+
+    def for_model(self, stated: dict[str, Any]) -> Namespace:
+        """Take a model's flags as the defaults. --resize follows --image-size, to keep the view."""
+        size, resize = stated.get("image_size", 224), stated.get("resize", 256)
+        args = self.inherit(stated)
+        if self.typed.get("whole_image") and self.typed.get("resize"):
+            raise UsageError("--whole-image takes no centre crop, so leave out --resize")
+        resize = 0 if self.typed.get("whole_image") else round(resize * args.image_size / size)
+        args = self.parse(resize=resize)
+        if 0 < args.resize < args.image_size:
+            raise UsageError(f"--resize {args.resize} is below the image size, {args.image_size}")
+        return args
+
+    def for_resume(self, saved: dict[str, Any]) -> Namespace:
+        """Take the run's flags as the defaults, and refuse a flag that contradicts them."""
+        args = self.inherit(saved)
+        for name, value in to_save(args).items():
+            before = plain(saved.get(name, self.parser.get_default(name)))
+            if name in self.typed and name not in MAY_CHANGE and value != before:
+                raise UsageError(
+                    f"cannot resume: the run was started with {as_flag(name)} {before}, not "
+                    f"{value}.\nLeave that out to resume, or choose another --output for a new run."
+                )
+        if args.epochs < saved["epochs"]:
+            raise UsageError(f"cannot resume: --epochs may only rise, from {saved['epochs']}")
+        return args
+
+    def inherit(self, saved: dict[str, Any]) -> Namespace:
+        if unknown := saved.keys() - vars(self.parse()).keys():
+            raise UsageError(
+                f"the checkpoint was trained with {as_flag(min(unknown))}, which flags.py lacks; "
+                "use the scripts of the project that wrote it"
+            )
+        # A file holds a path as text. argparse converts one such default back, but not a list.
+        lists = {
+            action.dest: [Path(each) for each in saved[action.dest]]
+            for action in self.actions
+            if action.type in (Path, path) and isinstance(saved.get(action.dest), list)
+        }
+        return self.parse(**{**saved, **lists})
+
+
+def typed_flags(parser: ArgumentParser, argv: Argv) -> dict[str, Any]:
+    """Only the flags that stand on the command line. argparse sets no default over a None."""
+    unset = Namespace(**dict.fromkeys(vars(parser.parse_args(argv))))
+    values = vars(parser.parse_args(argv, unset))
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def to_save(args: Namespace) -> dict[str, Any]:
+    return {name: plain(value) for name, value in vars(args).items() if name not in PER_COMMAND}
+
+
+def plain(value: Any) -> Any:
+    """The value as a file can hold it: a Path becomes text, and a tuple a list."""
+    return json.loads(json.dumps(value, default=str))
+
+
+def as_flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+# The types of the flags. Each converts the text of the command line, or refuses it.
+
+
+def amount(text: str) -> float:
+    return float(text) if 0 <= float(text) < 1e30 else refuse("must be a number from 0 up")
+
+
+def positive(text: str) -> float:
+    return amount(text) or refuse("must be above 0")
+
+
+def fraction(text: str) -> float:
+    return float(text) if 0 <= float(text) <= 1 else refuse("must be from 0 to 1")
+
+
+def whole(text: str) -> int:
+    return int(text) if int(text) >= 0 else refuse("must not be negative")
+
+
+def count(text: str) -> int:
+    return int(text) if int(text) >= 1 else refuse("must be 1 or more")
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()  # a shell leaves the ~ in --data=~/photos
+
+
+def device(name: str) -> str:
+    """PyTorch can count a GPU that it cannot use, so ask whether one is available."""
+    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    usable = [*filter(found.get, found), "cpu"]
+    if name == "auto":
+        return usable[0]
+    return name if name in usable else refuse(f"PyTorch can use only {' and '.join(usable)} here")
+
+
+def refuse(reason: str) -> NoReturn:
+    raise argparse.ArgumentTypeError(reason)
+
+
+class UsageError(ValueError):
+    """A user's mistake. It ends the program with its message, and without a traceback."""
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """End with a message and status 2 where the user can mend it. A bug keeps its traceback."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (UsageError, DataError, OSError, ModuleNotFoundError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not OUT_OF_MEMORY.search(str(error)):
+            raise
+        print("error: out of memory; lower --batch-size or --image-size", file=sys.stderr)
+        sys.exit(2)

@@ -1,36 +1,55 @@
-"""What the seams return by default: a classifier by its name, and its groups of weights."""
+"""Build the model that --arch names, and choose its optimizer's groups and its precision.
+
+timm is imported where it is needed: that takes seconds, and torchvision's models do without it.
+"""
 
 from __future__ import annotations
 
 import difflib
+from argparse import Namespace
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
+from torch.optim import SGD
 from torchvision import models
 
-from flags import Config
-from plumbing import UsageError, first_line
+from common.meters import gather
+
+from flags import UsageError
 
 TORCHVISION = models.list_models(module=models)
 RESCALE_INPUT = ("googlenet", "inception_v3")  # these have the option `transform_input`
 
 
-def build_arch(args: Config, num_classes: int) -> nn.Module:
+def build_arch(args: Namespace, num_classes: int) -> nn.Module:
     """The model that --arch names, with random weights and no download."""
     try:
         if args.timm_options is None:
             model = torchvision_model(args.arch, num_classes, args.image_size, args.transform_input)
         else:
             model = timm_model(args.arch, num_classes, args.image_size, args.timm_options)
-    except UsageError:
-        raise
-    except (AssertionError, TypeError, ValueError) as error:
-        raise UsageError(
-            f"--arch {args.arch} fails at --image-size {args.image_size}: {first_line(error)}"
-        ) from error
+    except AssertionError as error:  # as a ViT's, whose patches must fit into the image
+        raise UsageError(f"--arch {args.arch} does not take this --image-size: {error}") from error
+    if takes_channels_last(args):
+        model.to(memory_format=torch.channels_last)
     vars(model)["arch"] = args.arch
     return model
+
+
+def takes_channels_last(args: Namespace) -> bool:
+    """That layout is faster, but PyTorch gets some of its gradients wrong.
+
+    On MPS those are BatchNorm's. On CUDA before 2.14 they are padded average pooling's, which
+    Inception has, and so may any model of timm.
+    """
+    may_pool_padded = args.arch == "inception_v3" or args.timm_options is not None
+    if args.device == "cuda" and may_pool_padded:
+        return torch.__version__ >= "2.14"
+    return args.device != "mps"
 
 
 def name_of(model: nn.Module) -> str:
@@ -38,79 +57,66 @@ def name_of(model: nn.Module) -> str:
     return getattr(model, "arch", type(model).__name__)
 
 
-def torchvision_model(
-    arch: str, outputs: int, image_size: int, transform_input: bool = False
-) -> nn.Module:
-    if arch not in TORCHVISION:
-        raise no_such_arch(arch, TORCHVISION)
+def torchvision_model(arch: str, outputs: int, size: int, rescales: bool = False) -> nn.Module:
     options: dict[str, Any] = {}
     if arch in RESCALE_INPUT:
-        options = {"aux_logits": False, "init_weights": True, "transform_input": transform_input}
+        options = {"aux_logits": False, "init_weights": True, "transform_input": rescales}
     elif arch.startswith("vit_"):
-        options = {"image_size": image_size}
+        options = {"image_size": size}
     elif arch.startswith("maxvit_"):
-        options = {"input_size": (image_size, image_size)}
+        options = {"input_size": (size, size)}
+    if arch not in TORCHVISION:
+        raise no_such_arch(arch, TORCHVISION)
     return models.get_model(arch, num_classes=outputs, **options)
 
 
-def timm_model(arch: str, outputs: int, image_size: int, options: dict[str, Any]) -> nn.Module:
-    import timm  # slow to import, and torchvision's models do without it
+def timm_model(arch: str, outputs: int, size: int, options: dict[str, Any]) -> nn.Module:
+    import timm
 
     options = {**options, "num_classes": outputs}
     if timm_config(arch)["fixed_input_size"] or "img_size" in options:
-        options["img_size"] = (image_size, image_size)
+        options["img_size"] = (size, size)
     # The options come from a file, which must not make timm open or download another.
     options.update(pretrained=False, checkpoint_path=None)
     return timm.create_model(arch.removeprefix("timm/"), **options)
 
 
 def timm_config(arch: str) -> dict[str, Any]:
-    """timm's description of an architecture's input."""
+    """What timm's own registry says of an architecture's input."""
     import timm
 
     name = arch.removeprefix("timm/")
     if not timm.is_model(name):
-        raise no_such_arch(name, timm.list_models())
+        raise no_such_arch(name, timm.list_models() + TORCHVISION)
     try:
         return (timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()).to_dict()
     except RuntimeError as error:  # the tag, as in resnet18.a1_in1k, is unknown
         raise UsageError(f"--arch {arch}: {error}") from error
 
 
-def is_timms(arch: str) -> bool:
-    """A name that both libraries know is torchvision's, unless it begins with timm/."""
-    if arch in TORCHVISION:
-        return False
-    import timm
-
-    return arch.startswith("timm/") or timm.is_model(arch)
-
-
 def no_such_arch(arch: str, known: list[str]) -> UsageError:
-    nearest = ", ".join(difflib.get_close_matches(arch, known, cutoff=0))
+    nearest = ", ".join(difflib.get_close_matches(arch, set(known), cutoff=0))
     return UsageError(f"--arch {arch} is not a known classifier; the nearest are {nearest}")
 
 
-def head_names(model: nn.Module) -> list[str]:
+def head_layers(model: nn.Module) -> dict[str, nn.Module]:
     """The layers that give the logits: the ones that timm names, or else the last."""
-    layers = [name for name, m in model.named_modules() if isinstance(m, (nn.Linear, nn.Conv2d))]
-    named = getattr(model, "pretrained_cfg", {}).get("classifier") or []
+    layers = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)}
+    named = getattr(model, "pretrained_cfg", {}).get("classifier") or ()
     named = [named] if isinstance(named, str) else named  # a distilled model has two
-    return [name for name in named if name in layers] or layers[-1:]
+    return {name: layers[name] for name in named if name in layers} or dict([layers.popitem()])
 
 
 def batch_norms(model: nn.Module) -> list[nn.Module]:
-    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-    return [layer for layer in model.modules() if isinstance(layer, kinds)]
+    return [m for m in model.modules() if isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d)]
 
 
-def parameter_groups(model: nn.Module, args: Config) -> list[dict[str, Any]]:
+def parameter_groups(model: nn.Module, args: Namespace) -> list[dict[str, Any]]:
     """One group for each pair of a peak learning rate and a weight decay.
 
     The head takes --head-lr-factor. AdamW's strong decay spares biases, norms and embeddings.
     """
-    heads = [model.get_submodule(name) for name in head_names(model)]
-    in_head = {weight for head in heads for weight in head.parameters()}
+    in_head = {weight for layer in head_layers(model).values() for weight in layer.parameters()}
     spared: set[str] = getattr(model, "no_weight_decay", set)()  # timm's name their embeddings
     groups = defaultdict(list)
     for name, weight in model.named_parameters():
@@ -122,3 +128,47 @@ def parameter_groups(model: nn.Module, args: Config) -> list[dict[str, Any]]:
         {"params": weights, "lr": lr, "weight_decay": decay}
         for (lr, decay), weights in groups.items()
     ]
+
+
+def sgd(groups: list[dict[str, Any]], momentum: float, fused: bool) -> SGD:
+    """SGD with its momentum already set to zero.
+
+    Fused SGD would create that in its first step. It leaves it as stray memory if fp16 skips that
+    step, and it fails if a frozen weight joins later.
+    """
+    optimizer = SGD(groups, momentum=momentum, fused=fused)
+    for group in optimizer.param_groups if momentum else []:
+        for weight in group["params"]:
+            optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    return optimizer
+
+
+def choose_precision(model: nn.Module, args: Namespace) -> str:
+    """Train in half precision where it pays. All ranks call this together."""
+    precision = args.precision
+    if precision == "auto" and args.device == "cuda":
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        # cuDNN takes BatchNorm in fp16, but not in bf16.
+        precision = "bf16" if has_bf16 and not batch_norms(model) else "fp16"
+    elif precision == "auto":
+        cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # in recent PyTorch
+        has_bf16 = args.device == "cpu" and any(map(cpu.get, ["avx512_bf16", "amx_bf16"]))
+        # Depthwise convolutions do too little arithmetic to repay a CPU for the casts.
+        convolutions = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+        is_depthwise = any(layer.groups == layer.in_channels for layer in convolutions)
+        precision = "bf16" if has_bf16 and not is_depthwise else "fp32"
+    # fp16's gradients are scaled up, and must not be averaged with another rank's plain ones.
+    return precision if set(gather(precision)) == {precision} else "fp32"
+
+
+@contextmanager
+def evaluating(*modules: nn.Module) -> Iterator[None]:
+    """Eval mode for a while. Then each layer has its own mode back, so a frozen one stays so."""
+    modes = [(layer, layer.training) for module in modules for layer in module.modules()]
+    for module in modules:
+        module.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes:  # parents come first
+            layer.train(training)

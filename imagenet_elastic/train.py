@@ -7,16 +7,20 @@
 
 The same command again resumes from the newest checkpoint, with any number of processes.
 torchrun needs that variable to restart them; without it, they look for their dead predecessors.
+--weights bring their own preprocessing, and change the defaults to those for fine-tuning, which
+stand at the top of flags.py.
 """
 
 from __future__ import annotations
 
 import math
 import sys
+import threading
 import time
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import ExitStack, closing, nullcontext
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -26,73 +30,108 @@ sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim import SGD, AdamW, Optimizer
-from torch.utils.data import Dataset
-from torchvision.transforms import Compose
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import AdamW, Optimizer
+from torchvision.transforms import InterpolationMode, v2
 
-from common.accuracy import Predictions, Scorecard, ScoreMeter
-from common.locking import FolderLock, run_folder
-from common.meters import Log, code_digest, progress, say
+from common.accuracy import Scorecard, ScoreMeter, Scores, score_batch
+from common.locking import refuse_results, run_folder
+from common.meters import (
+    Log,
+    code_digest,
+    finished_result,
+    gather,
+    progress,
+    rank,
+    say,
+    world_size,
+)
 
 import checkpoint
 import cluster
-import harness
-import plumbing
-import ranks
-import start
+import fingerprint
+import flags
+import sources
+import weights
 from checkpoint import EXAMPLE, Checkpoint
 from cuda_graph import GraphedStep, uses_graphs
-from data import AUTO_AUGMENT, Data, EpochPlan, batch_mixer
-from flags import RUNS, Config
-from image_files import Preprocessing, read_folder
-from image_folder import Batch, CropAndFlip, ImageDataset, data_digest, to_input, val_digest
-from model import batch_norms, build_arch, parameter_groups
-from ranks import validation_keys
+from data import (
+    AUTO_AUGMENT,
+    Batch,
+    Data,
+    batch_mixer,
+    first_image,
+    is_uneven,
+    seed_everything,
+    to_input,
+)
+from flags import Argv, Command, UsageError
+from images import (
+    ImageFiles,
+    RandomCrop,
+    dataset_digest,
+    list_for_scoring,
+    list_for_training,
+)
+from model import (
+    batch_norms,
+    build_arch,
+    choose_precision,
+    evaluating,
+    name_of,
+    parameter_groups,
+    sgd,
+)
 
 # The seams: the functions that you edit to make this example yours. Training, resuming,
 # --evaluate, predict.py and export.py all go through them. EDITS.md has worked examples.
 
 
-def create_datasets(args: Config) -> tuple[Dataset | None, Dataset, Sequence[str]]:
+def create_datasets(args: Namespace) -> tuple[Any, Any, Sequence[str]]:
     """Any two Datasets of (image, label), for training and validation, and the class names.
 
     A PIL image or a uint8 tensor (3, H, W) is normalised for you. Floats are taken as they are.
     """
-    train, val, classes = read_folder(args.data, args)  # under --evaluate, `train` is None
-    crop_and_flip = CropAndFlip(
-        args.image_size, args.scale, args.hflip, args.vflip, args.interpolation, args.whole_image
-    )
-    augment = [crop_and_flip]  # it gives a uint8 tensor, which torchvision's transforms take
+    size, interpolation = args.image_size, InterpolationMode(args.interpolation)
+    augment = [
+        RandomCrop(size, args.scale, args.whole_image),
+        v2.PILToTensor(),
+        v2.Resize((size, size), interpolation),
+        v2.RandomHorizontalFlip(args.hflip),
+        v2.RandomVerticalFlip(args.vflip),
+    ]
     if args.auto_augment:
         augment.append(AUTO_AUGMENT[args.auto_augment]())
-    train_set = ImageDataset(train, Compose(augment)) if train else None
-    return train_set, ImageDataset(val, args.preprocessing.crop), classes
+
+    if args.evaluate:  # the training set goes unused, and the folder need not have one
+        train = val = list_for_scoring(args.data, args.split, say)
+    else:
+        train, val = list_for_training(args.data, args.val_fraction, say)
+    train_set = ImageFiles(train, v2.Compose(augment))
+    return train_set, ImageFiles(val, validation_transform(args)), train.classes
 
 
-def create_model(args: Config, num_classes: int) -> nn.Module:
+def validation_transform(args: Namespace) -> Callable:
+    """How a PIL image is prepared for scoring, here and in predict.py."""
+    size, interpolation = args.image_size, InterpolationMode(args.interpolation)
+    resize = v2.Resize(args.resize or (size, size), interpolation)
+    return v2.Compose([resize, v2.CenterCrop(size), v2.PILToTensor()])
+
+
+def create_model(args: Namespace, num_classes: int) -> nn.Module:
     """Any module from images (N, C, H, W) to logits (N, num_classes). --weights is loaded later."""
     return build_arch(args, num_classes)
 
 
-def create_optimizer(model: nn.Module, args: Config) -> Optimizer:
+def create_optimizer(model: nn.Module, args: Namespace) -> Optimizer:
     """Any optimizer. Each group follows the schedule, and peaks at its own learning rate."""
     fused = args.device != "mps"  # one kernel for all weights
     if args.optimizer == "adamw":
         return AdamW(parameter_groups(model, args), fused=fused)
-    return SGD(parameter_groups(model, args), momentum=args.momentum, fused=fused)
+    return sgd(parameter_groups(model, args), args.momentum, fused)
 
 
-def compute_loss(logits: Tensor, labels: Tensor, args: Config) -> Tensor:
-    """The batch's mean. Under --mixup or --cutmix, the labels are probabilities (N, classes)."""
-    return F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing)
-
-
-def extra_metrics(scorecard: Scorecard) -> dict[str, Any]:
-    """More numbers for result.json. `scorecard.rows` has each validation image's answer."""
-    return {}
-
-
-def learning_rate(args: Config, step: int, steps_per_epoch: int) -> float:
+def learning_rate(args: Namespace, step: int, steps_per_epoch: int) -> float:
     """The learning rate of step 0, 1, 2... This schedule has no state for a resume to lose."""
     epochs = step / steps_per_epoch
     if args.lr_schedule == "cosine":
@@ -103,6 +142,27 @@ def learning_rate(args: Config, step: int, steps_per_epoch: int) -> float:
     return args.lr * warm_up * decay
 
 
+def compute_loss(logits: Tensor, labels: Tensor, args: Namespace) -> Tensor:
+    """The batch's mean. Under --mixup or --cutmix, the labels are probabilities (N, classes)."""
+    return F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing)
+
+
+def to_probabilities(logits: Tensor) -> Tensor:
+    """What predict.py and an exported model report, from logits (N, classes)."""
+    return logits.softmax(1)
+
+
+def epoch_score(scorecard: Scorecard, args: Namespace) -> float:
+    """The epoch with the highest score is kept as model_best.pth.tar."""
+    is_uneven = scorecard.is_uneven or args.balance_classes
+    return scorecard.metrics["balanced_top1" if is_uneven else "top1"]
+
+
+def extra_metrics(scorecard: Scorecard) -> dict[str, Any]:
+    """More numbers for result.json. `scorecard.rows` has each validation image's answer."""
+    return {}
+
+
 class Trainer:
     """The training loop, from one `step` up to the whole run in `fit`.
 
@@ -111,332 +171,453 @@ class Trainer:
     """
 
     def __init__(
-        self,
-        args: Config,
-        model: nn.Module,
-        data: Data,
-        state: Checkpoint,
-        log: Log,
-        locks: list[FolderLock],
+        self, args: Namespace, model: nn.Module, data: Data, state: Checkpoint, log: Log
     ) -> None:
-        self.args, self.model, self.data, self.device = args, model, data, data.device
-        self.state, self.log, self.locks = state, log, locks  # `state.step` is the position
-        self.steps_per_epoch = data.steps_per_epoch
-        self.full_batch = min(args.global_batch_size, len(data.train_set))
+        self.args, self.model, self.data, self.log = args, model, data, log
+        self.state = state  # `state.step` is the position
         self.mix = batch_mixer(args, state.model["outputs"])
-        self.graphs = uses_graphs(args.cuda_graphs, self.device, gain="up to 3 times as fast")
-        # Each epoch renews these two. With several ranks, the first is the model inside
-        # DistributedDataParallel (DDP), whose backward pass averages the ranks' gradients.
-        self.ddp_model: Any = model
-        self.meter = ScoreMeter(self.device)
-        self.sigterm = ranks.Sigterm()
+        self.meter = ScoreMeter(args.device)
+        self.sigterm = threading.Event()
         self.saved_at = time.monotonic()
 
         self.optimizer = create_optimizer(model, args)
-        harness.adopt_optimizer(self.optimizer, model, args.lr, state.optimizer)
+        self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.precision = choose_precision(model, args)
         # In fp16, small gradients would round to zero unless the loss is scaled up first.
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=args.precision == "fp16")
-        self.scaler.load_state_dict(state.scaler or self.scaler.state_dict())
-        say(f"optimizer: {harness.describe_optimizer(self.optimizer, args.lr)}")
+        self.scaler = torch.GradScaler(args.device, enabled=self.precision == "fp16")
+        checkpoint.restore_optimizer(state, self.optimizer, self.scaler)
 
-    def step(self, micro_batches: Iterable[tuple[Tensor, Tensor]]) -> None:
-        """Add up the gradients of this rank's micro-batches, and update the weights once.
+        # DistributedDataParallel (DDP) averages the ranks' gradients in the backward pass.
+        self.ddp_model: Any = model
+        if world_size() > 1:
+            self.ddp_model = DistributedDataParallel(model)
+            # DDP sums in another order in its first pass. Spending that one keeps a resume exact.
+            self.idle_pass()
+        if args.compile:
+            self.ddp_model = torch.compile(self.ddp_model)
+
+    def step(self, micro_batches: Iterable[tuple[Tensor, Tensor]], count: int) -> None:
+        """Add up the gradients of this rank's `count` micro-batches, and update the weights once.
 
         Under --cuda-graphs, Python runs this only for an epoch's first steps: see cuda_graph.py.
         """
+        args, scaler = self.args, self.scaler
         self.optimizer.zero_grad()
-        for images, labels in micro_batches:
-            with plumbing.autocast(self.device, self.args.precision):
-                logits = self.ddp_model(images)
-            loss = compute_loss(logits.float(), labels, self.args)
-            loss_sum = loss * len(labels)
-            # DDP divides by the number of ranks. Undoing that gives each image the weight
-            # 1 / full_batch, however the batch is split. A short last batch is a smaller step.
-            factor = ranks.world_size() / self.full_batch
-            self.scaler.scale(loss_sum * factor).backward()
+        # DDP divides by the number of ranks. Undoing that gives each image the same weight,
+        # however the batch is split. A short last batch is a smaller step.
+        factor = world_size() / min(args.global_batch_size, len(self.data.train_set))
+        for number, (images, labels) in enumerate(micro_batches, 1):
+            # Only the last backward pass talks to the other ranks.
+            is_local = number < count and world_size() > 1
+            with self.ddp_model.no_sync() if is_local else nullcontext():
+                if len(images) == 0:
+                    self.idle_pass()
+                    continue
+                logits = self.forward(images)
+                loss_sum = compute_loss(logits, labels, args) * len(labels)
+                scaler.scale(loss_sum * factor).backward()
             self.meter.add(logits, labels, loss_sum)
-        self.scaler.unscale_(self.optimizer)  # from here on, the gradients have their true size
-        if self.args.clip_grad:
-            nn.utils.clip_grad_norm_(self.model.parameters(), self.args.clip_grad)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+        if args.clip_grad:
+            scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.model.parameters(), args.clip_grad)
+        scaler.step(self.optimizer)
+        scaler.update()
 
-    def step_of_one_batch(self, images: Tensor, labels: Tensor) -> None:
-        self.step([(images, labels)])
+    def forward(self, images: Tensor) -> Tensor:
+        if len(images) == 1:  # it has no batch statistics, so it takes the running ones, in fp32
+            with evaluating(*batch_norms(self.model)):
+                return self.ddp_model(images)
+        half = torch.bfloat16 if self.precision == "bf16" else torch.float16
+        with torch.autocast(self.args.device, half, enabled=self.precision != "fp32"):
+            return self.ddp_model(images).float()
 
-    def micro_batches(
-        self, batches: Iterator[Batch], count: int
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """This rank's `count` micro-batches of a step.
-
-        The forward and backward pass of `step` run during the `yield`, and so inside `settings`.
-        """
-        has_joined = False
-        for number in range(1, count + 1):
-            images, labels = self.to_device(next(batches))
-            if len(labels) == 0:  # all were unreadable
-                continue
-            with ExitStack() as settings:
-                if number == count:
-                    has_joined = True
-                elif ranks.world_size() > 1:  # only the last backward pass talks to other ranks
-                    settings.enter_context(self.ddp_model.no_sync())
-                if len(labels) == 1:  # one image has no statistics, so use the running ones
-                    settings.enter_context(harness.evaluating(*batch_norms(self.model)))
-                yield images, labels
-        if not has_joined:
-            # The other ranks wait for this one's gradient, so it runs a spare image at zero loss.
-            with harness.evaluating(self.model):
-                self.scaler.scale(self.ddp_model(self.data.sample).sum() * 0).backward()
+    def idle_pass(self) -> None:
+        """Run a spare image at zero loss, as the other ranks wait for this one's gradient."""
+        logits = self.forward(to_input(self.data.sample, self.args))
+        self.scaler.scale(logits.sum() * 0).backward()
 
     def to_device(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        images = to_input(batch.images, self.device, self.args.preprocessing)
-        labels = batch.labels.to(self.device, non_blocking=self.device.type == "cuda")
-        return self.mix(images, labels) if self.mix and len(labels) else (images, labels)
+        images = to_input(batch.images, self.args)
+        labels = batch.labels.to(images.device, non_blocking=images.is_cuda)
+        return self.mix(images, labels) if self.mix and batch.indices else (images, labels)
+
+    def set_learning_rates(self) -> None:
+        args = self.args
+        rate = learning_rate(args, self.state.step, self.data.steps_per_epoch)
+        for group, peak in zip(self.optimizer.param_groups, self.peak_rates):
+            scaled = rate * peak / args.lr if args.lr else 0.0
+            if torch.is_tensor(group["lr"]):  # a CUDA graph reads it from there
+                group["lr"].fill_(scaled)
+            else:
+                group["lr"] = scaled
 
     def train_epoch(self, epoch: int, steps: range) -> None:
-        """Take these steps of an epoch, and save whenever that is due."""
-        args, throughput = self.args, self.log.throughput
-        plan = EpochPlan.for_this_rank(args, self.data, epoch)
-        batches = self.data.train.batches(plan.keys(steps))
-        self.ddp_model = harness.replicate(self.model, self.data.sample)
-        if args.compile:
-            self.ddp_model = torch.compile(self.ddp_model)
-        # If the epoch was stopped midway, one rank carries its sums on.
-        self.meter = ScoreMeter(self.device, self.state.train_sums if ranks.rank() == 0 else None)
+        """Take these steps of an epoch. Save after the last one, and whenever else that is due."""
+        args, data, state, speed = self.args, self.data, self.state, self.log.throughput
         graphed = None
-        if self.graphs:
-            graphed = GraphedStep(self.step_of_one_batch, self.optimizer)
+        if uses_graphs(args.cuda_graphs, args.device):
+            graphed = GraphedStep(lambda *batch: self.step([batch], 1), self.optimizer)
 
-        throughput.start()
-        for step in self.with_progress(epoch, steps):
-            # For dropout and mixup. The 1 keeps these seeds apart from the augmentation's.
-            plumbing.seed_everything(args.seed, step, ranks.rank(), 1)
-            rate = learning_rate(args, step, self.steps_per_epoch)
-            harness.set_learning_rate(self.optimizer, rate)
-            count = len(plan.micro_batches(step))
-            if graphed and count == 1:  # a graph holds a step of one micro-batch
-                for images, labels in self.micro_batches(batches, count):
-                    graphed(images, labels)
-            else:
-                self.step(self.micro_batches(batches, count))
-            self.state.step = step + 1
-            throughput.step(len(plan.global_batch(step)))
+        speed.start()
+        with closing(data.train_batches(epoch, steps)) as batches:
+            for step in self.with_progress(epoch, steps):
+                count = len(data.micro_batches(step))
+                micro_batches = map(self.to_device, islice(batches, count))
+                # For dropout and mixup. The 1 keeps these seeds apart from the augmentation's.
+                seed_everything(args.seed, step, rank(), 1)
+                self.set_learning_rates()
+                if graphed and count == 1:
+                    graphed(*next(micro_batches))
+                else:
+                    self.step(micro_batches, count)
+                state.step += 1
+                speed.step(len(data.global_batch(step)))
 
-            if step % plumbing.CHECK_EVERY == 0:
-                plumbing.check_finite(self.meter.total().scores().loss, step + 1)
-            stop, due = ranks.anyone(self.sigterm.received, self.save_is_due())
-            if stop or due:
-                throughput.stop()
-                self.save_midway(then_exit=stop)
-                throughput.start()
-        throughput.stop()
+                if step % 50 == 0:  # not more often, since reading the loss waits for the GPU
+                    self.train_scores()
+                stop, due = cluster.anyone(self.sigterm.is_set(), self.save_is_due())
+                if stop or due or state.step == steps.stop:
+                    speed.stop()
+                    self.save()
+                    speed.start()
+                if stop:
+                    say(f"SIGTERM: saved at step {state.step}")
+                    raise SystemExit(cluster.SIGTERM_STATUS)
 
     def with_progress(self, epoch: int, steps: range) -> Iterator[int]:
-        """Yield the steps under a progress bar, or between the lines of a log."""
-        started, waited_before = time.perf_counter(), self.data.train.waited
-
         def status() -> str:
-            scores = self.meter.scores().describe(len(self.data.classes))
-            taken = self.state.step - steps.start
-            seconds = (time.perf_counter() - started) / taken
-            waited = (self.data.train.waited - waited_before) / taken
-            return f"{scores}  step {seconds:.2f} s  data wait {waited:.2f} s"
+            return self.meter.scores().describe(len(self.data.classes))
 
-        title, done = f"epoch {epoch}/{self.args.epochs}", steps.start % self.steps_per_epoch
-        every = self.args.print_freq
-        return progress(steps, title, self.steps_per_epoch, done=done, status=status, every=every)
+        title, length = f"epoch {epoch}/{self.args.epochs}", self.data.steps_per_epoch
+        done = steps.start % length
+        return progress(steps, title, length, done=done, status=status, every=self.args.print_freq)
 
     def fit(self) -> Scorecard:
         """Take the run's remaining steps, validate after each epoch, and return the last scores."""
-        args, state, scorecard = self.args, self.state, None
-        last_step = min(args.epochs * self.steps_per_epoch, args.max_steps or sys.maxsize)
-        last_epoch = math.ceil(max(last_step, state.step) / self.steps_per_epoch)
-        with self.sigterm:
+        args, data, state, scorecard = self.args, self.data, self.state, None
+        last_epoch = math.ceil(max(data.last_step, state.step) / data.steps_per_epoch)
+        with cluster.noting_sigterm(self.sigterm):
             for epoch in range(state.epochs_done + 1, last_epoch + 1):
-                end = min(epoch * self.steps_per_epoch, last_step)
+                # If the epoch was stopped midway, one rank carries its sums on.
+                self.meter = ScoreMeter(args.device, state.train_sums if rank() == 0 else None)
+                end = min(epoch * data.steps_per_epoch, data.last_step)
                 self.train_epoch(epoch, range(state.step, end))
-                scorecard = self.end_epoch(epoch)
-        return scorecard or validate(self.model, self.data, args)
+                scorecard = validate(self.model, data, args, self.sigterm)
+                self.end_epoch(epoch, scorecard)
+        return scorecard or validate(self.model, data, args)
 
-    def end_epoch(self, epoch: int) -> Scorecard:
-        """Validate, log and save an epoch, or the part of one that --max-steps left."""
-        args, state = self.args, self.state
-        self.agree_on_state()
-        try:
-            scorecard = validate(self.model, self.data, args, lambda: self.sigterm.received)
-        except BaseException:  # a bad image, a lost peer or Ctrl-C must not cost the epoch
-            self.write_checkpoint()
-            raise
-        if ranks.anyone(self.sigterm.received)[0]:
-            self.save_midway(then_exit=True)  # the restart validates this epoch again
-        plumbing.check_scores(scorecard.scores)
-
-        rate = learning_rate(args, state.step - 1, self.steps_per_epoch)
-        rate = harness.logged_learning_rate(self.optimizer, rate)
-        train = self.meter.total().scores()
+    def end_epoch(self, epoch: int, scorecard: Scorecard) -> None:
+        """Log and save an epoch, or the part of one that --max-steps left."""
+        args, state, train = self.args, self.state, self.train_scores()
+        rate = learning_rate(args, state.step - 1, self.data.steps_per_epoch)
+        rate *= self.peak_rates[0] / args.lr if args.lr else 0
         self.log.add_epoch(epoch, args.epochs, state.step, rate, train, scorecard, bool(self.mix))
-        best = False
-        if state.step == epoch * self.steps_per_epoch:
-            best = scorecard.scores.top1 > state.best_acc1
-            state.best_acc1 = max(scorecard.scores.top1, state.best_acc1)
-            state.epochs_done, state.train_sums = epoch, None
-        state.skipped = self.data.skipped()
-        self.write_checkpoint(best)
-        return scorecard
+        is_best = False
+        if state.step == epoch * self.data.steps_per_epoch:
+            score = epoch_score(scorecard, args)
+            is_best = score > state.best_acc1
+            if is_best:
+                state.best_acc1, state.best_epoch = score, epoch
+            state.epochs_done, self.meter = epoch, ScoreMeter(args.device)
+        self.save(is_best)
+
+    def train_sums(self) -> list[float]:
+        """The meters of all ranks, added up."""
+        return [sum(column) for column in zip(*gather(self.meter.sums.tolist()))]
+
+    def train_scores(self) -> Scores:
+        """Of this epoch so far, over all ranks. A run that has diverged stops here."""
+        scores = Scores.from_sums(*self.train_sums())
+        if not math.isfinite(scores.loss):
+            raise UsageError(f"the loss is not finite by step {self.state.step}; lower --lr")
+        return scores
 
     def save_is_due(self) -> bool:
         steps, seconds = self.args.checkpoint_steps, self.args.checkpoint_seconds
         by_steps = steps is not None and self.state.step % steps == 0
         return by_steps or time.monotonic() - self.saved_at > seconds
 
-    def save_midway(self, then_exit: bool) -> None:
-        """Save in mid-epoch. All ranks call this together."""
-        self.agree_on_state()
-        self.write_checkpoint()
-        if then_exit:
-            ranks.exit_after_saving(self.state.step)
-
-    def agree_on_state(self) -> None:
-        """Give every rank the same state to save. A run that has diverged stops here, unsaved."""
-        ranks.sync_buffers(self.model)
-        total = self.meter.total()
-        plumbing.check_finite(total.scores().loss, self.state.step, self.model)
-        self.state.train_sums = total.sums.tolist()
-        self.state.skipped = self.data.skipped()
-
-    def write_checkpoint(self, best: bool = False) -> None:
-        """Write this node's checkpoint. That needs no other rank, so it outlasts a lost one."""
-        if cluster.is_first_on_node():
-            for lock in self.locks:
-                lock.claim()
-            self.state.state_dict = self.model.state_dict()
-            self.state.optimizer = harness.optimizer_state(self.optimizer)
-            self.state.scaler = self.scaler.state_dict()
-            self.state.log = self.log.state()
-            checkpoint.write(self.state, self.args.checkpoint_file, best)
+    def save(self, is_best: bool = False) -> None:
+        """Write a checkpoint on each node. All ranks call this together."""
+        state, path = self.state, self.args.checkpoint_file
+        cluster.sync_buffers(self.model)
+        self.train_scores()  # a diverged run must not replace its last good checkpoint
+        state.state_dict = self.model.state_dict()
+        state.fingerprint = fingerprint.renew(state.fingerprint, self.model, self.args)
+        state.optimizer = {"class": type(self.optimizer).__name__, **self.optimizer.state_dict()}
+        state.scaler = self.scaler.state_dict()
+        state.train_sums = self.train_sums()
+        state.skipped = self.data.all_skipped()
+        state.log = self.log.state()
+        if cluster.local_rank() == 0:
+            self.log.remove_result()
+            if is_best:  # first: after a kill between the two, the resume writes it again
+                checkpoint.write(state, path.with_name(checkpoint.BEST_NAME))
+            checkpoint.write(state, path)
             self.log.write_metrics()
+        cluster.anyone(True)  # one rank's exit makes torchrun end the rest, so wait for all saves
         self.saved_at = time.monotonic()
 
 
 @torch.no_grad()
 def validate(
-    model: nn.Module, data: Data, args: Config, interrupted: Callable[[], bool] = lambda: False
+    model: nn.Module, data: Data, args: Namespace, sigterm: threading.Event | None = None
 ) -> Scorecard:
-    """Score every validation image once. The ranks share the batches, and merge their answers."""
-    predictions = Predictions(data.classes, data.device)
-    keys = validation_keys(len(data.val_set), args.batch_size, ranks.rank(), ranks.world_size())
-    with harness.evaluating(model):
-        for images, labels, indices in progress(data.val.batches(keys), "validation", len(keys)):
-            if len(labels):
-                with plumbing.autocast(data.device, args.precision):
-                    logits = model(to_input(images, data.device, args.preprocessing))
-                predictions.add(indices, logits, labels.to(data.device))
-            if interrupted():
-                break
-    return predictions.scorecard(ranks.gather)
+    """Score every validation image once. The ranks share the batches, and merge their answers.
+
+    This runs in fp32, so that a score is the same on any machine and in predict.py. Besides, early
+    in a run BatchNorm's running statistics can overflow fp16.
+    """
+    rows, shards = [], data.val_shards()
+    with evaluating(model), closing(data.load(data.val_set, shards)) as batches:
+        for batch in progress(batches, "validation", len(shards)):
+            if sigterm and sigterm.is_set():  # the epoch is saved, and the restart validates it
+                raise SystemExit(cluster.SIGTERM_STATUS)
+            if batch.indices:
+                logits = model(to_input(batch.images, args))
+                rows += score_batch(batch.indices, logits.cpu(), batch.labels)
+    rows = [row for part in gather(rows) for row in part]
+    if not rows:
+        raise UsageError("no validation image could be read, so there is no score")
+    scorecard = Scorecard(data.classes, rows)
+    if not math.isfinite(scorecard.metrics["val_loss"]):
+        raise UsageError("the validation loss is not finite: the weights diverged; lower --lr")
+    return scorecard
 
 
-def train(typed: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    """Resume the run in the run folder, or else start one. `typed` is the command line's flags."""
-    folder, path = typed["output"], typed["checkpoint_file"]
+# A command does one of three things: it starts a run, resumes one, or evaluates a checkpoint.
+
+
+def start(command: Command) -> dict[str, Any]:
+    """Begin a new run. Its defaults follow from the weights, and then from the data."""
+    args = command.parse()
+    refuse_results(args.output)
+    if (best := args.checkpoint_file.with_name(checkpoint.BEST_NAME)).exists():
+        raise UsageError(f"{best} is another run's; move it, or choose another --output")
+    parent = sources.fetch(args.weights, args, command.typed) if args.weights else None
+    args = command.for_new_run(sources.stated_flags(parent, args, command.typed))
+
+    train_set, val_set, classes = open_datasets(args)
+    model = open_model(args, len(classes))
+    state = Checkpoint({}, classes, model={"arch": name_of(model), "outputs": len(classes)})
+    state.typed = sorted(command.typed.keys() - flags.PER_COMMAND)
+    if parent:
+        new_rows = weights.load_pretrained(model, parent, classes, args)
+        if parent.fingerprint and not weights.own_head(model, parent.state_dict):
+            restore_model(args, parent)  # which stops if this code computes something else
+        args = command.for_fine_tuning(is_uneven(train_set), has_new_head=new_rows > 0)
+        # What the parent has trained on, this run must not score.
+        state.seen_digests, state.unhashed = parent.seen_digests, parent.unhashed
+    return train(model, Data(train_set, val_set, classes, args), state)
+
+
+def resume(command: Command, state: Checkpoint) -> dict[str, Any]:
+    """Go on from the checkpoint, with its flags, unless the run is finished."""
+    # The original example's checkpoints hold neither classes nor a recipe.
+    args = (command.for_resume if state.classes else command.for_new_run)(state.settings)
+    data = Data(*open_datasets(args), args)
+    if change := data.differs_from(state):
+        raise UsageError(
+            f"cannot resume: the training data has changed, and has {change}.\n"
+            "Restore it, or choose another --output for a new run."
+        )
+    if state.step >= data.last_step:
+        left_out = [name for name in state.typed if name not in command.typed]
+        if args.batch_size != state.settings.get("batch_size", args.batch_size):
+            left_out.append("batch_size")
+        if left_out and not args.resume:  # its result must not pass for that of other flags
+            raise UsageError(
+                f"{args.output} holds a finished run, whose {flags.as_flag(left_out[0])} this "
+                "command lacks; choose another --output for a new run"
+            )
+        leave_out_seen(data, state)
+        digests = code_digest(HERE), dataset_digest(data.val_set)
+        if result := finished_result(args.output, state.step, *digests):
+            return result
+
+    first, last = (data.steps_per_epoch * (state.epochs_done + more) for more in (0, 1))
+    state.step = min(max(state.step, first), last)  # for a checkpoint that counted in another way
+    say(f"resuming {args.output} at step {state.step}")
+    data.skipped.update(state.skipped)
+    return train(restore_model(args, state), data, state)
+
+
+def train(model: nn.Module, data: Data, state: Checkpoint) -> dict[str, Any]:
+    """What a new run and a resume have in common."""
+    args = data.args
+    first_image(data.train_set)  # which stops if none can be read
+    if state.data_digest is None:  # only the first start reads every training file
+        digests = data.hash_training_files()
+        if digests is None:
+            state.unhashed = [*state.unhashed, (len(data.train_set), args.val_fraction)]
+        state.seen_digests = " ".join(sorted({*state.seen_digests.split(), *(digests or [])}))
+        state.classes, state.data_digest = data.classes, data.digest
+        state.train_count, state.count_may_differ_by = len(data.train_set), 0
+    leave_out_seen(data, state)
+    state.settings, state.preprocessing = flags.to_save(args), flags.preprocessing(args)
+    state.fingerprint = fingerprint.take(model, data, validation_transform(args))
+
+    with open_log(args, state.log, writes=cluster.local_rank() == 0) as log:
+        trainer = Trainer(args, model, data, state, log)
+        announce(trainer)
+        scorecard = trainer.fit()
+        best = args.checkpoint_file.with_name(checkpoint.BEST_NAME)
+        if state.best_epoch and state.best_acc1 > epoch_score(scorecard, args) and best.exists():
+            say(f"note: epoch {state.best_epoch} scored better, {state.best_acc1:.2f}%: see {best}")
+        return finish(scorecard, data, state, log, args.checkpoint_file)
+
+
+def evaluate(command: Command) -> dict[str, Any]:
+    """Score the checkpoint that --evaluate names, on images that it has not trained on."""
+    path = checkpoint.find(command.parse().evaluate)
+    state = checkpoint.read(path)
+    args = command.for_model(state.settings)
+
+    train_set, val_set, classes = open_datasets(args)
+    if state.classes and isinstance(val_set, ImageFiles):  # the folder may lack some classes
+        val_set = ImageFiles(val_set.split._replace(classes=state.classes), val_set.transform)
+    elif state.classes not in (None, classes):
+        raise UsageError(f"{path} knows other classes than create_datasets gives")
+    data = Data(train_set, val_set, state.classes or classes, args)
+    data.leave_out(state.seen_digests, state.unhashed)
+    model = restore_model(args, state)
+    if state.fingerprint:
+        usual_transform = validation_transform(flags.as_trained(args, state.settings))
+        fingerprint.check_input(state.fingerprint, usual_transform, data)
+
     with ExitStack() as stack:
-        locks = stack.enter_context(cluster.locked(folder, path.parent))
-        saved = cluster.find_run(folder, path)
-        args, pretrained = start.resumed_config(typed, saved) if saved else start.new_config(typed)
-        data = stack.enter_context(Data(create_datasets, args, device))
-        if saved:
-            if result := start.result_if_finished(args, typed, saved, data, code_digest(HERE)):
-                return result
-            model = start.restored_model(create_model, args, saved)
-        else:
-            model, args = start.new_model(create_model, args, typed, pretrained, data)
-        state = start.state_to_train(args, typed, saved, data, model)
-        args = start.fit_to_machine(model, args, data)  # after that, so that "auto" is saved
-
-        start.announce(args, data, state)
-        log = stack.enter_context(open_log(args, device, state.log, cluster.is_first_on_node()))
-        scorecard = Trainer(args, model, data, state, log, locks).fit()
-        say_if_earlier_was_better(log, scorecard, state, args)
-        return finish(log, scorecard, args, data, state, path)
-
-
-def evaluate(typed: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    """Score the checkpoint that --evaluate names. The results get a run folder of their own."""
-    saved = checkpoint.read(typed["evaluate"])
-    args = start.evaluation_config(typed, saved)
-    with ExitStack() as stack:
-        data = stack.enter_context(Data(create_datasets, args, device))
-        model = start.restored_model(create_model, args, saved)
-        args = start.fit_to_machine(model, args, data)
-        if ranks.rank() == 0:
-            folder = run_folder(args.output, RUNS / "evaluations", "*.pth.tar", False, EXAMPLE)
-            args = replace(args, output=stack.enter_context(folder))
-
-        start.announce(args, data, saved)
-        log = open_log(args, device, {"code": saved.log.get("code", [])}, ranks.rank() == 0)
-        return finish(log, validate(model, data, args), args, data, saved, typed["evaluate"])
-
-
-def open_log(args: Config, device: torch.device, saved: dict[str, Any], writes: bool) -> Log:
-    folder = args.output if writes else None
-    return Log(EXAMPLE, folder, plumbing.values_of(args), code_digest(HERE), device, saved)
-
-
-def say_if_earlier_was_better(log: Log, last: Scorecard, state: Checkpoint, args: Config) -> None:
-    best = next((row for row in log.rows if row["top1"] == state.best_acc1), None)
-    path = args.checkpoint_file.with_name(checkpoint.BEST_NAME)  # a new node may lack it
-    if best and best["top1"] > last.scores.top1 and path.exists():
-        say(f"note: epoch {best['epoch']} scored better, {best['top1']:.2f}%, and is in {path}")
-
-
-def finish(
-    log: Log, scorecard: Scorecard, args: Config, data: Data, state: Checkpoint, path: Path
-) -> dict[str, Any]:
-    """Write predictions.csv and result.json for the checkpoint at `path`."""
-    plumbing.check_scores(scorecard.scores)
-    name = state.model["arch"]
-    details = {
-        **extra_metrics(scorecard),
-        "model": f"{name} from {args.weights}" if args.weights else name,
-        "step": state.step,
-        "data_digest": data_digest(state.trained_on),
-        "val_digest": val_digest(data.val_set),
-        "skipped_pictures": len(data.skipped()),
-        "unscored_copies": data.unscored_copies,
-    }
-    return log.finish(scorecard, path, details, data.val_path)
+        if rank() == 0:  # the results get a run folder of their own
+            folder = run_folder(args.output, flags.RUNS / "evaluations", "*.pth.tar", resume=False)
+            args = command.parse(output=stack.enter_context(folder))
+        log = open_log(args, {"code": state.log.get("code", [])}, writes=rank() == 0)
+        say(f"evaluating {path} on {len(data.val_set):,} images")
+        return finish(validate(model, data, args), data, state, log, path)
 
 
 def load_classifier(
-    path: Path, typed: dict[str, Any]
-) -> tuple[nn.Module, list[str] | None, Preprocessing]:
-    """For predict.py and export.py: the model of a checkpoint, or of published weights."""
-    return start.load_classifier(create_model, path, typed, code_digest(HERE))
+    path: Path, device: str = "cpu", **given: Any
+) -> tuple[nn.Module, list[str], Namespace]:
+    """For predict.py and export.py: the model, its classes and its flags.
+
+    `path` names a checkpoint or published weights, and `given` holds preprocessing flags.
+    """
+    command = Command([], device=device, **given)
+    if checkpoint.find(path).is_file() and path.name not in sources.HUB_FILES:
+        state = checkpoint.read(checkpoint.find(path))
+    else:
+        state = sources.published(path.as_posix(), command.parse(), given)
+    args = command.for_model(state.settings)
+    if state.fingerprint:
+        usual_transform = validation_transform(flags.as_trained(args, state.settings))
+        fingerprint.check_input(state.fingerprint, usual_transform)
+    elif state.own_transform and not flags.preprocessing(args).keys() <= given.keys():
+        raise UsageError(
+            "this run prepared its validation images in a way of its own; describe it with all of "
+            "--image-size, --resize, --interpolation, --mean and --std"
+        )
+    classes = state.classes or [str(output) for output in range(state.model["outputs"])]
+    return restore_model(args, state), classes, args
 
 
-def parse_args(argv: Sequence[str] | None = None) -> dict[str, Any]:
-    """The flags that were typed, with the run's two paths. The rest depend on the checkpoint."""
-    typed = plumbing.typed_flags(Config, __doc__, argv, usage="DIR [flags]")
-    if "data" not in typed:
-        raise plumbing.UsageError("name the folder of images: train.py DIR [flags]")
-    if "evaluate" not in typed:
-        if typed.get("split") == "test":
-            raise plumbing.UsageError("--split test is for --evaluate; training validates on val/")
-        # Two jobs with a --checkpoint-file each must not meet in the default run folder.
-        output = typed["checkpoint_file"].parent if "checkpoint_file" in typed else RUNS
-        typed.setdefault("output", output)
-        typed.setdefault("checkpoint_file", typed["output"] / checkpoint.NAME)
-    return typed
+# Their parts
 
 
-@plumbing.short_errors()
-@plumbing.safe_printing()
-def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
+def open_datasets(args: Namespace) -> tuple[Any, Any, list[str]]:
+    seed_everything(args.seed)  # so that a random split is the same on every rank and start
+    train_set, val_set, classes = create_datasets(args)
+    return train_set, val_set, [str(name) for name in classes]
+
+
+def leave_out_seen(data: Data, state: Checkpoint) -> None:
+    """A run has just set its own validation images apart, so it need not look for its own set."""
+    own = (len(data.train_set), data.args.val_fraction)
+    data.leave_out(state.seen_digests, [each for each in state.unhashed if tuple(each) != own])
+
+
+def open_model(args: Namespace, outputs: int) -> nn.Module:
+    seed_everything(args.seed)
+    model = create_model(args, outputs).to(args.device)
+    if not model.training:  # as some libraries return it
+        model.train()
+    if args.freeze_bn:
+        for norm in batch_norms(model):
+            norm.eval()
+    return model
+
+
+def restore_model(args: Namespace, saved: Checkpoint) -> nn.Module:
+    """The checkpoint's model, if this code still gives the outputs that it saved."""
+
+    def load(args: Namespace) -> nn.Module:
+        model = open_model(args, saved.model["outputs"])
+        state_dict = weights.adapt(model, saved.state_dict, args.image_size)
+        weights.load_strictly(model, state_dict, "the checkpoint")
+        return model
+
+    as_trained = flags.as_trained(args, saved.settings)
+    model = load(as_trained)
+    if saved.fingerprint:
+        fingerprint.check_model(saved.fingerprint, model, as_trained)
+    return model if args.image_size == as_trained.image_size else load(args)
+
+
+def open_log(args: Namespace, saved: dict[str, Any], writes: bool) -> Log:
+    folder = args.output if writes else None
+    return Log(EXAMPLE, folder, flags.plain(vars(args)), code_digest(HERE), args.device, saved)
+
+
+def announce(trainer: Trainer) -> None:
+    args, data = trainer.args, trainer.data
+    peaks = " and ".join(f"{rate:g}" for rate in sorted(set(trainer.peak_rates)))
+    view = ", ".join(f"{name} {value}" for name, value in flags.preprocessing(args).items())
+    say(
+        f"device {args.device}, precision {trainer.precision}, processes {world_size()}\n"
+        f"{name_of(trainer.model)}: epochs {args.epochs}, global batch {args.global_batch_size}, "
+        f"{type(trainer.optimizer).__name__} at learning rate {peaks}\n"
+        f"{len(data.train_set):,} training and {len(data.val_set):,} validation images "
+        f"in {len(data.classes)} classes{', drawn equally often' if args.balance_classes else ''}\n"
+        f"preprocessing: {view}"
+    )
+
+
+def finish(
+    scorecard: Scorecard, data: Data, state: Checkpoint, log: Log, path: Path
+) -> dict[str, Any]:
+    """Write predictions.csv and result.json. All ranks call this together."""
+    name, skipped = state.model["arch"], data.all_skipped()
+    details = {
+        **extra_metrics(scorecard),
+        "model": f"{name} from {data.args.weights}" if data.args.weights else name,
+        "step": state.step,
+        "data_digest": state.data_digest,
+        "val_digest": dataset_digest(data.val_set),
+        "unscored_copies": data.unscored_copies,
+        "skipped_pictures": len(skipped),
+    }
+    if skipped:
+        say(f"note: {len(skipped):,} unreadable images were skipped")
+    return log.finish(scorecard, path, details, data.val_paths())
+
+
+@flags.short_errors()
+def main(argv: Argv = None) -> dict[str, Any]:
     """Train or evaluate. Return what result.json holds, with the run folder as `run_folder`."""
-    typed = parse_args(argv)
-    with cluster.joined(Config(**typed)) as device:
-        return evaluate(typed, device) if "evaluate" in typed else train(typed, device)
+    command = Command(argv, __doc__)
+    args = command.parse(data=command.typed.get("dir"))
+    if not args.data:
+        raise UsageError("name the folder of images: train.py DIR [flags]")
+    if args.split == "test" and not args.evaluate:
+        raise UsageError("--split test is for --evaluate; training validates on val/")
+
+    cluster.set_up_device(args.device)
+    with cluster.process_group(args.device, args.dist_backend, args.dist_timeout):
+        if args.evaluate:
+            return evaluate(command)
+        output = args.output or (args.checkpoint_file or flags.RUNS / checkpoint.NAME).parent
+        args = command.parse(output=output, checkpoint_file=output / checkpoint.NAME)
+        with cluster.locked(args.output, args.checkpoint_file.parent):
+            state = checkpoint.newest(args.checkpoint_file)
+            return resume(command, state) if state else start(command)
 
 
 if __name__ == "__main__":
