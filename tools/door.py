@@ -40,7 +40,7 @@ def find_checkpoint(run: Path) -> Path:
         if found:
             return max(found, key=lambda path: peek(path).get("step", 0))
     # An evaluation's folder names its checkpoint, and so does a run with --checkpoint-file.
-    named = example_module("common", "locking").read_result(run).get("checkpoint")
+    named = example_module("common", "meters").read_result(run).get("checkpoint")
     if not isinstance(named, str):
         raise FileNotFoundError(f"{run} holds no checkpoint; name the folder of one run")
     for path in (run / Path(named).name, Path(named)):
