@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 def load(run: str | PathLike[str], device: str = "auto", **flags: Any) -> Model:
     """The model of a run folder, a checkpoint or an exported .onnx file.
 
-    `flags` are those that the example's predict.py shares with its train.py, by their names in
-    `Config`. A mistake raises ValueError or OSError.
+    `flags` are those that the example's predict.py shares with its train.py, with underscores:
+    `image_size=160`. A mistake raises ValueError or OSError.
     """
     from .tools.models import load
 

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
+import random
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from PIL import Image
 
+from . import reader
 from .door import find_run
-from .isolation import example_module
-
-image_files = example_module("imagenet_elastic", "image_files")
 
 FORMAT_VERSION = 1  # the newest JSON file of an export that this reads
 ImageOrPath = Image.Image | str | os.PathLike
@@ -34,8 +34,9 @@ class Prediction:
 @dataclass(frozen=True)
 class Model:
     classes: list[str] = field(repr=False)
-    preprocessing: Any  # an image_files.Preprocessing
-    # From uint8 pixels (N, height, width, 3) to probabilities (N, classes).
+    # From an upright RGB image to the model's input, as in validation.
+    transform: Callable[[Image.Image], np.ndarray] = field(repr=False)
+    # From a stack of N such inputs to probabilities (N, classes).
     forward: Callable[[np.ndarray], np.ndarray] = field(repr=False)
 
     def predict(
@@ -50,19 +51,20 @@ class Model:
         waiting = iter([images] if isinstance(images, ImageOrPath) else images)
         predictions = []
         while batch := list(islice(waiting, batch_size)):
-            check_bit_depth([Path(each) for each in batch if isinstance(each, str | os.PathLike)])
+            paths = [Path(each) for each in batch if isinstance(each, str | os.PathLike)]
+            reader.images.check_bit_depth(paths)
             predictions += self.predict_pixels(np.stack([self.pixels(each) for each in batch]), top)
         return predictions
 
     def pixels(self, image: ImageOrPath) -> np.ndarray:
         """What validation would show the model of this image."""
-        if isinstance(image, Image.Image):
-            upright = image_files.to_rgb(image)
-        elif isinstance(image, str | os.PathLike):
-            upright = image_files.load_image(Path(image))
-        else:
+        if isinstance(image, str | os.PathLike):
+            return self.transform(reader.images.load_image(Path(image)))
+        if not isinstance(image, Image.Image):
             raise TypeError(f"an image must be a path or a PIL image, not {type(image).__name__}")
-        return np.asarray(self.preprocessing.crop(upright))
+        if max(image.size) > (limit := reader.images.MAX_ASPECT) * min(image.size):
+            raise ValueError(f"an image of size {image.size} is over the limit of {limit} to 1")
+        return self.transform(reader.images.to_rgb(image.copy()))  # it turns its image in place
 
     def predict_pixels(self, pixels: np.ndarray, top: int | None) -> list[Prediction]:
         predictions = []
@@ -75,13 +77,6 @@ class Model:
         return predictions
 
 
-def check_bit_depth(paths: list[Path]) -> None:
-    """Refuse 16-bit files that hold fewer bits, as training does."""
-    if paths:
-        samples = [(str(path.absolute()), 0) for path in paths]
-        image_files.check_bit_depth(image_files.ImageList(paths[0].parent, samples))
-
-
 def load(run: str | os.PathLike[str], device: str = "auto", **flags: Any) -> Model:
     path = Path(run)
     if path.suffix != ".onnx":
@@ -91,27 +86,99 @@ def load(run: str | os.PathLike[str], device: str = "auto", **flags: Any) -> Mod
     return load_onnx(path)
 
 
-def load_checkpoint(run: Path, device_name: str, flags: dict[str, Any]) -> Model:
+# A checkpoint, in PyTorch
+
+
+def load_checkpoint(run: Path, device: str, flags: dict[str, Any]) -> Model:
     import torch
 
     example, predict, checkpoint = find_run(run, "predict")
-    known = predict.flags.PREDICT_FLAGS
+    known = predict.flags.INPUT_FLAGS
     if unknown := flags.keys() - known:
         raise ValueError(f"{example} takes no {min(unknown)} here; it takes {list(known)}")
-    if device_name not in ("auto", "cpu", "cuda", "mps"):
-        raise ValueError(f"the device must be auto, cpu, cuda or mps, not {device_name}")
-    flags = {name: str(v) if isinstance(v, Path) else v for name, v in flags.items()}
-    device = predict.plumbing.choose_device(device_name)
-    # Building a model prints notes and draws random weights. Neither is the caller's business.
-    with redirect_stdout(sys.stderr), torch.random.fork_rng(devices=[]):
-        classifier = predict.load(checkpoint, flags).to(device)
+    given = as_if_typed(predict.flags, {"device": device, **flags})
+    # Building a model prints notes, and seeds the generators. Neither is the caller's business.
+    with redirect_stdout(sys.stderr), keeping_random_state():
+        classifier = predict.Classifier(checkpoint, **given)
+
+    def transform(image: Image.Image) -> np.ndarray:
+        return predict.to_tensor(classifier.transform(image)).numpy()
 
     @torch.no_grad()
     def forward(pixels: np.ndarray) -> np.ndarray:
-        _, probabilities = classifier(torch.from_numpy(pixels).to(device))
+        _, probabilities = classifier(torch.from_numpy(pixels))
         return probabilities.cpu().numpy()
 
-    return Model(classifier.classes, classifier.preprocessing, forward)
+    return Model(classifier.classes, transform, forward)
+
+
+class RaisingParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def as_if_typed(flags: ModuleType, values: dict[str, Any]) -> dict[str, Any]:
+    """The values, checked and converted as on predict.py's command line. None is left out."""
+    parser = RaisingParser()
+    parser.add_argument("--device", type=flags.device)
+    flags.add_input_flags(parser)
+    actions = {action.dest: action for action in parser._actions}  # there is no public list
+    typed = {}
+    for name, value in values.items():
+        if value is None:
+            continue
+        flag = actions[name].option_strings[0]
+        if actions[name].nargs == 0:  # a switch
+            typed[name] = bool(value)
+        elif isinstance(value, list | tuple | np.ndarray):
+            typed[name] = getattr(parser.parse_args([flag, *map(str, value)]), name)
+        else:
+            typed[name] = getattr(parser.parse_args([f"{flag}={value}"]), name)
+    return typed
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Afterwards the generators of Python, NumPy and PyTorch are as before, on every device."""
+    import torch
+
+    kind, gpus = "cuda", torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if torch.backends.mps.is_available():
+        kind, gpus = "mps", 1
+    pythons, numpys = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(gpus), device_type=kind):
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+
+
+# An export, in onnxruntime
+
+
+class View(NamedTuple):
+    """The resize and the centre crop that an export's JSON file asks for."""
+
+    image_size: int
+    resize: int | None  # the short side before the centre crop; None squashes the whole image
+    interpolation: str
+
+    def pixels(self, image: Image.Image) -> np.ndarray:
+        """Uint8 (height, width, 3), equal to those of torchvision's Resize and CenterCrop."""
+        size = self.image_size
+        method = Image.Resampling[self.interpolation.replace("-exact", "").upper()]
+        if self.resize is None:
+            return np.asarray(image.resize((size, size), method))
+        width, height = (int(self.resize * side / min(image.size)) for side in image.size)
+        left, top = self.margin(width), self.margin(height)
+        resized = image.resize((width, height), method)
+        return np.asarray(resized.crop((left, top, left + size, top + size)))
+
+    def margin(self, side: int) -> int:
+        """Where the crop starts, rounded as by torchvision. Below 0 it pads with black."""
+        spare = side - self.image_size
+        return round(spare / 2) if spare >= 0 else -(-spare // 2)
 
 
 def import_onnxruntime() -> ModuleType:
@@ -142,26 +209,25 @@ def load_onnx(path: Path) -> Model:
             "name an export of imagenet_elastic, lightning_resnet or dino_linear"
         )
     json_path = path.with_suffix(".json")
-    classes, preprocessing = read_description(json_path)
-    size = preprocessing.image_size
+    classes, view = read_description(json_path)
+    size = view.image_size
     if shapes["pixels"] != [size, size, 3] or shapes["probabilities"] != [len(classes)]:
         raise ValueError(f"{json_path} describes another model than {path}; export it again")
 
     def forward(pixels: np.ndarray) -> np.ndarray:
         return session.run(["probabilities"], {"pixels": pixels})[0]
 
-    return Model(classes, preprocessing, forward)
+    return Model(classes, view.pixels, forward)
 
 
-def read_description(path: Path) -> tuple[list[str], Any]:
-    """The classes and the preprocessing in an export's JSON file."""
+def read_description(path: Path) -> tuple[list[str], View]:
+    """The classes and the view in an export's JSON file."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing; keep it beside the model, as export wrote it")
     try:
         about = json.loads(path.read_bytes())
         if about["format_version"] <= FORMAT_VERSION:
-            values = [about[name] for name in image_files.Preprocessing._fields]
-            return list(about["classes"]), image_files.Preprocessing(*values)
+            return list(about["classes"]), View(*(about[name] for name in View._fields))
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or not from an export; export again") from error
     raise ValueError(f"{path} has format {about['format_version']}, from a newer release")

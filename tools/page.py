@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from .isolation import example_module
+from .reader import load_small
 from .run_files import printable
 
 THUMBNAIL = 224  # pixels on the long side
@@ -21,8 +21,7 @@ def data_uri(kind: str, content: io.BytesIO) -> str:
 
 def thumbnail(path: Path) -> str:
     """The image as the examples decode it, before any crop. ValueError if it is unreadable."""
-    image_files = example_module("imagenet_elastic", "image_files")
-    image, content = image_files.load_image(path, short_side=THUMBNAIL), io.BytesIO()
+    image, content = load_small(path, THUMBNAIL), io.BytesIO()
     image.thumbnail((THUMBNAIL, THUMBNAIL))
     image.info.clear()  # a file's comments and colour profile stay out of the page
     kind = "png" if max(image.size) <= 64 else "jpeg"  # the page would enlarge JPEG's artefacts

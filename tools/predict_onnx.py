@@ -16,7 +16,8 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from .models import Model, Prediction, check_bit_depth, image_files, load_onnx
+from .models import Model, Prediction, load_onnx
+from .reader import UnreadableImage, images
 from .spreadsheet import spreadsheet_text
 
 
@@ -38,11 +39,11 @@ def parse_args(argv: list[str]) -> argparse.Namespace:
 def find_images(places: list[Path]) -> list[Path]:
     paths = []
     for place in places:
-        names = image_files.list_images(place) if place.is_dir() else [""]
+        names = images.find_images(place, print) if place.is_dir() else [""]
         if not names or not place.exists():
             raise FileNotFoundError(f"there is no image at {place}")
         paths += [place / name for name in names]
-    check_bit_depth(paths)
+    images.check_bit_depth(paths)
     return paths
 
 
@@ -56,9 +57,9 @@ def read_batches(
             try:
                 pixels.append(model.pixels(path))
                 readable.append(path)
-            except image_files.UnreadableImage as error:
+            except UnreadableImage as error:
                 if not skip_bad:
-                    raise ValueError(f"{error}; {image_files.SKIP_HINT}") from error
+                    raise ValueError(f"{error}; --skip-bad-images leaves it out") from error
                 tqdm.write(f"skipped: {error}", sys.stderr)
         if readable:
             yield readable, np.stack(pixels)

@@ -15,11 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from .isolation import example_module
-from .models import Model, image_files, import_onnxruntime, load_onnx
+from .models import Model, import_onnxruntime, load_onnx
+from .output import atomic_write
 from .predict_onnx import read_batches
-
-atomic_write = example_module("common", "locking").atomic_write
+from .reader import images, some
 
 CALIBRATION_IMAGES = 256  # from the training set: they fix the range of each layer's values
 SCORED_IMAGES = 5000  # from the validation set, at most
@@ -83,31 +82,41 @@ def is_quantized(path: Path) -> bool:
 
 def read_splits(args: argparse.Namespace, classes: list[str]) -> list[list[tuple[Path, str]]]:
     """The training and validation images as training lists them, each with its class's name."""
-    options = SimpleNamespace(
-        val_fraction=args.val_fraction,
-        skip_bad_images=args.skip_bad_images,
-        split="val",
-        score_copies=False,
-        evaluate=None,
-        output=None,
-        trained_on=None,
-    )
-    folder = image_files.read_folder(args.data, options)
-    if unknown := sorted(set(folder.classes) - set(classes)):
+    if not 0 <= args.val_fraction < 1:
+        raise ValueError(f"--val-fraction must be at least 0 and below 1, not {args.val_fraction}")
+    train, val = images.list_for_training(args.data.expanduser(), args.val_fraction, print)
+    if unknown := sorted(set(train.classes) - set(classes)):
         raise ValueError(
-            f"{args.data} has classes that the model lacks: {image_files.some(unknown)}; "
+            f"{args.data} has classes that the model lacks: {some(unknown)}; "
             "name the folder that it was trained on"
         )
-    return [
-        [(images.root / name, folder.classes[label]) for name, label in images.samples()]
-        for images in (folder.train, folder.val)
-    ]
+    if not val.files:
+        raise ValueError(f"{args.data} has no validation image; see --val-fraction")
+    if len(train.files) <= images.MAX_HASHED:
+        val = without_copies(val, train)
+    return [with_classes(train), with_classes(val)]
 
 
-def sample(images: list[tuple[Path, str]], count: int) -> dict[Path, str]:
+def without_copies(val: Any, train: Any) -> Any:
+    """Of two images.Splits, the first, less the files whose bytes are in the second."""
+    unseen = images.without_seen(val, " ".join(images.file_digests(train.paths())), [])
+    if not unseen.files:
+        raise ValueError(f"every validation image in {val.folder} is a copy of a training image")
+    if copies := len(val.files) - len(unseen.files):
+        print(f"note: {copies:,} validation images are in the training set too, and are not scored")
+    return unseen
+
+
+def with_classes(split: Any) -> list[tuple[Path, str]]:
+    """Each path of an images.Split, with its class as the training folder spells it."""
+    labels = images.ImageFiles(split, transform=None).targets
+    return [(path, split.classes[label]) for path, label in zip(split.paths(), labels)]
+
+
+def sample(files: list[tuple[Path, str]], count: int) -> dict[Path, str]:
     """Evenly spaced images. They are sorted by class, so each class gets its share."""
-    places = np.linspace(0, len(images) - 1, min(count, len(images))).round().astype(int)
-    return dict(images[place] for place in places)
+    places = np.linspace(0, len(files) - 1, min(count, len(files))).round().astype(int)
+    return dict(files[place] for place in places)
 
 
 def write_int8(source: Path, target: Path, batches: Iterator[np.ndarray]) -> None:
@@ -182,10 +191,7 @@ def compare(models: list[Model], files: list[Path], val: dict[Path, str], skip_b
 
 def seconds_per_image(model: Model) -> float:
     """The best of a few passes, which leaves out the warm-up and most of other programs' load."""
-    size = model.preprocessing.image_size
-    pixels = np.random.default_rng(0).integers(
-        256, size=(BATCH_SIZE, size, size, 3), dtype=np.uint8
-    )
+    pixels = np.stack([model.pixels(images.drawn_image())] * BATCH_SIZE)
     passes = []
     for _ in range(10):
         start = time.perf_counter()

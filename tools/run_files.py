@@ -31,6 +31,7 @@ BOOKKEEPING = {
     *("checkpoint_file", "checkpoint_output_dir", "checkpoint_steps", "checkpoint_seconds"),
     *("log", "log_name", "print_freq", "tensorboard", "wandb"),
     *("file_store_path", "run_id", "redis_host", "redis_port", "launched_with_address"),
+    "dir",  # imagenet_elastic's other spelling of --data
     *("timeout", "first_iter_timeout", "dist_timeout"),
 }
 # The keys of result.json that are a percentage of the scored images.

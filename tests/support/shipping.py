@@ -2,7 +2,9 @@
 
 import re
 import shutil
+from argparse import Namespace
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -11,11 +13,20 @@ from PIL import Image, ImageOps
 from torch import nn
 from torchvision import transforms
 
-from image_files import Preprocessing
 from support import ROOT, load_script, words
+
+
+class Preprocessing(NamedTuple):
+    image_size: int
+    resize: int  # 0 squashes the whole image
+    interpolation: str = "bilinear"
+    mean: tuple = (0.485, 0.456, 0.406)
+    std: tuple = (0.229, 0.224, 0.225)
+
 
 CLASSES = ["ant", "bee", "cat"]
 PREPROCESSING = Preprocessing(16, 19, "bicubic", (0.5, 0.4, 0.3), (0.2, 0.3, 0.4))
+ARGS = Namespace(device="cpu", **PREPROCESSING._asdict())  # as load_classifier would give them
 
 
 def small_model(outputs=3):
@@ -27,7 +38,7 @@ def small_model(outputs=3):
 
 def ship(script, *arguments, model=None, classes=CLASSES):
     """Run predict.py or export.py on a model, through the function that an example gives them."""
-    loaded = (model or small_model(), classes, PREPROCESSING)
+    loaded = (model or small_model(), classes, ARGS)
     with mock.patch.object(
         load_script("imagenet_elastic/train.py"), "load_classifier", return_value=loaded
     ):

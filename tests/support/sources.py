@@ -4,14 +4,12 @@ import csv
 import io
 import tarfile
 from pathlib import Path
-from types import SimpleNamespace
 
 from PIL import Image
 
 from tools.cli import main
 
-import image_files
-from support import words
+from support import load_script, words
 
 
 def image(number, kind="PNG", size=(8, 6)):
@@ -62,13 +60,12 @@ def manifest(root="out"):
 
 def as_the_examples_see(root):
     """(split, class) by each image's bytes."""
-    args = SimpleNamespace(val_fraction=0.2, skip_bad_images=True, split="val", score_copies=True)
-    args.evaluate = args.output = args.trained_on = None
-    folder = image_files.read_folder(Path(root), args)
+    images = load_script("imagenet_elastic/images.py")
+    train, val = images.list_for_training(Path(root), 0.2, lambda _note: None)
     return {
-        images.path(index).read_bytes(): (split, folder.classes[label])
-        for split, images in (("train", folder.train), ("val", folder.val))
-        for index, label in enumerate(images.labels.tolist())
+        path.read_bytes(): (name, train.classes[label])
+        for name, split in (("train", train), ("val", val))
+        for path, label in zip(split.paths(), images.ImageFiles(split, None).targets)
     }
 
 

@@ -19,8 +19,8 @@ from PIL import Image, ImageOps
 
 from tools.prepare import images
 from tools.prepare.names import class_folders
+from tools.reader import is_junk
 
-from image_files import is_junk
 from support import ROOT, STORED, messy_folder, refusal, run_python
 from support.sources import (
     as_the_examples_see,

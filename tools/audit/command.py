@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .. import reader
 from ..examples import require
 from ..isolation import example_module
 from ..output import write_whole
@@ -17,13 +18,13 @@ from ..page import render, thumbnail
 from ..run_files import printable
 from ..spreadsheet import spreadsheet_text
 from .findings import Findings, crosses_classes, crosses_splits
-from .listing import Entry, image_files, list_entries
+from .listing import Entry, list_entries
 
 HEADERS = {
     "labels.csv": ("path", "label", "suggested", "score"),
     "duplicates.csv": ("path", "other", "similarity"),
 }
-# A flag of the audit, and the field of dino_linear's Config that it sets.
+# A flag of the audit, and dino_linear's flag that it sets.
 FEATURE_FLAGS = {
     "weights": "pretrained_weights",
     "image_size": "image_size",
@@ -67,13 +68,12 @@ def extract(
     root: Path, listed: Sequence[Entry], args: argparse.Namespace
 ) -> tuple[np.ndarray, list[Entry]]:
     """dino_linear's features, (N, width), and the N images that could be read."""
-    dino = example_module("dino_linear", "features")
-    dino_files = example_module("dino_linear", "image_files")
-    images = dino_files.ImageList(root, ((entry.name, 0) for entry in listed))
-    image_files.check_bit_depth(images)
-    values = {field: getattr(args, flag) for flag, field in FEATURE_FLAGS.items()}
-    typed = {field: value for field, value in values.items() if value is not None}
-    features, readable = dino.cached_features(images, {"data_path": root, **typed})
+    paths = [root / entry.name for entry in listed]
+    reader.images.check_bit_depth(paths)
+    values = {name: getattr(args, flag) for flag, name in FEATURE_FLAGS.items()}
+    given = {name: value for name, value in values.items() if value is not None}
+    dino = example_module("dino_linear", "train")
+    features, readable = dino.cached_features(paths, data_path=root, **given)
     return features.numpy(), [listed[index] for index in readable]
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 from sklearn.preprocessing import normalize
 from tqdm import tqdm
 
-from .listing import image_files
+from ..reader import load_small
 
 SIDE, COLOUR_SIDE = 48, 12  # pixels kept of each image, in grey and in colour: 2.7 kB in all
 ALIGNING_SIDES = (6, 6, 8, 8, 12, 16, 24)  # coarse views find a large trim; fine ones refine it
@@ -31,7 +31,7 @@ class Miniatures:
         self.grey = np.empty((len(paths), SIDE, SIDE), np.uint8)
         self.colour = np.empty((len(paths), 3, COLOUR_SIDE, COLOUR_SIDE), np.uint8)
         for index, path in enumerate(tqdm(paths, "reading pixels", leave=False, disable=None)):
-            image = image_files.load_image(path, short_side=2 * SIDE)
+            image = load_small(path, short_side=2 * SIDE)
             small = image.resize((SIDE, SIDE), Image.Resampling.BICUBIC)
             planes = small.convert("YCbCr").split()
             self.grey[index] = planes[0]

@@ -2,9 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
+from ..reader import fold, images
 from .flags import Options
-from .shared import fold, image_files
 from .table import Row, Table, flags, say, sets_of, some, stop
 from .words import SUBJECT, matches
 
@@ -13,6 +14,7 @@ SUBJECT_HEADING = rf"(.* )?({SUBJECT})( ?({ID}))?|.* (id|uid)|[psv]id"
 NEVER_LISTED = ("unreadable: empty", "unreadable: a broken link")  # by the examples
 POOL = "--split-value val=train --split-value test=train"
 PLACEHOLDER = r"|\d+|un(known|labell?ed)|n ?a|nan|none|null|test"
+VAL_FRACTION = 0.2  # the examples' default
 FOLDER = "folder"  # as a --group-column: the folder that an image is in
 
 
@@ -58,7 +60,7 @@ def divide(table: Table, labelled: Sequence[Row], fraction: float | None) -> Non
         cause = f"every training image of {some(sorted(gone))} is also in validation or test"
         stop(cause, f"Mend the split, or make a new one with {POOL}")
     if not any(row.split == "val" for row in labelled):
-        _hold_out(labelled, fraction or image_files.VAL_FRACTION)
+        _hold_out(labelled, fraction or VAL_FRACTION)
     elif fraction:
         say("note: SRC has its own split, so --val-fraction is not used")
     _leave_out_other_classes(table)
@@ -112,14 +114,25 @@ def _are_subjects(heading: str, cells: dict[Row, str], rows: Sequence[Row]) -> b
     return matches(SUBJECT_HEADING, heading) or 2 * numbered > len(ids)
 
 
+class _NoFileIsEmpty:
+    """Stands in for a split's folder, in which images.hold_out looks only for empty files.
+
+    Those are already left out here, and an image in a shard has no file to look at.
+    """
+
+    def __truediv__(self, _name: str) -> Path:
+        return Path(__file__)
+
+
 def _hold_out(rows: Sequence[Row], fraction: float) -> None:
-    classes: dict[str, dict[str, Row]] = defaultdict(dict)
-    for row in rows:  # the last part decides the side; the others tell apart files of one name
-        if row.left_out not in NEVER_LISTED:
-            classes[row.label][f"{row.origin}/{row.base_name}"] = row
-    for members in classes.values():
-        for name in image_files.held_out(list(members), fraction):
-            members[name].split = "val"
+    files = {  # the last part decides the side; the others tell apart files of one name
+        images.File(f"{row.origin}/{row.base_name}", row.label): row
+        for row in rows
+        if row.left_out not in NEVER_LISTED
+    }
+    _, held = images.hold_out(images.Split(_NoFileIsEmpty(), list(files), []), fraction)
+    for file in held.files:
+        files[file].split = "val"
     readable = [row for row in rows if not row.left_out]
     _place_clusters(readable)
     count = sum(row.split == "val" for row in readable)

@@ -4,8 +4,8 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
+from ..reader import fold
 from .flags import Options
-from .shared import fold
 from .table import Row, flags, some, stop
 from .words import SPLITS, matches, split_in
 

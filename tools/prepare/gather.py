@@ -8,6 +8,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from ..reader import UnreadableImage, is_junk, open_image
 from .flags import Options
 from .folders import Folders
 from .formats import MAYBE_TABLES, TABLES, Grid, read_grids
@@ -15,7 +16,6 @@ from .join import Index, join
 from .manifest import is_manifest
 from .names import split_suffix
 from .shards import TARS, disk_sidecars, read_tar
-from .shared import image_files, is_junk
 from .table import Row, Table, flag, flags, say, some, stop
 from .words import is_label_heading, matches, split_called, split_in, split_of_file
 
@@ -113,7 +113,7 @@ def _require_few_images(hidden: Path, name: str) -> None:
 def _is_image_in_disguise(path: Path) -> bool:
     known = path.name.lower().endswith((*TABLES, *MAYBE_TABLES, *TARS, ".xml", ".cls"))
     if not known and path.is_file():
-        with suppress(image_files.UnreadableImage), image_files.open_image(path):
+        with suppress(UnreadableImage), open_image(path):
             return True
     return False
 

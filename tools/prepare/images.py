@@ -1,5 +1,7 @@
 """Check each image, and copy, link or convert it into a numbered file, on all cores."""
 
+import errno
+import hashlib
 import os
 import re
 import shutil
@@ -16,13 +18,14 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
+from ..reader import UnreadableImage, heic_hint, images, load_small, open_image
 from .flags import Options
 from .names import split_suffix
 from .shards import tar_contents
-from .shared import image_files
 from .table import Row, stop
 
 LOSSLESS_SUFFIXES = {".png", ".bmp", ".gif", ".tif", ".tiff"}
+EXHAUSTED = (errno.ENOMEM, errno.EMFILE, errno.ENFILE)  # the machine's fault, not the image's
 FICLONE = 0x40049409  # Linux's request for a reflink: a copy that shares blocks until it is changed
 
 
@@ -69,20 +72,24 @@ def store(row: Row, content: Path | bytes, target: Path, options: Options) -> No
         target.write_bytes(content)
     try:
         if not original.is_file():
-            raise image_files.UnreadableImage("a broken link")
-        with image_files.open_image(original) as file:
+            raise UnreadableImage("a broken link")
+        if original.stat().st_size == 0:
+            raise UnreadableImage("empty")
+        with open_image(original) as file:
             kind, (short, long) = file.format.replace("MPO", "JPEG"), sorted(file.size)
-        row.brightest = None if kind == "JPEG" else image_files.brightest_level(original)
+            row.brightest = _brightest_level(file)
         bits = None if row.brightest is None else options.bit_depth
-        image = (
-            _scaled(original, bits) if bits else image_files.load_image(original, options.size or 1)
-        )
-    except image_files.UnreadableImage as error:
-        cause = str(error).removeprefix(f"cannot read {image_files.printable(original)}: ")
+        image = _scaled(original, bits) if bits else load_small(original, options.size or 1)
+    except UnreadableImage as error:
+        if isinstance(error.__cause__, OSError) and error.__cause__.errno in EXHAUSTED:
+            raise error.__cause__ from None
+        cause = str(error).removeprefix(f"cannot read {original}: ")
+        if cause == "not an image":  # the file of an image from a shard has no suffix
+            cause += heic_hint([Path(row.name)])
         row.left_out = f"unreadable: {cause}"
         return
 
-    row.digest, row.file = image_files.fingerprint(original), target.name
+    row.digest, row.file = hashlib.sha256(original.read_bytes()).hexdigest()[:32], target.name
     row.suffix = split_suffix(row.name)[1] or f".{kind.replace('JPEG', 'JPG')}".lower()
     size = min(options.size or short, short)
     if size < short:
@@ -101,19 +108,30 @@ def store(row: Row, content: Path | bytes, target: Path, options: Options) -> No
         row.how = _copy(original, target, options.link)
 
 
+def _brightest_level(file: Image.Image) -> int | None:
+    """The largest value in a 16-bit file, or None for any other file."""
+    if file.width * file.height > images.MAX_PIXELS:
+        return None
+    if file.mode[0] == "I":
+        return int(np.asarray(file).max())
+    if file.format in ("PNG", "TIFF") and ";16" in str(getattr(file, "tile", "")):
+        return int(np.asarray(file.convert("RGB")).max()) << 8  # Pillow keeps the upper byte
+    return None
+
+
 def _scaled(path: Path, bits: int) -> Image.Image:
     """An upright 8-bit image, in which the largest number of `bits` bits is white."""
-    with image_files.open_image(path) as file:
+    with open_image(path) as file:
         levels, exif = np.asarray(file).astype(np.int64), file.getexif()
     if levels.ndim == 3:  # Pillow gives the upper byte of colour; in swapped order, the lower one
-        with image_files.open_image(path) as file:
+        with open_image(path) as file:
             file.tile = [tile._replace(args=_swapped(tile.args)) for tile in file.tile]
             levels = 256 * levels + np.asarray(file)
     if levels.min() < 0:
-        raise image_files.UnreadableImage("it has levels below 0")
+        raise UnreadableImage("it has levels below 0")
     image = Image.fromarray((levels * 255 / (2**bits - 1)).round().clip(0, 255).astype(np.uint8))
     image.info["exif"] = exif.tobytes()
-    return image_files.to_rgb(image)
+    return images.to_rgb(image)
 
 
 def _swapped(decoding: str | tuple[object, ...]) -> object:

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import median_high
 
+from ..reader import fold
 from .flags import Options
 from .formats import Grid, text
 from .names import IMAGE_NAME, split_suffix
-from .shared import fold
 from .table import Row, Sheet, flags, some, stop
 from .words import is_label_heading, matches, split_called, split_of_file
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from ..reader import fold
 from .flags import Options
 from .folders import Folders
-from .shared import fold
 from .table import Row, Sheet, Table, flag, flags, say, some, stop
 from .words import LABEL_WORDS, SUBJECT, TRUTH, is_label_heading, matches
 

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 
-from .shared import SUFFIXES, fold, is_junk
+from ..reader import fold, images, is_junk
 
 # With HEIC's in any case, so that such a file is tried, and its error names the missing library.
-IMAGE_SUFFIXES = {*SUFFIXES, ".heic", ".heif"}
+IMAGE_SUFFIXES = {*images.SUFFIXES, ".heic", ".heif"}
 IMAGE_NAME = re.compile(rf'.*?({"|".join(map(re.escape, IMAGE_SUFFIXES))})"?(?!\S)', re.IGNORECASE)
 MAX_BYTES = 200  # file systems allow 255, and a number and a suffix may follow
 # Separators, what Windows forbids, control characters, and bytes that were not UTF-8.

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..reader import fold
 from .flags import Options
 from .formats import text
-from .shared import fold
 from .table import Row, Sheet, Table, flags, some, stop
 from .words import split_in
 

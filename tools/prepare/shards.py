@@ -12,10 +12,10 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..reader import is_junk
 from .flags import Options
 from .formats import decode, flatten, parse_json, text
 from .names import split_suffix
-from .shared import is_junk
 from .table import Row, Sheet, Table, flag, flags, stop
 from .words import split_of_file
 

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
+from ..reader import fold
 from .flags import Options
 from .folders import Folders
-from .shared import fold
 from .table import Row, Sheet, Table, flags, some, stop
 from .words import SPLITS, TRUTH, is_label_heading, matches, split_called, split_in, split_of_file
 

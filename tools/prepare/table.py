@@ -36,7 +36,7 @@ class Row:
     @property
     def base_name(self) -> str:
         """An image that came with no name is called after its content."""
-        return self.name.rpartition("/")[2] or self.digest.partition("-")[2][:16]
+        return self.name.rpartition("/")[2] or self.digest[:16]
 
 
 @dataclass

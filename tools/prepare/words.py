@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from .shared import fold, split_named
+from ..reader import fold, split_named
 
 SPLITS = ("train", "val", "test")
 # A hold-out set is a split, but only its author knows which. So it is named, and then asked about.
