@@ -1,14 +1,20 @@
-"""From records to batches: Caffe2's ImageInput operator, and its reading order."""
+"""From records to batches: Caffe2's ImageInput operator, and its reading order.
+
+The order and the augmentation follow from the step alone, so a resume has no cursor to restore.
+"""
 
 from __future__ import annotations
 
-import itertools
+import hashlib
 import math
+import os
 import signal
-import time
+import sys
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from random import seed as seed_python
 from typing import Any
 
 import cv2
@@ -19,16 +25,16 @@ from numpy.random import Generator
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from common.meters import say
+from common.meters import gather, progress, rank, say, world_size
 
-import ranks
 from databases import Database, spread
-from flags import Config
+from flags import UsageError
 from formats import Datum
-from image_files import MAX_PIXELS, record_unreadable
-from plumbing import UsageError, seed_everything
+from shards import local_processes
 
+MAX_PIXELS = 80_000_000  # of one image: 320 MB in Pillow
 MAX_ASPECT = 32  # a longer image is cut before it is resized, or its length would set the memory
+MAX_HASHED = 200_000  # a larger training set would take too long to read at the start
 
 Key = tuple[int | None, int]  # (draw, index): the pass over the database, if training; the record
 Transform = Callable[..., np.ndarray]
@@ -108,6 +114,14 @@ def mirror(image: np.ndarray, random: Generator | None) -> np.ndarray:
     return cv2.flip(image, 1) if random and random.random() < 0.5 else image
 
 
+def transformed(image: Any, transforms: Sequence[Transform], random: Generator | None) -> Any:
+    for transform in transforms:
+        image = transform(image, random)
+    if image.dtype != np.uint8:  # floats from 0 to 1 would be normalised as nearly black
+        raise UsageError(f"the transforms give {image.dtype}; end them with uint8, from 0 to 255")
+    return image
+
+
 @dataclass
 class Records(Dataset):
     """Gives (transformed image, label) for a key. The key and the seed decide the random draws."""
@@ -123,10 +137,7 @@ class Records(Dataset):
         draw, index = key
         random = None if draw is None else np.random.default_rng([self.seed, draw, index])
         datum = parse(self.database[index])
-        image = decode(datum)
-        for transform in self.transforms:
-            image = transform(image, random)
-        return image, datum.label
+        return transformed(decode(datum), self.transforms, random), datum.label
 
 
 @contextmanager
@@ -137,45 +148,55 @@ def naming_record(database: Database, index: int) -> Iterator[None]:
         raise UsageError(f"{database.path}, record {index}: {error}") from error
 
 
-def checked(label: int, args: Config) -> int:
-    if not 0 <= label < args.num_labels:
-        raise UsageError(f"its label {label} is outside --num-labels {args.num_labels}")
-    return label
-
-
-def labels_at(database: Database, indices: Iterable[int], args: Config) -> Iterator[int]:
+def datums(database: Database, indices: Iterable[int]) -> Iterator[Any]:
     for index in indices:
         with naming_record(database, index):
-            label = checked(parse(database[index]).label, args)
-        yield label
+            datum = parse(database[index])
+        yield datum
 
 
-def check_records(database: Database, args: Config, training: bool) -> None:
+def check_label(label: int, args: Namespace) -> None:
+    if not 0 <= label < args.num_labels:
+        raise UsageError(f"its label {label} is outside --num-labels {args.num_labels}")
+
+
+def check_records(database: Database, args: Namespace) -> None:
     """Look at records from all through the database. The rest are checked as they are read."""
-    for index in spread(len(database), 16):
+    if args.num_channels not in (1, 3):
+        raise UsageError("a database gives --num-channels 3, or 1 for grey")
+    to_decode = spread(len(database), 16)
+    for index in sorted({*spread(len(database)), *to_decode}):
         with naming_record(database, index):
-            decode(parse(database[index]))
-    first, *others = set(labels_at(database, spread(len(database)), args))
-    all_labels = labels_at(database, range(len(database)), args)
-    if training and not others and all(label == first for label in all_labels):
-        raise UsageError(f"every record of {database.path} has the label {first}")
+            datum = parse(database[index])
+            check_label(datum.label, args)
+            if index in to_decode:
+                decode(datum)
+
+
+def image_digests(database: Database, count: int) -> list[str]:
+    """Of the first records' images, by which a copy is known. Each rank reads its share."""
+    own = np.array_split(np.arange(count), world_size())[rank()]
+    read = progress(datums(database, own), f"hashing {database.path}", len(own))
+    digests = [hashlib.sha256(datum.data).hexdigest()[:16] for datum in read]
+    return [digest for part in gather(digests) for digest in part]
 
 
 # The reading order
 
 
-def training_keys(count: int, args: Config, device: int, steps: range) -> Iterator[list[Key]]:
+def training_keys(count: int, args: Namespace, device: int, steps: range) -> Iterator[list[Key]]:
     """Shard s of n reads places s, s + n... round and round, and its devices split each batch.
 
     An epoch is only a number of steps: the reading carries on from one into the next.
     """
+    size = args.batch_size // args.num_gpus
     places = range(args.shard_id, count, args.num_shards)
     order: Any = range(count)  # the record at each place
     shuffled_for = None
     for step in steps:
-        start = step * args.batch_size + device * args.device_batch_size
+        start = step * args.batch_size + device * size
         keys: list[Key] = []
-        for cursor in range(start, start + args.device_batch_size):
+        for cursor in range(start, start + size):
             draw, position = divmod(cursor, len(places))
             if args.shuffle and draw != shuffled_for:
                 order = np.random.default_rng([args.seed, draw]).permutation(count)
@@ -184,21 +205,15 @@ def training_keys(count: int, args: Config, device: int, steps: range) -> Iterat
         yield keys
 
 
-def validation_keys(count: int, batch_size: int, rank: int, world_size: int) -> list[list[Key]]:
-    """The batches of this rank, as keys that draw nothing."""
-    batches = ranks.validation_keys(count, batch_size, rank, world_size)
-    return [[(None, index) for index in batch] for batch in batches]
-
-
-def is_sorted_by_class(database: Database, args: Config) -> bool:
+def is_sorted_by_class(database: Database, num_shards: int) -> bool:
     """Whether Caffe2's order would give batches of too few classes, judged by a sample.
 
     That takes in a database that is sorted only in runs or in parts.
     """
     count = len(database)
-    order = np.argsort(np.arange(count) % args.num_shards, kind="stable")  # shard after shard
+    order = np.argsort(np.arange(count) % num_shards, kind="stable")  # shard after shard
     stretches = [part[-32:] for part in np.array_split(order, min(math.ceil(count / 32), 64))]
-    labels = np.fromiter(labels_at(database, np.concatenate(stretches).tolist(), args), int)
+    labels = np.array([datum.label for datum in datums(database, np.concatenate(stretches))])
     sizes = np.unique(labels, return_counts=True)[1]
     runs = 1 + np.count_nonzero(np.diff(labels))
     if 1 < runs == len(sizes) <= len(labels) / 2:  # each class comes all at once
@@ -215,138 +230,142 @@ def is_sorted_by_class(database: Database, args: Config) -> bool:
 # Batches
 
 
+class Data:
+    """The Records of create_datasets, and this rank's batches of them."""
+
+    def __init__(self, train_set: Records | None, val_set: Records | None, args: Namespace) -> None:
+        cv2.setNumThreads(0)  # one image is too small a job for several threads
+        self.train_set, self.val_set, self.args = train_set, val_set, args
+        self.device_batch_size = args.batch_size // args.num_gpus
+        self.global_batch_size = args.batch_size * args.num_shards
+        self.steps_per_epoch = args.epoch_size // self.global_batch_size
+        self.last_step = min(args.num_epochs * self.steps_per_epoch, args.max_steps or sys.maxsize)
+        self.val_indices = list(range(len(val_set or []))[: args.test_epoch_size])
+        self.unscored_copies = 0
+
+        if args.batch_size % args.num_gpus:
+            raise UsageError(f"{args.num_gpus} devices cannot split --batch-size {args.batch_size}")
+        counts = gather((len(train_set or []), len(val_set or [])))
+        if len(set(counts)) > 1:
+            raise UsageError(f"the ranks' counts of training and test records differ: {counts}")
+        for records in filter(None, (train_set, val_set)):
+            check_records(records.database, args)
+        if train_set:
+            database = train_set.database
+            labels = (datum.label for datum in datums(database, range(len(database))))
+            first = next(labels)
+            if all(label == first for label in labels):
+                raise UsageError(f"every record of {database.path} has the label {first}")
+            if len(database) < args.num_shards:
+                raise UsageError(f"{database.path} has fewer records than --num-shards")
+
+    def training_digests(self) -> list[str]:
+        if not self.train_set or len(self.train_set) > MAX_HASHED:
+            return []
+        return image_digests(self.train_set.database, len(self.train_set))
+
+    def leave_out(self, seen: set[str]) -> None:
+        """Score only the test records whose images the model has not trained on."""
+        if not self.val_set or not seen or self.args.score_copies:
+            return
+        digests = image_digests(self.val_set.database, len(self.val_indices))
+        self.val_indices = [index for index, each in enumerate(digests) if each not in seen]
+        self.unscored_copies = len(digests) - len(self.val_indices)
+        if not self.val_indices:
+            raise UsageError("every test record was trained on; --score-copies scores them")
+        if self.unscored_copies:
+            say(f"note: {self.unscored_copies:,} images are not scored, as they were trained on")
+
+    def training_batches(self, steps: range) -> Any:
+        """A generator of (images, labels) for these steps, however many epochs they span."""
+        args = self.args
+        if self.train_set:
+            keys = training_keys(len(self.train_set), args, rank() % args.num_gpus, steps)
+            return self.load(self.train_set, keys)
+        # Caffe2's null input: one normal batch, labelled 1 and used for every step.
+        shape = (self.device_batch_size, args.num_channels, args.image_size, args.image_size)
+        images = torch.randn(shape, generator=torch.Generator().manual_seed(args.seed))
+        batch = images.to(args.device), torch.ones(shape[0], dtype=torch.int64, device=args.device)
+        return (batch for _ in steps)
+
+    def validation_keys(self) -> list[list[Key]]:
+        """Whole batches go to the ranks in turn. DistributedSampler would repeat records."""
+        keys: list[Key] = [(None, index) for index in self.val_indices]
+        size = self.device_batch_size
+        batches = [keys[start : start + size] for start in range(0, len(keys), size)]
+        return batches[rank() :: world_size()]
+
+    def load(self, records: Records, keys: Iterable[list[Key]]) -> Any:
+        """A generator of (images, labels) for each list of keys. Closing it ends the workers."""
+        args, on_cuda = self.args, self.args.device == "cuda"
+        workers = choose_workers(args) if args.workers is None else args.workers
+        loader = DataLoader(
+            Batches(records, args),
+            batch_size=None,  # Batches makes them
+            sampler=keys,
+            num_workers=0 if records.database.kind == "leveldb" else workers,  # it cannot fork
+            pin_memory=on_cuda,
+            worker_init_fn=start_worker,
+        )
+        for batch in loader:
+            if isinstance(batch, UsageError):
+                raise batch
+            pixels, labels = batch
+            yield to_input(pixels, args), labels.to(args.device, non_blocking=on_cuda)
+
+
 class Batches(Dataset):
     """Makes a batch in a worker. It returns an error: raised, that would come with a traceback."""
 
-    def __init__(self, records: Records, args: Config) -> None:
+    def __init__(self, records: Records, args: Namespace) -> None:
         self.records, self.args = records, args
 
     def __getitem__(self, keys: list[Key]) -> Any:
         draw, first = keys[0]
         seed_everything(self.args.seed, draw or 0, first, 1)  # for another library's transforms
-        samples = []
-        for key in keys:
-            try:
-                samples.append(self.read(key))
-            except UsageError as error:
-                if draw is not None:  # so that the resume lets the user mend or remove it
-                    name = f"{key[1]} of {len(self.records)}"
-                    record_unreadable(self.args.output, name, str(error))
-                return error
-        return default_collate(samples)
+        try:
+            return default_collate([self.read(key) for key in keys])
+        except UsageError as error:
+            return error
 
     def read(self, key: Key) -> tuple[Tensor, int]:
         with naming_record(self.records.database, key[1]):
             image, label = self.records[key]
-            checked(label, self.args)
-        if self.args.num_channels == 1:
-            image = cv2.cvtColor(image, cv2.COLOR_BGR2GRAY)[:, :, None]
-        return torch.from_numpy(np.ascontiguousarray(image)), label
+            check_label(label, self.args)
+        return to_tensor(image, self.args), label
+
+
+def to_tensor(image: np.ndarray, args: Namespace) -> Tensor:
+    if args.num_channels == 1:
+        image = cv2.cvtColor(image, cv2.COLOR_BGR2GRAY)[:, :, None]
+    return torch.from_numpy(np.ascontiguousarray(image))
+
+
+def to_input(pixels: Tensor, args: Namespace) -> Tensor:
+    """From bytes (N, H, W, C), which are a quarter as much to copy, to normalised (N, C, H, W)."""
+    on_cuda = args.device == "cuda"  # on MPS, a copy that does not block may read garbage
+    statistics = torch.tensor([args.image_mean_per_channel, args.image_std_per_channel])
+    mean, std = statistics[:, :, None, None].to(args.device, non_blocking=on_cuda)
+    pixels = pixels.to(args.device, non_blocking=on_cuda).permute(0, 3, 1, 2)
+    return pixels.to(torch.float32, memory_format=torch.contiguous_format).sub_(mean).div_(std)
+
+
+def seed_everything(*position: int) -> None:
+    """Seed each generator from a position, such as (seed, step, rank), which a resume repeats."""
+    seed = int(np.random.SeedSequence(position).generate_state(1)[0])
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    seed_python(seed)
+
+
+def choose_workers(args: Namespace) -> int:
+    """Loader processes for each rank. A GPU needs many; on a CPU they take cores from the model."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    own_cores = (cores or 1) // local_processes(args)
+    return own_cores // 8 if args.device == "cpu" else min(max(own_cores - 1, 1), 16)
 
 
 def start_worker(_number: int) -> None:
     """Launchers send SIGTERM to the loader's workers too, but the step must end before the save."""
     signal.signal(signal.SIGTERM, lambda *_: signal.alarm(30))
     cv2.setNumThreads(0)
-
-
-class Data(ExitStack):
-    """One rank's batches of the Records. Its `with` block ends the loaders' workers."""
-
-    def __init__(
-        self, train_set: Records | None, val_set: Records | None, args: Config, device: torch.device
-    ) -> None:
-        super().__init__()
-        cv2.setNumThreads(0)  # one image is too small a job for several threads
-        self.train_set, self.val_set, self.args, self.device = train_set, val_set, args, device
-        self.mean = torch.tensor(args.image_mean_per_channel, device=device)
-        self.std = torch.tensor(args.image_std_per_channel, device=device)
-        counts = ranks.gather([len(records or []) for records in (train_set, val_set)])
-        if any(each != counts[0] for each in counts):
-            raise UsageError(f"the ranks' counts of training and test records differ: {counts}")
-
-        self.val_count = min(len(val_set or []), args.test_epoch_size or len(val_set or []))
-        self.val_keys = validation_keys(
-            self.val_count, args.device_batch_size, ranks.rank(), ranks.world_size()
-        )
-        self.val_loader: Iterable[Any] = self._loader(val_set, self.val_keys) if val_set else []
-        # One real image, for a pass that only tries the model.
-        if records := train_set or val_set:
-            first = (0 if train_set else None, 0)
-            self.sample = self.to_device(Batches(records, args)[[first]])[0]
-        else:
-            self.sample = self.null_batch()[0][:1]
-
-    def _loader(self, records: Records, keys: Iterable[list[Key]]) -> DataLoader:
-        # LevelDB's own threads do not survive a fork.
-        workers = 0 if records.database.kind == "leveldb" else self.args.workers or 0
-        loader = DataLoader(
-            Batches(records, self.args),
-            batch_size=None,  # Batches makes them
-            sampler=keys,
-            num_workers=workers,
-            persistent_workers=workers > 0,
-            pin_memory=self.device.type == "cuda",
-            worker_init_fn=start_worker,
-        )
-        self.callback(end_workers, loader)
-        return loader
-
-    def to_device(self, batch: Any) -> tuple[Tensor, Tensor]:
-        """The model's input, (N, blue-green-red, H, W) and normalised, and the labels."""
-        if isinstance(batch, UsageError):
-            raise batch
-        pinned = self.device.type == "cuda"  # on MPS, a copy that does not block may read garbage
-        crops, labels = (tensor.to(self.device, non_blocking=pinned) for tensor in batch)
-        return crops.float().sub_(self.mean).div_(self.std).permute(0, 3, 1, 2), labels
-
-    def null_batch(self) -> tuple[Tensor, Tensor]:
-        """Caffe2's synthetic input: one normal batch, labelled 1 and used for every step."""
-        args = self.args
-        shape = (args.device_batch_size, args.image_size, args.image_size, args.num_channels)
-        images = torch.randn(shape, generator=torch.Generator().manual_seed(args.seed))
-        labels = torch.ones(len(images), dtype=torch.int64)
-        return images.permute(0, 3, 1, 2).to(self.device), labels.to(self.device)
-
-    def training_batches(self, steps: range) -> Iterator[tuple[Tensor, Tensor]]:
-        """A batch for each of these steps, however many epochs they span."""
-        if self.train_set is None:
-            return itertools.repeat(self.null_batch())
-        device = ranks.rank() % self.args.num_gpus
-        keys = training_keys(len(self.train_set), self.args, device, steps)
-        return map(self.to_device, noting_waits(self._loader(self.train_set, keys)))
-
-    def validation_batches(self) -> Iterator[tuple[list[int], Tensor, Tensor]]:
-        """This rank's part of the test records, as (indices, images, labels)."""
-        for keys, batch in zip(self.val_keys, self.val_loader):
-            yield [index for _, index in keys], *self.to_device(batch)
-
-
-def end_workers(loader: Any) -> None:
-    """DataLoader has no public way to do this, and Python's own, by SIGTERM, would have to wait."""
-    running = loader._iterator
-    if running is not None:
-        running._shutdown_workers()
-        for worker in running._workers:
-            worker.kill()  # one that is stuck in a read
-        loader._iterator = None
-
-
-def noting_waits(loader: DataLoader) -> Iterator[Any]:
-    """Say once what would help, if over a third of five seconds or more goes on waiting."""
-    batches = (batch for batch in loader)
-    yield from itertools.islice(batches, 2)  # these are start-up
-    waited = 0.0
-    started = asked = time.perf_counter()
-    for batch in batches:
-        now = time.perf_counter()
-        waited += now - asked
-        yield batch
-        if now - started >= 5 and waited > (now - started) / 3:
-            say(
-                f"note: {waited / (now - started):.0%} of the time goes on waiting for data. Raise "
-                "--workers if cores are idle, or write the database with `make_db.py --raw`"
-            )
-            break
-        asked = time.perf_counter()
-    yield from batches

@@ -10,7 +10,6 @@ import shutil
 import tempfile
 import weakref
 import zlib
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,13 +18,11 @@ from typing import Any
 import lmdb
 import numpy as np
 
+from flags import UsageError
 from formats import minidb_spans, read_span
-from image_files import read_unreadable
-from plumbing import UsageError
 
 FORMAT_VERSION = 1  # of the class names' file; the records are Caffe's format
 SAMPLE_SIZE = 2000  # records that start-up checks read at most: all of ImageNet would take an hour
-CHANGED_HINT = "Restore it, or continue in another --output with --load-model-path CHECKPOINT."
 # LMDB allows a process one handle for each file. It closes when no Database holds it any more.
 _lmdb_handles: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
 
@@ -107,29 +104,16 @@ def data_digest(record: Mapping[str, Any]) -> str | None:
     return hashlib.sha256(json.dumps(record).encode()).hexdigest()[:16] if record else None
 
 
-def check_same_data(saved: Mapping[str, Any], database: Database | None, run_folder: Path) -> None:
-    """Refuse changed training data. A record that stopped the run may be mended or removed."""
-    count, now = saved["count"], len(database or [])
-    places = [name.split(" of ") for name in read_unreadable(run_folder)]
-    unreadable = sorted(int(index) for index, total in places if int(total) == count)
-    if not 0 <= count - now <= len(unreadable):
+def check_same_data(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Refuse a resume if two results of `describe_data` differ in anything that both know."""
+    digests = {saved["digest"], now["digest"]} - {None}
+    same_sample = all(old == new for old, new in zip(saved["checksums"], now["checksums"]))
+    same_count = 0 <= saved["count"] - now["count"] <= saved.get("may_lack", 0)
+    if not same_count or not same_sample or len(digests) > 1:
         raise UsageError(
-            f"cannot resume: the run had {count:,} training records, and --train-data has {now:,}."
-            f"\n{CHANGED_HINT}"
-        )
-    if database is None:
-        return
-    removed = unreadable[: count - now]
-    same_records = all(
-        zlib.crc32(database[index - bisect_left(removed, index)]) == checksum
-        for index, checksum in zip(spread(count), saved["checksums"])
-        if index not in unreadable
-    )
-    digests = {saved["digest"], database.digest} - {None}  # either may have none
-    if len(digests) > 1 or not same_records:
-        raise UsageError(
-            f"cannot resume: the training data in {database.path} has changed since the run began."
-            f"\n{CHANGED_HINT}"
+            f"cannot resume: --train-data has changed, and its {now['count']:,} records are not "
+            f"the run's {saved['count']:,}.\n"
+            "Restore it, or continue in another --output with --load-model-path CHECKPOINT."
         )
 
 

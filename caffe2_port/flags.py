@@ -1,182 +1,202 @@
-"""Every flag, declared once: Caffe2's 39, and those that all five examples have.
+"""The command line: Caffe2's 39 flags, and ours. To add one, call add_argument in build_parser.
 
-Unless it says otherwise, a flag is FIXED, as part of the recipe: it is saved in the checkpoint,
-inherited by a resume, --evaluate and export.py, and refused if a resume contradicts it.
-A resume inherits one that is KEPT, but may change it. One that is FREE holds for one command.
+Every flag is saved in the checkpoint, and a resume, --evaluate and export.py inherit it from
+there. The exceptions are in PER_COMMAND.
+
+Some defaults depend on the database or the checkpoint. Once we know them, we give them to the
+parser and parse again. So what the user typed always wins, and nothing assigns to `args`.
 """
 
 from __future__ import annotations
 
 import argparse
-from dataclasses import dataclass
+import json
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from plumbing import AMOUNT, COUNT, FREE, KEPT, WHOLE, UsageError, at_least, flag
+import torch
+
+from common.locking import OUT_OF_MEMORY
+
+Argv = Sequence[str] | None
+Values = dict[str, Any]  # of some flags, by their names in `args`
 
 RUNS = Path("runs/caffe2_port")
 SHORT_SIDE = 256  # px; Caffe2 resized every image to this before the crop
 CAFFE2_EPOCH_SIZE = 1_500_000
-SIDE = at_least(7, high=8192)  # px; one image of the largest takes 4 GB in a ResNet's first layer
-SECONDS = at_least(1, high=4e9)  # the clocks that wait count nanoseconds in 64 bits
 
 NO_EFFECT = {
-    "use_nccl": "GPUs always use NCCL",
+    "use_nccl": "GPUs use NCCL wherever it is available",
     "use_ideep": "PyTorch uses oneDNN on CPUs by itself",
     "float16_compute": "updates stay in float32; --dtype float16 gives half-precision arithmetic",
     "enable_tensor_core": "cuDNN uses Tensor Cores by itself",
     "cudnn_workspace_limit_mb": "PyTorch sizes cuDNN's workspace by itself",
     "distributed_transport": "gloo uses TCP, and NCCL finds InfiniBand by itself",
 }
+# These flags hold for one command, and are not saved.
+PER_COMMAND = {
+    "train_data", "test_data", "db_type", "output", "resume", "evaluate", "max_steps",
+    "save_model_name", "file_store_path", "checkpoint_seconds", "timeout", "first_iter_timeout",
+    "device", "dtype", "workers", "compile", "num_gpus", "gpus", "num_shards", "shard_id",
+    "run_id", "redis_host", "redis_port", "distributed_interfaces", *NO_EFFECT,
+}  # fmt: skip
+# Of the saved flags, a resume may change only these, and --load-model-path brings only the others.
+SCORING = {"test_epoch_size", "eval_batch_stats", "score_copies"}
+MAY_CHANGE = {"num_epochs", "load_model_path", "precision", "tensorboard", "wandb", *SCORING}
+switch = argparse.BooleanOptionalAction  # gives both --name and --no-name
 
 
-def boolean(text: str) -> bool:
-    if text.lower() not in ("true", "yes", "1", "false", "no", "0", ""):
-        raise argparse.ArgumentTypeError(f"must be true or false, not {text}")
-    return text.lower() in ("true", "yes", "1")
+def build_parser(description: str | None = None) -> ArgumentParser:
+    parser = ArgumentParser(
+        description=description,
+        usage="%(prog)s --train-data DB [flags]",
+        formatter_class=HelpWithDefaults,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument_group("data").add_argument
+    add("--train-data", "--data", type=path, help="a database, or null for synthetic input")
+    add("--test-data", type=path, help="a database to score after each epoch")
+    add("--db-type", choices=["lmdb", "minidb", "leveldb"], default="lmdb", help="their format")
+    add("--shuffle", action=switch, help="by default, only a database that is sorted by class")
+    add("--epoch-size", type=count, help="images in an epoch; by default the database's")
+    add("--test-epoch-size", type=count, help="score only this many test records, the first")
+    add("--score-copies", action=switch, default=False, help="also score images it has trained on")
+    add("--workers", type=whole, help="loader processes for each device")
+
+    add = parser.add_argument_group("preprocessing").add_argument
+    add("--image-size", type=side, default=224, help="side of the square crop, in pixels")
+    add("--resize", type=between(1, 8192), default=SHORT_SIDE, help="short side before the crop")
+    levels = "of blue, green and red, from 0 to 255; by default 128"
+    add("--image-mean-per-channel", type=amount, nargs="+", metavar="N", help=levels)
+    add("--image-std-per-channel", type=positive, nargs="+", metavar="N", help=levels)
+
+    add = parser.add_argument_group("model (a checkpoint brings its own)").add_argument
+    families, depths = ["resnext", "shufflenet"], [18, 34, 50, 101, 152, 200]
+    add("--model", choices=families, nargs="?", const="resnext", default="resnext", help="family")
+    add("--num-layers", type=int, choices=depths, default=50, help="depth of a ResNe(X)t")
+    add("--resnext-num-groups", type=count, default=1, help="groups in each 3 x 3 convolution")
+    add("--resnext-width-per-group", type=count, default=64, help="channels, in the first stage")
+    add("--num-channels", type=between(1, 10_000), default=3, help="of the input; 1 is grey")
+    add("--num-labels", type=between(2), default=1000, help="unless the database names its classes")
+
+    add = parser.add_argument_group("training").add_argument
+    add("--num-epochs", "--epochs", type=count, default=1000, help="with those that were loaded")
+    add("--batch-size", type=count, default=32, help="images in a step, on each shard")
+    add("--base-learning-rate", "--lr", type=amount, default=0.1, help="falls every 30 epochs")
+    add("--weight-decay", type=amount, default=1e-4, help="of weights and BatchNorm's scales")
+    add("--eval-batch-stats", action=switch, default=False, help="score with BatchNorm as Caffe2")
+    add("--seed", type=whole, default=0, help="for the weights, the order and the augmentation")
+
+    add = parser.add_argument_group("the run").add_argument
+    add("--output", type=path, help=f"the run folder; by default a new one in {RUNS}")
+    add("--resume", action="store_true", help="continue the run in --output, or the newest")
+    add("--load-model-path", "--weights", type=path, help="start from this .mdl or .pt")
+    add("--evaluate", type=path, metavar="CHECKPOINT", help="score this .mdl or .pt and stop")
+    add("--max-steps", type=count, help="validate and stop after this step")
+    add("--save-model-name", default="resnext_model", help="checkpoints are <this>_<epochs>.pt")
+    add("--file-store-path", type=path, help="a folder for checkpoints, and for shards to meet in")
+    add("--checkpoint-seconds", type=amount, default=300, help="most seconds between saves")
+    add("--timeout", type=seconds, default=60, help="seconds for a step, and for shards to meet")
+    add("--first-iter-timeout", type=seconds, default=1200, help="for an epoch's first step")
+    add("--tensorboard", action=switch, default=False, help="also log for TensorBoard")
+    add("--wandb", action=switch, default=False, help="also log to Weights & Biases")
+
+    add = parser.add_argument_group("the machine").add_argument
+    add("--device", type=device, default="auto", help="auto, cpu, cuda or mps")
+    add("--use-cpu", dest="device", action="store_const", const="cpu", help="is --device cpu")
+    add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="in training")
+    add("--dtype", choices=["float", "float16"], help="Caffe2's names for fp32 and fp16")
+    add("--compile", action=switch, default=False, help="use torch.compile")
+    add("--num-gpus", type=between(1, 1024), default=1, help="devices in this shard; CPUs too")
+    add("--gpus", type=device_ids, metavar="ID,ID", help="the GPUs to use, in place of --num-gpus")
+
+    add = parser.add_argument_group("shards (mpirun and torchrun set the first two)").add_argument
+    add("--num-shards", type=count, default=1, help="machines that train together")
+    add("--shard-id", type=whole, default=0, help="this machine's number among them, from 0")
+    add("--run-id", help="tells this job's shards from those of others")
+    add("--redis-host", help="meet through this Redis server, not through files")
+    add("--redis-port", type=between(1, 65_535), default=6379, help="the server's port")
+    add("--distributed-interfaces", default="", help="network interfaces; the first is used")
+
+    add = parser.add_argument_group("accepted, but without effect").add_argument
+    add("--use-nccl", action="store_true")
+    add("--use-ideep", default=False, metavar="BOOL")
+    add("--float16-compute", action="store_true")
+    add("--enable-tensor-core", action="store_true")
+    add("--cudnn-workspace-limit-mb", type=int, default=64, metavar="N")
+    add("--distributed-transport", choices=["tcp", "ibverbs"], default="tcp")
+    return parser
 
 
-def device_ids(text: str) -> list[int]:
-    ids = [int(part) for part in text.split(",")]
-    if len(set(ids)) < len(ids) or min(ids) < 0:
-        raise argparse.ArgumentTypeError(f"must be different ids from 0 up, not {text}")
-    return ids
+class HelpWithDefaults(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        has_default = action.default not in (None, False, "", argparse.SUPPRESS)
+        return f"{action.help} (default: %(default)s)" if has_default else action.help
 
 
-# fmt: off
-@dataclass(frozen=True)
-class Config:
-    """What the seams get as `args`."""
-
-    train_data: Path = flag(None, "a database of Datum records, as make_db.py writes, or null for synthetic input",
-        "--data", title="data", resume=FREE)
-    test_data: Path | None = flag(None, "a database to score after each epoch", resume=FREE)
-    db_type: str = flag("lmdb", "format of the databases", choices=["lmdb", "minidb", "leveldb"], resume=FREE)
-    shuffle: bool | None = flag(None,
-        "read each pass in a new order, not in the stored one as Caffe2 did (default: if it is sorted by class)")
-    epoch_size: int = flag(None, "images in an epoch, over all shards (default: the database's)", type=COUNT)
-    test_epoch_size: int | None = flag(None, "score the first N test records (default: all)", type=COUNT, resume=KEPT)
-    workers: int | None = flag(None, "loader processes for each device (default: by the cores)", type=WHOLE, resume=FREE)
-
-    image_size: int = flag(224, "side of the square crop, in px", title="preprocessing", type=SIDE)
-    resize: int = flag(SHORT_SIDE, "short side before the crop, in px; lower it for small images",
-        type=at_least(1, high=8192))
-    image_mean_per_channel: tuple[float, ...] = flag(None, "of blue, green and red, from 0 to 255 (default: 128)",
-        type=AMOUNT)
-    image_std_per_channel: tuple[float, ...] = flag(None, "of blue, green and red, from 0 to 255 (default: 128)",
-        type=at_least(1e-6, float))
-
-    model: str = flag("resnext", "the network's family",
-        title="model (a checkpoint brings its own)", choices=["resnext", "shufflenet"], nargs="?", const="resnext")
-    num_layers: int = flag(50, "depth of a ResNe(X)t", choices=[18, 34, 50, 101, 152, 200])
-    resnext_num_groups: int = flag(1, "groups in each 3 x 3 convolution", type=COUNT)
-    resnext_width_per_group: int = flag(64, "channels per group in the first stage", type=COUNT)
-    num_channels: int = flag(3, "input channels; a database gives 3, or 1 for grey", type=at_least(1, high=10_000))
-    num_labels: int = flag(1000, "number of classes, unless the database names them", type=at_least(2))
-
-    num_epochs: int = flag(1000, "stop after this epoch, loaded ones included", "--epochs",
-        title="training", type=COUNT, resume=KEPT)
-    batch_size: int = flag(32, "images per shard and step, split over its devices", type=COUNT)
-    base_learning_rate: float = flag(0.1, "learning rate; it falls tenfold every 30 epochs", "--lr", type=AMOUNT)
-    weight_decay: float = flag(1e-4, "L2 penalty on weights and BatchNorm's scales", type=AMOUNT)
-    eval_batch_stats: bool = flag(False, "score with each batch's BatchNorm statistics, as Caffe2 did", resume=KEPT)
-    seed: int = flag(0, "random seed of the weights, the order and the augmentation", type=WHOLE)
-
-    output: Path = flag(None, f"the run folder (default: {RUNS}/<n>)", title="the run", resume=FREE)
-    resume: bool = flag(False, "continue the run in --output, or the newest, with its settings", resume=FREE)
-    evaluate: Path | None = flag(None, "score this .mdl or .pt on --test-data and stop", resume=FREE)
-    max_steps: int | None = flag(None, "save, validate and stop after step N", type=COUNT, resume=FREE)
-    load_model_path: Path | None = flag(None, "start from this .mdl or .pt, with its momentum and at its step",
-        "--weights", resume=KEPT)
-    save_model_name: str = flag("resnext_model", "checkpoints are <NAME>_<epochs done>.pt", resume=FREE)
-    file_store_path: Path | None = flag(None, "a folder for the checkpoints, and for shards to meet in", resume=FREE)
-    checkpoint_seconds: float = flag(300, "most seconds between two saves", type=AMOUNT, resume=FREE)
-    timeout: int = flag(60, "seconds allowed for a step, and for shards to meet; a late step prints "
-        "'Timeout' and its stack, and ends the run", type=SECONDS, resume=FREE)
-    first_iter_timeout: int = flag(1200, "seconds allowed for an epoch's first step", type=SECONDS, resume=FREE)
-    tensorboard: bool = flag(False, "also log for TensorBoard, in the run folder", resume=KEPT)
-    wandb: bool = flag(False, "also log to Weights & Biases", resume=KEPT)
-
-    device: str = flag("auto", "where to train",
-        title="the machine", choices=["auto", "cpu", "cuda", "mps"], resume=FREE)
-    precision: str = flag("auto", "number format; auto takes mixed precision where it pays",
-        choices=["auto", "fp32", "bf16", "fp16"], resume=KEPT)
-    compile: bool = flag(False, "compile the model with torch.compile", resume=FREE)
-    use_cpu: bool = flag(False, "the same as --device cpu", resume=FREE)
-    dtype: str | None = flag(None, "the same as --precision fp32 or fp16", choices=["float", "float16"], resume=FREE)
-    num_gpus: int = flag(1, "devices in this shard, each with a process; CPUs too",
-        type=at_least(1, high=1024), resume=FREE)
-    gpus: tuple[int, ...] = flag(None, "the GPUs to use, in place of --num-gpus",
-        type=device_ids, nargs=None, metavar="ID,ID", resume=FREE)
-
-    num_shards: int = flag(1, "machines that train together",
-        title="shards (mpirun and torchrun set the first two)", type=COUNT, resume=FREE)
-    shard_id: int = flag(0, "this machine's number among the shards, from 0", type=WHOLE, resume=FREE)
-    run_id: str | None = flag(None, "tells this job's shards from those of others", resume=FREE)
-    redis_host: str | None = flag(None, "meet through this Redis server, not through files", resume=FREE)
-    redis_port: int = flag(6379, "port of the Redis server", type=at_least(1, high=65_535), resume=FREE)
-    distributed_interfaces: str = flag("", "network interfaces, with commas; the first is used", resume=FREE)
-
-    use_nccl: bool = flag(False, NO_EFFECT["use_nccl"], title="accepted, but without effect", resume=FREE)
-    use_ideep: Any = flag(False, NO_EFFECT["use_ideep"], type=boolean, metavar="BOOL", resume=FREE)
-    float16_compute: bool = flag(False, NO_EFFECT["float16_compute"], resume=FREE)
-    enable_tensor_core: bool = flag(False, NO_EFFECT["enable_tensor_core"], resume=FREE)
-    cudnn_workspace_limit_mb: int = flag(64, NO_EFFECT["cudnn_workspace_limit_mb"], resume=FREE)
-    distributed_transport: str = flag("tcp", NO_EFFECT["distributed_transport"], choices=["tcp", "ibverbs"], resume=FREE)
-    # fmt: on
-
-    @property
-    def device_batch_size(self) -> int:
-        return self.batch_size // self.num_gpus
-
-    @property
-    def global_batch_size(self) -> int:
-        return self.batch_size * self.num_shards
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self.epoch_size // self.global_batch_size
-
-    @property
-    def last_step(self) -> int:
-        """Where this command stops."""
-        total = self.num_epochs * self.steps_per_epoch
-        return min(total, self.max_steps or total)
+# The layers of defaults
 
 
-def spelt(name: str) -> str:
-    """A field's flag, for a message."""
-    return f"--{name.replace('_', '-')}"
+def typed_flags(argv: Argv, description: str | None = None) -> Values:
+    """Only the flags that stand on the command line."""
+    parser = lenient_parser(description)
+    unset = Namespace(**dict.fromkeys(vars(parser.parse_args([]))))  # no default replaces a None
+    values = vars(parser.parse_args(as_declared(argv, parser), unset))
+    typed = {name: value for name, value in values.items() if value is not None}
+    if "dtype" in typed:
+        precision = "fp32" if typed.pop("dtype") == "float" else "fp16"
+        if typed.get("precision", "auto") not in ("auto", precision):
+            raise UsageError(f"--dtype contradicts --precision {typed['precision']}")
+        typed["precision"] = precision
+    return typed
 
 
-def with_hyphens(word: str) -> str:
-    """Caffe2 wrote its flags with underscores. A value after `=` stays as it is."""
-    name, equals, value = word.partition("=")
-    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+def as_declared(argv: Argv, parser: ArgumentParser) -> list[str]:
+    """Caffe2 wrote its flags with underscores, so take either those or hyphens."""
+    declared = {flag.replace("_", "-"): flag for flag in parser._option_string_actions}
+    words = (word.partition("=") for word in (sys.argv[1:] if argv is None else argv))
+    return [declared.get(name.replace("_", "-"), name) + sign + rest for name, sign, rest in words]
 
 
-def translated(typed: dict[str, Any]) -> dict[str, Any]:
-    """The typed flags, with what Caffe2's --use_cpu and --dtype say of the device and precision."""
-    args, values = Config(**typed), dict(typed)
-    if args.use_cpu:
-        if args.device not in ("auto", "cpu"):
-            raise UsageError(f"--use-cpu contradicts --device {args.device}")
-        values["device"] = "cpu"
-    if args.dtype:
-        values["precision"] = "fp32" if args.dtype == "float" else "fp16"
-        if args.precision not in ("auto", values["precision"]):
-            raise UsageError(f"--dtype contradicts --precision {args.precision}")
-    return values
+def lenient_parser(description: str | None = None) -> ArgumentParser:
+    """A checkpoint may supply a flag that is `required`, so `check_required` asks for it later."""
+    parser = build_parser(description)
+    for action in parser._actions:  # argparse has no public list of its flags
+        action.required = False
+    return parser
 
 
-def check_command(args: Config) -> None:
+def parse(typed: Values, defaults: Values | None = None) -> Namespace:
+    """All flags: the typed ones, over these defaults, over the parser's own."""
+    parser, defaults = lenient_parser(), dict(defaults or {})
+    if unknown := defaults.keys() - vars(parser.parse_args([])).keys():
+        raise UsageError(
+            f"the checkpoint was trained with {as_flag(min(unknown))}, which flags.py lacks; "
+            "use the scripts of the project that wrote it"
+        )
+    # A file holds a path as text. argparse converts one such default back, but not a list.
+    for action in parser._actions:
+        if action.type in (Path, path) and isinstance(defaults.get(action.dest), list):
+            defaults[action.dest] = [Path(each) for each in defaults[action.dest]]
+    channels = (defaults | typed).get("num_channels", parser.get_default("num_channels"))
+    for name in ("image_mean_per_channel", "image_std_per_channel"):
+        defaults.setdefault(name, parser.get_default(name) or [128.0] * channels)
+        if len(typed.get(name, defaults[name])) != channels:
+            raise UsageError(f"{as_flag(name)} needs a value for each of {channels} channels")
+    parser.set_defaults(**defaults)
+    return parser.parse_args([], Namespace(**typed))
+
+
+def check_command(args: Namespace) -> None:
     """Refuse flags that cannot go together, whatever the files hold."""
-    if args.evaluate and not args.test_data:
-        raise UsageError("--evaluate needs --test-data")
+    if args.evaluate and (args.resume or not args.test_data):
+        raise UsageError("--evaluate needs --test-data, and takes no --resume")
     if not args.evaluate and not args.train_data:
         raise UsageError("name the training database: train.py --train-data DB [flags]")
-    if args.evaluate and args.resume:
-        raise UsageError("--evaluate and --resume exclude each other")
     if args.resume and (args.load_model_path or args.file_store_path) and not args.output:
         raise UsageError("here --resume needs --output: the newest run may be another job's")
     if Path(args.save_model_name).name != args.save_model_name:
@@ -185,14 +205,97 @@ def check_command(args: Config) -> None:
         raise UsageError(f"--shard-id must be below --num-shards {args.num_shards}")
 
 
-def resolve(typed: dict[str, Any], source: dict[str, Any]) -> Config:
-    """The typed flags, over those of the `source` (a checkpoint), over the defaults."""
-    values = {**source, **typed}
-    channels = values.get("num_channels", Config.num_channels)
-    for name in ("image_mean_per_channel", "image_std_per_channel"):
-        if len(values.setdefault(name, (128.0,) * channels)) != channels:
-            raise UsageError(f"{spelt(name)} needs a value for each of {channels} channels")
-    args = Config(**values)
-    if args.batch_size % args.num_gpus:
-        raise UsageError(f"{args.num_gpus} devices cannot split --batch-size {args.batch_size}")
-    return args
+def check_required(args: Namespace) -> None:
+    for action in build_parser()._actions:
+        if action.required and getattr(args, action.dest) is None:
+            raise UsageError(f"{action.option_strings[0]} is required")
+
+
+def refuse_changes(values: Values, fixed: Values, whose: str, advice: str) -> None:
+    for name, before in plain(fixed).items():
+        if (now := plain(values.get(name, before))) != before:
+            raise UsageError(f"{whose} has {as_flag(name)} {before}, not {now}.\n{advice}")
+
+
+def without(values: Values, names: set[str]) -> Values:
+    return {name: value for name, value in values.items() if name not in names}
+
+
+def to_save(args: Namespace) -> Values:
+    return plain(without(vars(args), PER_COMMAND))
+
+
+def plain(value: Any) -> Any:
+    """The value as a file can hold it: a Path becomes text, and a tuple a list."""
+    return json.loads(json.dumps(value, default=str))
+
+
+def as_flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+# The types of the flags. Each converts the text of the command line, or refuses it.
+
+
+def between(low: float, high: float = 1e18, kind: type = int) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not low <= kind(text) <= high:
+            raise ArgumentTypeError(f"must be from {low} to {high:g}, not {text}")
+        return kind(text)
+
+    return number
+
+
+whole, count = between(0), between(1)
+amount, positive = between(0, kind=float), between(1e-6, kind=float)
+side = between(7, 8192)  # px; one image of the largest takes 4 GB in a ResNet's first layer
+seconds = between(1, 4e9)  # the clocks that wait count nanoseconds in 64 bits
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()  # a shell leaves the ~ in --data=~/train_lmdb
+
+
+def device_ids(text: str) -> list[int]:
+    ids = [whole(part) for part in text.split(",")]
+    if len(set(ids)) < len(ids):
+        raise ArgumentTypeError(f"must be different ids, not {text}")
+    return ids
+
+
+def device(name: str) -> str:
+    """PyTorch can count a GPU that it cannot use, so ask whether one is available."""
+    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    usable = [*filter(found.get, found), "cpu"]
+    if name not in ("auto", *usable):
+        raise ArgumentTypeError(f"PyTorch can use only {' and '.join(usable)} here")
+    return usable[0] if name == "auto" else name
+
+
+# Errors
+
+
+class UsageError(ValueError):
+    """A user's mistake. It ends the program with its message, and without a traceback."""
+
+
+def explain(error: Exception) -> str | None:
+    """The message for an error that the user can mend. A bug has none, and keeps its traceback."""
+    if isinstance(error, UsageError | OSError | ModuleNotFoundError):
+        return str(error)
+    if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
+        return "out of memory; lower --batch-size or --image-size"
+    return None
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        if explain(error) is None:
+            raise
+        print(f"error: {explain(error)}", file=sys.stderr)
+        sys.exit(2)

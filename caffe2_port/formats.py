@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from plumbing import UsageError
+from flags import UsageError
 
 # Only the fields in use, by number. Protobuf passes over the others.
 MESSAGES = {

@@ -1,5 +1,7 @@
 """Caffe2's data parallelism: a shard is a machine, and each of its devices gets a process.
 
+The processes of all shards are numbered from 0, and a process's number is its rank.
+
 Shards find each other through Redis, through files, or by a launcher's variables. Keys outlive a
 crashed run, and a shard that trusted them would call a dead address. So the shards first agree on
 a fresh token, and PyTorch's own keys go under that.
@@ -7,13 +9,19 @@ a fresh token, and PyTorch's own keys go under that.
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import getpass
 import os
-import pickle
+import platform
+import re
 import signal
+import sys
 import tempfile
+import threading
 import time
 import uuid
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -23,14 +31,15 @@ from urllib.parse import quote
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, it would keep the process group alive past its end
 import torch.multiprocessing as mp
 
 from common.locking import atomic_write
+from common.meters import say, world_size
 
-from flags import Config
-from plumbing import UsageError, choose_device, safe_printing, short_errors
-from ranks import SIGTERM_STATUS, Sigterm, process_group
+from flags import UsageError, Values, explain
 
+SIGTERM_STATUS = 128 + signal.SIGTERM  # not 0, or a launcher would call the job done
 LAUNCHER = "launcher"  # in place of a token, where MASTER_ADDR names the rendezvous
 TORCHRUN = ("WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK")
 MPIRUN = tuple(f"OMPI_COMM_WORLD_{each}" for each in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK"))
@@ -45,18 +54,18 @@ def launcher_variables() -> tuple[str, ...]:
     return MPIRUN if MPIRUN[0] in os.environ else ()
 
 
-def from_launcher(args: Config) -> list[int]:
+def from_launcher(args: Namespace) -> list[int]:
     """The number of shards and this one's, in the job and then on this machine."""
     alone = [args.num_shards, args.shard_id, 1, 0]
     given = [int(os.environ.get(name, value)) for name, value in zip(launcher_variables(), alone)]
     return given or alone
 
 
-def place_in_job(args: Config) -> dict[str, Any]:
+def place_in_job(args: Namespace) -> Values:
     """The flags that say where this shard stands. A launcher's variables win over typed ones."""
     num_shards, shard_id, _, local_shard = from_launcher(args)
     first_gpu = local_shard * args.num_gpus
-    gpus = args.gpus or tuple(range(first_gpu, first_gpu + args.num_gpus))
+    gpus = args.gpus or list(range(first_gpu, first_gpu + args.num_gpus))
     if "LOCAL_RANK" in os.environ and len(gpus) > 1:
         raise UsageError("under torchrun a shard has one device; use --nproc-per-node")
     job_name = os.environ.get("PMIX_NAMESPACE") if launcher_variables() else None  # mpirun's
@@ -69,7 +78,7 @@ def place_in_job(args: Config) -> dict[str, Any]:
     }
 
 
-def local_processes(args: Config) -> int:
+def local_processes(args: Namespace) -> int:
     """The devices of all shards on this machine."""
     _, _, local_shards, _ = from_launcher(args)
     return local_shards * args.num_gpus
@@ -81,7 +90,7 @@ def local_processes(args: Config) -> int:
 class FileKeys:
     """Keys as files, in a folder that all shards see."""
 
-    def __init__(self, args: Config) -> None:
+    def __init__(self, args: Namespace) -> None:
         root = args.file_store_path or Path(
             tempfile.gettempdir(), f"caffe2_port-{getpass.getuser()}"
         )
@@ -102,7 +111,7 @@ class FileKeys:
 class RedisStore(dist.Store):
     """All that a process group asks of a store. Its keys expire after a day."""
 
-    def __init__(self, args: Config, token: str = "") -> None:
+    def __init__(self, args: Namespace, token: str = "") -> None:
         super().__init__()
         try:
             import redis
@@ -141,7 +150,7 @@ class RedisStore(dist.Store):
             time.sleep(0.01)
 
 
-def meet(args: Config) -> str:
+def meet(args: Namespace) -> str:
     """Agree on a token. A shard believes only an answer that repeats its own new greeting."""
     if launcher_variables() and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         return LAUNCHER
@@ -179,39 +188,25 @@ def meet(args: Config) -> str:
     return token.decode()
 
 
-@contextmanager
-def joined(args: Config, index: int, token: str) -> Iterator[torch.device]:
-    """Join the job's other processes, as this shard's device number `index`. Gives that device."""
-    device = choose_device(args.device, args.gpus[index])
-    rank, size = args.shard_id * args.num_gpus + index, args.num_shards * args.num_gpus
-    if interface := args.distributed_interfaces.split(",")[0]:
-        os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
-    store: dist.Store | None  # this reference must outlive the group
-    if size == 1 or token == LAUNCHER:
-        store = None
-    elif args.redis_host and args.num_shards > 1:
-        store = RedisStore(args, token)
-    else:
-        store = dist.FileStore(str(FileKeys(args).folder / token), size)
-    with process_group(device, rank, size, max(args.timeout, args.first_iter_timeout), store=store):
-        yield device
-
-
 # A process for each device
 
 
-def spawn(work: Callable[[int], Any], devices: int) -> None:
-    """Run `work(index)` for each device. Pass SIGTERM on, and end as the first that fails does."""
+def on_each_device(work: Callable[[int], Any], devices: int) -> Any:
+    """Run `work(index)` for each device. Return what one gives, or raise the first error."""
+    if devices == 1:
+        return work(0)
+    reports = mp.get_context("spawn").SimpleQueue()
     threads = max(1, torch.get_num_threads() // devices)  # the devices split the cores
-    # As bytes, since PyTorch would open a file for each tensor that it hands to a process.
-    job = mp.spawn(_spawned, (pickle.dumps(work), threads), devices, join=False)
+    job = mp.spawn(_spawned, (work, threads, reports), devices, join=False)
     try:
-        with Sigterm() as sigterm:
+        with noting_sigterm(sigterm := threading.Event()):
             while not job.join(timeout=0.1):
-                if sigterm.received:
-                    sigterm.received = False
+                if sigterm.is_set():
+                    sigterm.clear()
                     job.processes[0].terminate()  # the ranks vote, so tell one
     except mp.ProcessExitedException as ended:  # the other devices have been stopped too
+        if ended.exit_code == 2 and not reports.empty():
+            raise UsageError(reports.get()) from None
         if ended.exit_code == -signal.SIGTERM:  # before the first step, with nothing to save
             raise SystemExit(SIGTERM_STATUS) from None
         if ended.exit_code < 0:
@@ -220,10 +215,109 @@ def spawn(work: Callable[[int], Any], devices: int) -> None:
     finally:
         for process in job.processes:
             process.kill()
+    return None if reports.empty() else reports.get()
 
 
-def _spawned(index: int, work: bytes, threads: int) -> None:
+def _spawned(index: int, work: Callable[[int], Any], threads: int, reports: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # on Ctrl-C, end quietly: the parent reports it
     torch.set_num_threads(threads)
-    with short_errors(), safe_printing():
-        pickle.loads(work)(index)
+    try:
+        if outcome := work(index):
+            reports.put(outcome)
+    except Exception as error:
+        if explain(error) is None:
+            raise
+        reports.put(
+            explain(error)
+        )  # so that a mistake is told once, and not by each device
+        sys.exit(2)
+
+
+def set_up_device(device: str, gpu: int) -> None:
+    """From here on, "cuda" means this process's own GPU."""
+    gpus = torch.cuda.device_count() if device == "cuda" else 1
+    if device != "cpu" and gpu >= gpus:
+        raise UsageError(
+            f"there is no GPU {gpu}, as this machine has {gpus}; try --use-cpu"
+        )
+    if device == "cuda":
+        torch.cuda.set_device(gpu)
+        torch.backends.cudnn.benchmark = True
+        return
+    if not torch.cuda.is_available() and torch.cuda.device_count():
+        say("note: there is a GPU, but PyTorch cannot use it; its driver may be too old")
+    if platform.libc_ver()[0] == "glibc":
+        # Or else glibc gives each step's activations back to the system, only to ask again.
+        ctypes.CDLL(None).mallopt(-3, 2**30)  # M_MMAP_THRESHOLD, in bytes
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD, in bytes
+
+
+@contextmanager
+def joined(args: Namespace, index: int, token: str) -> Iterator[None]:
+    """Join the job's other processes, as this shard's device number `index`."""
+    set_up_device(args.device, args.gpus[index])
+    rank, size = args.shard_id * args.num_gpus + index, args.num_shards * args.num_gpus
+    if size == 1:
+        yield
+        return
+    if interface := args.distributed_interfaces.split(",")[0]:
+        os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+    store: dist.Store | None  # this reference must outlive the group
+    if token == LAUNCHER:
+        store = None
+    elif args.redis_host and args.num_shards > 1:
+        store = RedisStore(args, token)
+    else:
+        store = dist.FileStore(str(FileKeys(args).folder / token), size)
+    # With both backends, a vote goes over gloo, and does not wait for the GPU. Windows has no NCCL.
+    backend = "cpu:gloo,cuda:nccl" if args.device == "cuda" and dist.is_nccl_available() else "gloo"
+    timeout = timedelta(seconds=max(args.timeout, args.first_iter_timeout))
+    try:
+        dist.init_process_group(backend, timeout=timeout, world_size=size, rank=rank, store=store)
+        yield
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())
+        if isinstance(error, dist.DistError) or re.search("gloo|pair closure", cause, re.I):
+            raise OSError(f"rank {rank} lost a peer: {cause}") from error
+        raise
+    gc.collect()  # a DDP wrapper that outlived the group would keep its threads running
+    dist.destroy_process_group()  # not after an error: NCCL would wait for peers that wait for us
+
+
+# Acting together. All ranks must call a vote or a broadcast at the same point.
+
+
+def anyone(*votes: bool) -> list[bool]:
+    """For each question, whether any rank says yes. Signals and clocks differ between ranks."""
+    tally = torch.tensor(votes, dtype=torch.int32)
+    if world_size() > 1:
+        dist.all_reduce(tally)
+    return tally.bool().tolist()
+
+
+def broadcast(value: Any) -> Any:
+    """Rank 0's value."""
+    box = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(box)
+    return box[0]
+
+
+def sync_buffers(model: torch.nn.Module) -> None:
+    """Each rank's BatchNorm statistics come from its own images. Score and save rank 0's."""
+    if world_size() > 1:
+        for buffer in model.buffers():
+            dist.broadcast(buffer, src=0)
+
+
+@contextmanager
+def noting_sigterm(received: threading.Event) -> Iterator[None]:
+    """Within this block SIGTERM only sets the event, so that the loop can save between steps."""
+    if threading.current_thread() is not threading.main_thread():  # no other may set a handler
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda *_: received.set())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
