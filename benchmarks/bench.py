@@ -120,10 +120,10 @@ def caffe2_port(args: argparse.Namespace) -> None:
 
 def loader(args: argparse.Namespace) -> None:
     """Decoding is the CPU's work, whatever --device says."""
-    from .loader import decoding, listing  # late: PyTorch here would count in the others' memory
+    from .loader import decoding, hashing  # late: PyTorch here would count in the others' memory
 
     decoding(args.data / "imagenet-100")
-    listing()
+    hashing(args.data / "imagenet-100")
 
 
 def fine_tuning(args: argparse.Namespace) -> None:

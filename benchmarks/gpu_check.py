@@ -7,6 +7,7 @@ two ranks over NCCL. Then it measures each example's images a second on drawn im
 from __future__ import annotations
 
 import argparse
+import re
 import subprocess
 import sys
 import tempfile
@@ -80,7 +81,8 @@ def speeds(device: str, size: Size) -> None:
             if device == "cuda" and (ROOT / name / "cuda_graph.py").exists():
                 result = example(device, name, *flags, "--cuda-graphs")
                 graphed = f"{result['images_per_second']:,.0f}"
-            row(name, model, eager["flags"]["precision"], f"{speed:,.0f}", graphed)
+            precision = re.findall(r"precision (\w+)", eager["printed"])[0]
+            row(name, model, precision, f"{speed:,.0f}", graphed)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

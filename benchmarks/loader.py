@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import io
 import shutil
-import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import redirect_stdout
 from pathlib import Path
-from time import process_time
-from types import SimpleNamespace
+from time import perf_counter, process_time
+from unittest import mock
 
 import numpy as np
 import torch
@@ -19,17 +15,18 @@ from PIL import Image
 from torch.utils.data import default_collate
 from torchvision import datasets, transforms
 
+from tools.isolation import example_module
+
 from .runner import ROOT, machine, row, run, spread, table
 
-sys.path.insert(0, str(ROOT / "imagenet_elastic"))
-import image_files
-import image_folder
+train, data, images = (
+    example_module("imagenet_elastic", name) for name in ("train", "data", "images")
+)
 
 SIZE = 224
 BATCH_SIZE = 32
 PHONE_SIZE = (4000, 3000)
 GRAIN = 6  # grey levels either way. An enlargement is smooth, and its file smaller than a phone's.
-CPU = torch.device("cpu")
 
 
 def decoding(photographs: Path, rounds: int = 7, large: int = 10) -> None:
@@ -40,7 +37,7 @@ def decoding(photographs: Path, rounds: int = 7, large: int = 10) -> None:
     """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as in a loader worker
-    paths = [photographs / name for name in image_files.list_images(photographs)[:500]]
+    paths = [photographs / name for name in images.find_images(photographs, print)[:500]]
     heads = "Mean KB", "torchvision, ms", "Ours, ms", "Speed-up", "With to_input, ms", "Speed-up"
     table("Images", *heads)
     _compare(photographs.name, paths, paths, rounds)
@@ -55,64 +52,45 @@ def decoding(photographs: Path, rounds: int = 7, large: int = 10) -> None:
     torch.set_num_threads(threads)
 
 
-def listing(classes: int = 100, files_a_class: int = 1300) -> None:
-    """Print what listing a folder costs, and what the checks of its content add.
+def hashing(photographs: Path, count: int = 100_000) -> None:
+    """Print what listing and hashing add to the start of a new run on `count` photographs.
 
-    The files are small, but their sizes repeat as often as those of ImageNet's photographs, which
-    spread over some 200,000 values, or always, as those of BMPs do.
+    The files are hard links to these photographs, so they come from the disk's cache. A cold disk
+    adds the time that it takes to read them once.
     """
-    table("Files", "Listing, s", "Finding copies adds, s", "Describing it for a resume adds, s")
-    for title, sizes in (("of many sizes", 200_000), ("of one size", 1)):
-        with tempfile.TemporaryDirectory() as folder:
-            _write_files(Path(folder), classes, files_a_class, sizes)
-            _read(Path(folder), score_copies=True)  # warms the caches
-            listed = _cpu_seconds(_read, Path(folder), True)
-            compared = _cpu_seconds(_read, Path(folder), False)
-            train, _, names = _read(Path(folder), score_copies=True)
-            assert train
-            dataset = image_folder.ImageDataset(train, image_folder.CropAndFlip(SIZE))
-            described = _cpu_seconds(image_folder.describe_data, dataset, names)
-        seconds = (f"{each:.2f}" for each in (listed, compared - listed, described))
-        row(f"{classes * files_a_class:,} {title}", *seconds)
-
-
-def _write_files(root: Path, classes: int, files_a_class: int, sizes: int) -> None:
-    """Each is a tiny JPEG, then a hole that takes no room on the disk, with noise in its middle."""
-    random, image = np.random.default_rng(0), io.BytesIO()
-    Image.new("RGB", (8, 8)).save(image, "JPEG")
-    for label in range(classes):
-        place = root / f"n{label:08d}"
-        place.mkdir()
-        for number in range(files_a_class):
-            size = 3000 + int(random.integers(sizes))
-            with (place / f"{place.name}_{number}.JPEG").open("wb") as file:
-                file.write(image.getvalue())
-                file.seek(size // 2)
-                file.write(random.bytes(16))
-                file.truncate(size)
-
-
-def _read(root: Path, score_copies: bool) -> image_files.Folder:
-    flags = SimpleNamespace(val_fraction=0.2, skip_bad_images=False, score_copies=score_copies)
-    flags.evaluate = flags.output = flags.trained_on = None
-    with redirect_stdout(io.StringIO()):
-        return image_files.read_folder(root, flags)
+    sources = [photographs / name for name in images.find_images(photographs, print)]
+    table("Files", "GB", "Listing, s", "Hashing, s", "Hashing, CPU s")
+    with tempfile.TemporaryDirectory() as folder:
+        originals = [
+            Path(shutil.copy(path, Path(folder, f".{n}"))) for n, path in enumerate(sources)
+        ]
+        for number in range(count):
+            place = Path(folder, f"class{number % 100}")
+            place.mkdir(exist_ok=True)
+            (place / f"{number}.jpg").hardlink_to(originals[number % len(originals)])
+        started = perf_counter()
+        training, val = images.list_for_training(Path(folder), 0.2, lambda _: None)
+        listed, cpu_before = perf_counter(), process_time()
+        images.without_seen(val, " ".join(images.file_digests(training.paths())), [])
+        seconds = [listed - started, perf_counter() - listed, process_time() - cpu_before]
+        size = sum(path.stat().st_size for path in training.paths() + val.paths())
+    row(f"{count:,}", f"{size / 1e9:.1f}", *(f"{each:.1f}" for each in seconds))
 
 
 def _compare(title: str, originals: list[Path], paths: list[Path], rounds: int) -> None:
     """torchvision reads `originals`. The two take turns, so a busy machine slows both."""
-    preprocessing = image_files.Preprocessing.default(SIZE)
+    args = train.Command(["--device", "cpu", "--image-size", str(SIZE)]).parse()
     usual = transforms.Compose(
         [
             transforms.RandomResizedCrop(SIZE),
             transforms.RandomHorizontalFlip(),
             transforms.ToTensor(),
-            transforms.Normalize(preprocessing.mean, preprocessing.std),
+            transforms.Normalize(args.mean, args.std),
         ]
     )
-    images = image_files.ImageList(Path(), [(str(path), 0) for path in paths])
-    dataset = image_folder.ImageDataset(images, image_folder.CropAndFlip(SIZE))
-    loader = image_folder.Loader(dataset, 1, seed=0, workers=0, device=CPU, skip_bad=False)
+    split = images.Split(Path(), [images.File(str(path), "a") for path in paths], ["a"])
+    with mock.patch.object(train, "list_for_training", return_value=(split, split)):
+        dataset = data.Seeded(train.create_datasets(args)[0], seed=0)
 
     def their_batch(indices: range) -> None:
         default_collate([(usual(datasets.folder.pil_loader(originals[i])), 0) for i in indices])
@@ -124,9 +102,9 @@ def _compare(title: str, originals: list[Path], paths: list[Path], rounds: int) 
             clock = [process_time()]
             their_batch(indices)
             clock.append(process_time())
-            (batch,) = loader.batches([[(epoch, index) for index in indices]])
+            batch = data.collate([dataset[epoch, index, index] for index in indices])
             clock.append(process_time())
-            image_folder.to_input(batch.images, CPU, preprocessing)
+            data.to_input(batch.images, args)
             seconds[epoch] += np.diff([*clock, process_time()])
     theirs, ours, normalising = 1000 * seconds[1:].T / len(paths)  # the first round warms caches
     cells = [f"{np.mean([path.stat().st_size for path in paths]) / 1000:,.0f}"]
@@ -148,16 +126,10 @@ def _shrink(paths: list[Path], folder: Path) -> list[Path]:
 
 
 def _enlarge(source: Path, grain: int) -> Image.Image:
-    image = image_files.load_image(source).resize(PHONE_SIZE, Image.Resampling.BICUBIC)
+    image = images.load_image(source).resize(PHONE_SIZE, Image.Resampling.BICUBIC)
     shape = (image.height, image.width, 1)
     noise = np.random.default_rng(0).integers(-grain, grain + 1, shape, dtype=np.int16)
     return Image.fromarray((np.asarray(image) + noise).clip(0, 255).astype(np.uint8))
-
-
-def _cpu_seconds(function: Callable[..., object], *arguments: object) -> float:
-    started = process_time()
-    function(*arguments)
-    return process_time() - started
 
 
 if __name__ == "__main__":
@@ -166,4 +138,4 @@ if __name__ == "__main__":
     photographs = parser.parse_args().photographs
     print(machine())
     decoding(photographs)
-    listing()
+    hashing(photographs)

@@ -168,7 +168,7 @@ def newest(path: Path) -> Checkpoint | None:
             raise UsageError(f"{problem}, and no node has another; choose another --output")
         say(f"warning: {problem}; resuming from the newest whole checkpoint")
     if own and damage:
-        path.unlink(missing_ok=True)  # or the next save would keep it in place of the whole one
+        previous(path).replace(path)  # or the next save would keep the damaged one as its spare
     return cluster.broadcast(own, source=positions.index(max(positions)))
 
 

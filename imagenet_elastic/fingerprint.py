@@ -31,7 +31,7 @@ def take(model: nn.Module, data: Data, usual_transform: Callable) -> Fingerprint
     is_drawn = image is not None
     if image is None:  # any image of the right shape still shows a change of the model
         noise = torch.rand(data.sample[0].shape, generator=torch.Generator().manual_seed(0))
-        image = noise if data.sample.is_floating_point() else (255 * noise).byte()
+        image = noise.to(data.sample) if data.sample.is_floating_point() else (255 * noise).byte()
     return {"image": image, "is_drawn": is_drawn, "logits": _logits(model, image, data.args)}
 
 

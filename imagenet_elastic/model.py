@@ -104,7 +104,8 @@ def head_layers(model: nn.Module) -> dict[str, nn.Module]:
     layers = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)}
     named = getattr(model, "pretrained_cfg", {}).get("classifier") or ()
     named = [named] if isinstance(named, str) else named  # a distilled model has two
-    return {name: layers[name] for name in named if name in layers} or dict([layers.popitem()])
+    names = [name for name in named if name in layers] or list(layers)[-1:]
+    return {name: layers[name] for name in names}
 
 
 def batch_norms(model: nn.Module) -> list[nn.Module]:

@@ -236,10 +236,13 @@ class Trainer:
         logits = self.forward(to_input(self.data.sample, self.args))
         self.scaler.scale(logits.sum() * 0).backward()
 
-    def to_device(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        images = to_input(batch.images, self.args)
-        labels = batch.labels.to(images.device, non_blocking=images.is_cuda)
-        return self.mix(images, labels) if self.mix and batch.indices else (images, labels)
+    def on_device(self, batches: Iterable[Batch]) -> Iterator[tuple[Tensor, Tensor]]:
+        """This step's micro-batches, one at a time and ready for the model."""
+        for number, batch in enumerate(batches, 1):
+            seed_everything(self.args.seed, self.state.step, rank(), number)  # dropout and mixup
+            images = to_input(batch.images, self.args)
+            labels = batch.labels.to(images.device, non_blocking=images.is_cuda)
+            yield self.mix(images, labels) if self.mix and batch.indices else (images, labels)
 
     def set_learning_rates(self) -> None:
         args = self.args
@@ -262,9 +265,7 @@ class Trainer:
         with closing(data.train_batches(epoch, steps)) as batches:
             for step in self.with_progress(epoch, steps):
                 count = len(data.micro_batches(step))
-                micro_batches = map(self.to_device, islice(batches, count))
-                # For dropout and mixup. The 1 keeps these seeds apart from the augmentation's.
-                seed_everything(args.seed, step, rank(), 1)
+                micro_batches = self.on_device(islice(batches, count))
                 self.set_learning_rates()
                 if graphed and count == 1:
                     graphed(*next(micro_batches))
@@ -421,7 +422,8 @@ def resume(command: Command, state: Checkpoint) -> dict[str, Any]:
             f"cannot resume: the training data has changed, and has {change}.\n"
             "Restore it, or choose another --output for a new run."
         )
-    if state.step >= data.last_step:
+    validated_steps = [row["step"] for row in state.log.get("rows", [])]
+    if state.step >= data.last_step and state.step in validated_steps:
         left_out = [name for name in state.typed if name not in command.typed]
         if args.batch_size != state.settings.get("batch_size", args.batch_size):
             left_out.append("batch_size")
@@ -459,6 +461,7 @@ def train(model: nn.Module, data: Data, state: Checkpoint) -> dict[str, Any]:
 
     with open_log(args, state.log, writes=cluster.local_rank() == 0) as log:
         trainer = Trainer(args, model, data, state, log)
+        log.flags = {**log.flags, "precision": trainer.precision}  # what "auto" has become
         announce(trainer)
         scorecard = trainer.fit()
         best = args.checkpoint_file.with_name(checkpoint.BEST_NAME)

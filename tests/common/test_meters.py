@@ -1,14 +1,16 @@
 import json
+import os
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.metrics import top_k_accuracy_score
 
-from common.accuracy import ScoreMeter, Scores, topk_hits
-from common.meters import Log, Throughput, code_digest, log_from_folder, progress
+from common.accuracy import ScoreMeter, Scores, place_of_label
+from common.meters import Log, Throughput, code_digest, log_from_folder, progress, say
 
 from support import metrics
 
@@ -21,21 +23,23 @@ def test_uneven_batches_score_as_scikit_learn_scores_the_whole(seed):
     logits, labels = torch.randn(101, 12), torch.randint(12, (101,))
     meter = ScoreMeter(CPU)
     for part in torch.arange(101).split([1, 60, 0, 40]):
-        meter.add(logits[part], labels[part])
+        loss_sum = F.cross_entropy(logits[part], labels[part], reduction="sum")
+        meter.add(logits[part], labels[part], loss_sum)
     top1, top5 = (100 * top_k_accuracy_score(labels, logits, k=k, labels=range(12)) for k in (1, 5))
     assert meter.scores() == pytest.approx(
         (F.cross_entropy(logits, labels).item(), top1, top5, 101)
     )
 
 
-def test_top5_of_three_classes_is_always_a_hit():
-    assert topk_hits(torch.eye(3), torch.tensor([0, 0, 0])).tolist() == [1, 3]
+def test_ties_go_to_the_lower_class_as_in_argmax():
+    assert place_of_label(torch.zeros(10, 10), torch.arange(10)).tolist() == list(range(10))
 
 
-def test_ties_go_to_the_lower_class_and_nan_never_wins():
-    assert topk_hits(torch.zeros(10, 10), torch.arange(10)).tolist() == [1, 5]
-    assert topk_hits(torch.full((10, 10), torch.nan), torch.arange(10)).tolist() == [0, 0]
-    assert topk_hits(torch.full((3, 3), torch.nan), torch.arange(3)).tolist() == [0, 0]
+def test_adding_reads_nothing_back():
+    meter = ScoreMeter("meta")  # its tensors have no values, so any read-back raises
+    labels = torch.zeros(8, dtype=torch.int64, device="meta")
+    meter.add(torch.zeros(8, 1000, device="meta"), labels, torch.zeros((), device="meta"))
+    assert meter.sums.shape == (4,)
 
 
 def test_throughput_leaves_out_warm_up_and_pauses(monkeypatch):
@@ -125,3 +129,30 @@ def test_a_missing_logger_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(ModuleNotFoundError, match="pip install wandb"):
         log_epochs(tmp_path, [1], wandb=True)
+
+
+@pytest.mark.parametrize(("variable", "project"), [("", "example"), ("mine", "mine")])
+def test_wandb_gets_the_users_project_and_the_exit_code(variable, project, tmp_path, monkeypatch):
+    import wandb
+
+    monkeypatch.setenv("WANDB_PROJECT", variable)
+    with mock.patch.object(wandb, "init") as init:
+        init.return_value.finish.return_value = None
+        log_epochs(tmp_path, [1], wandb=True)
+        with pytest.raises(SystemExit), Log("example", tmp_path, {"wandb": True}, "a", CPU):
+            sys.exit(2)
+    assert init.call_args.kwargs["project"] == project
+    assert [call.kwargs["exit_code"] for call in init().finish.call_args_list] == [0, 1]
+
+
+def test_a_resume_does_not_replace_the_result_of_another_run(tmp_path):
+    log = log_epochs(tmp_path, [1])
+    log.finish(None, tmp_path / "last.pt", {})
+    assert log_epochs(tmp_path, [2], log.state()).logged_step == 20
+    with pytest.raises(FileExistsError, match="not this run's"):
+        log_epochs(tmp_path, [2], {**log.state(), "run_id": "another"})
+
+
+def test_a_name_in_another_encoding_is_printed_escaped(capsys):
+    say(os.fsdecode(b"caf\xe9"))
+    assert capsys.readouterr().out == "caf\\udce9\n"

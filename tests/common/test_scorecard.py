@@ -1,35 +1,28 @@
 import csv
+import io
 import json
 import os
-import pickle
-from pathlib import Path
 
 import pytest
 import torch
 from sklearn import metrics
 
-from common.accuracy import Predictions
-
-CPU = torch.device("cpu")
+from common.accuracy import Scorecard, score_batch
 
 
 def collect(classes, logits, labels, batches):
-    predictions = Predictions(classes, CPU)
-    for batch in batches:
-        predictions.add(batch, logits[batch], labels[batch])
-    return predictions
+    parts = [score_batch(map(int, each), logits[each], labels[each]) for each in batches]
+    return Scorecard(classes, [row for part in parts for row in part])
 
 
 def judge(classes, labels, answers, outputs=None):
     """The scorecard of a model that gives these answers."""
     logits = torch.eye(outputs or len(classes))[answers]
-    return collect(classes, logits, torch.tensor(labels), [range(len(labels))]).scorecard()
+    return collect(classes, logits, torch.tensor(labels), [range(len(labels))])
 
 
-def written(card, path_of=None):
-    card.write_predictions(Path(), path_of)
-    with Path("predictions.csv").open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
+def written(card, paths=None):
+    return list(csv.DictReader(io.StringIO(card.as_csv(paths).decode(), newline="")))
 
 
 def random_validation(seed, images=60, classes=7):
@@ -43,7 +36,7 @@ def random_validation(seed, images=60, classes=7):
 @pytest.mark.parametrize("seed", range(5))
 def test_scores_and_rows_are_scikit_learns(seed):
     classes, logits, labels = random_validation(seed)
-    card = collect(classes, logits, labels, torch.randperm(60).split(16)).scorecard()
+    card = collect(classes, logits, labels, torch.randperm(60).split(16))
     result, rows = card.as_result(), written(card)
     probabilities, answers, every = logits.double().softmax(1), logits.argmax(1), range(7)
 
@@ -68,43 +61,23 @@ def test_scores_and_rows_are_scikit_learns(seed):
         assert float(row["loss"]) == pytest.approx(-each[label].log().item(), abs=2e-6)
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 7])  # of seven, three have no batch
-def test_any_number_of_ranks_gives_one_processes_file(ranks):
-    classes, logits, labels = random_validation(0)
-    batches = torch.arange(60).split(16)
-    alone = collect(classes, logits, labels, batches).scorecard()
-    sent = []
-
-    def gather(part):
-        sent.append(pickle.dumps(part))
-        return [pickle.loads(each) for each in sent]
-
-    for rank in range(ranks):
-        merged = collect(classes, logits, labels, batches[rank::ranks]).scorecard(gather)
-    assert written(merged) == written(alone)
-    assert merged.scores == pytest.approx(alone.scores)
-
-
-def test_adding_reads_nothing_back_and_keeps_no_logits():
-    meta = torch.device("meta")  # its tensors have no values, so any read-back raises
-    predictions = Predictions(["a", "b"], meta)
-    labels = torch.zeros(8, dtype=torch.int64, device=meta)
-    predictions.add(range(8), torch.zeros(8, 1000, device=meta), labels)
-    assert all(each.untyped_storage().nbytes() <= 8 * 8 for each in predictions._batches[0])
-
-
 def test_an_empty_batch_changes_nothing():
     classes, logits, labels = random_validation(0)
-    card = collect(classes, logits, labels, [[], [1, 0], []]).scorecard()
+    card = collect(classes, logits, labels, [[], [1, 0], []])
     assert [row["path"] for row in written(card)] == ["0", "1"]
 
 
 def test_the_result_line_exposes_a_constant_answer():
-    warning, line = judge(["ants", "bees"], [0] * 28 + [1] * 4, [0] * 32).summary(3).splitlines()
-    assert line == "result: loss 0.4383  top-1 87.50%  balanced accuracy 50.00%  of 32  (3 skipped)"
-    assert warning.startswith("warning: ") and warning.endswith("'ants' (87.50%)")
+    warning, line = judge(["ants", "bees"], [0] * 28 + [1] * 4, [0] * 32).summary().splitlines()
+    assert line == "result: loss 0.4383  top-1 87.50%  balanced accuracy 50.00%  of 32"
+    assert warning.startswith("warning: ") and warning.endswith("'ants'")
     one_better = judge(["ants", "bees"], [0] * 28 + [1] * 4, [0] * 31 + [1]).summary()
     assert one_better.startswith("result: ") and "balanced accuracy 62.50%" in one_better
+
+
+def test_on_uneven_classes_a_useful_model_is_not_called_constant():
+    card = judge(["ants", "bees"], [0] * 28 + [1] * 4, [1] * 6 + [0] * 22 + [1] * 4)
+    assert card.scores.top1 < 87.5 and card.summary().startswith("result: ")
 
 
 def test_even_classes_get_the_plain_line():
@@ -118,7 +91,7 @@ def test_an_output_beyond_the_classes_is_a_mistake_with_a_name():
     assert card.as_result()["per_class_top1"] == {"a": 100, "b": 0}
 
 
-def test_names_stay_text_and_paths_are_absolute():
+def test_names_stay_text():
     cells = {
         "=1+1": "'=1+1",
         "\t@SUM(A1)": "'\t@SUM(A1)",
@@ -131,7 +104,7 @@ def test_names_stay_text_and_paths_are_absolute():
         os.fsdecode(b"caf\xe9"): r"caf\udce9",
     }
     names, labels = list(cells), list(range(len(cells)))
-    rows = written(judge(names, labels, labels), lambda index: f"{names[index]}.png")
+    rows = written(judge(names, labels, labels), [f"{name}.png" for name in names])
     assert [row["label"] for row in rows] == list(cells.values())
-    assert rows[0]["path"] == str(Path.cwd() / "=1+1.png")
-    assert rows[-1]["path"] == str(Path.cwd() / r"caf\udce9.png")
+    assert rows[0]["path"] == "'=1+1.png"
+    assert rows[-1]["path"] == r"caf\udce9.png"

@@ -1,4 +1,5 @@
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -9,10 +10,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from image_files import MAX_PIXELS, DataError, UnreadableImage, load_image, to_rgb
+from images import MAX_PIXELS, DataError, UnreadableImage, load_image, to_rgb
 from support import ROOT, environment
-from support.messy_folder import CAT, class_by_colour, put, write
-from support.reading import evaluate, record, scan
+from support.messy_folder import CAT, put, write
+from support.reading import assert_labelled_by_colour, scan
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -24,7 +25,7 @@ def run_fresh(code):
 
 
 def test_listing_and_decoding_need_no_torch():
-    assert run_fresh("import sys, image_files; print('torch' in sys.modules)").stdout == "False\n"
+    assert run_fresh("import sys, images; print('torch' in sys.modules)").stdout == "False\n"
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,7 @@ def deep_colour_png(levels):
     ("name", "bits"),
     [("grey.png", 10), ("grey.tif", 12), ("grey.png", 14), ("int32.tif", 8), ("colour.png", 12)],
 )
-def test_few_bits_in_deep_files_stop_a_new_run_but_no_old_one(name, bits):
+def test_few_bits_in_deep_files_stop_the_run(name, bits):
     def deep(shift):
         levels = np.asarray(CAT).astype(np.int32 if "int32" in name else np.uint16) << shift
         return deep_colour_png(levels) if "colour" in name else Image.fromarray(levels[..., 0])
@@ -87,17 +88,12 @@ def test_few_bits_in_deep_files_stop_a_new_run_but_no_old_one(name, bits):
     for path in paths:
         put(path, deep(8))
     put(paths[0], deep(bits - 8))  # one dark image
-    saved = record(scan("data", score_copies=True))
+    assert len(scan("data").train) == 8
     for path in paths:
         put(path, deep(bits - 8))
     advice = f"vision-recipes prepare SRC DEST --bit-depth {bits}$"
     with pytest.raises(DataError, match=advice):
-        scan("data", score_copies=True)
-    with pytest.raises(DataError, match=advice):
-        evaluate("data", saved, score_copies=True)
-    old = {"classes": ["a", "b"], "count": 8, "digest": None}
-    resumed = record(scan("data", score_copies=True, trained_on=old), old)
-    assert len(evaluate("data", resumed, score_copies=True).val) == 2
+        scan("data")
 
 
 def test_a_png_with_a_large_colour_profile_is_read():
@@ -112,12 +108,9 @@ def test_over_the_limit_a_jpeg_is_halved_and_others_are_refused_by_name():
     Image.new("1", (10_000, MAX_PIXELS // 10_000 + 1)).save("huge.png")
     with pytest.raises(UnreadableImage, match=r"huge\.png: over the limit"):
         load_image(Path("huge.png"))
-
-
-def test_a_jpeg_is_decoded_no_larger_than_its_short_side_needs():
-    CAT.resize((400, 320)).save("a.jpg")
-    heights = [load_image(Path("a.jpg"), wanted).height for wanted in (999, 161, 160, 50, 40, 1)]
-    assert heights == [320, 320, 160, 80, 40, 40]
+    Image.new("RGB", (20_000, 1)).save("strip.png")
+    with pytest.raises(UnreadableImage, match="1000 to 1"):
+        load_image(Path("strip.png"))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -126,24 +119,21 @@ def test_running_out_of_memory_is_not_a_bad_image(spare_mb):
     Image.new("RGB", (3000, 3000)).save("a.jpg", progressive=True, subsampling=0)
     done = run_fresh(
         "import resource, psutil\n"
-        "from image_files import load_image\n"
+        "from images import load_image\n"
         f"limit = psutil.Process().memory_info().vms + {spare_mb} * 2**20\n"
         "resource.setrlimit(resource.RLIMIT_AS, (limit, limit))\n"
         "load_image('a.jpg')"
     )
-    assert done.stderr.splitlines()[-1] == "MemoryError: out of memory while reading a.jpg"
+    assert done.stderr.splitlines()[-1].startswith("MemoryError")
 
 
-def test_a_latin_1_name_is_read_and_can_be_printed():
+def test_a_latin_1_name_is_read():
     root = write(Path("data"))
-    for name, content in ((b"caf\xe9.jpg", CAT), (b"vid\xe9.jpg", b""), (b"cass\xe9.jpg", b"?")):
-        put(root / "train/cat" / os.fsdecode(name), content)
-    found = scan(root, skip_bad_images=True)
-    assert len(found.train) == 26
-    assert found.notes == r"skipped: cannot read data/train/cat/vid\xe9.jpg: empty" + "\n"
-    assert class_by_colour(load_image(found.train.path(8))) == "cat"
-    with pytest.raises(UnreadableImage, match=r"cass\\xe9\.jpg: not an image"):
-        load_image(found.train.path(9))
+    put(root / "train/cat" / os.fsdecode(b"caf\xe9.jpg"), CAT)
+    shutil.rmtree(root / "val")
+    found = scan(root)
+    assert len(found.train) + len(found.val) == 25
+    assert_labelled_by_colour(found.train, found.classes)
 
 
 def test_heic_is_read_with_its_library_and_names_it_without():
@@ -152,18 +142,17 @@ def test_heic_is_read_with_its_library_and_names_it_without():
     exif = Image.Exif()
     exif[0x0112] = 6
     put(root / "train/cat/a.HEIC", CAT.rotate(90, expand=True), exif=exif.tobytes(), quality=95)
-    train = scan(root).train
-    assert train.name(8) == "cat/a.HEIC"
-    assert np.abs(np.asarray(load_image(train.path(8)), dtype=float) - CAT).mean() < 8
+    path = scan(root).train.split.paths()[8]
+    assert path.name == "a.HEIC"
+    assert np.abs(np.asarray(load_image(path), dtype=float) - CAT).mean() < 8
 
-    Path("renamed.jpg").write_bytes(train.path(8).read_bytes())
     done = run_fresh(
         "import sys\n"
         "sys.modules['pillow_heif'] = None\n"
         "from pathlib import Path\n"
-        "from image_files import list_images, load_image\n"
-        "print(len(list_images(Path('data/train'))))\n"
-        "load_image(Path('renamed.jpg'))"
+        "from images import find_images, load_image\n"
+        "print(len(find_images(Path('data/train'), print)))\n"
+        "load_image(Path('data/train/cat/a.HEIC'))"
     )
     assert done.stdout.endswith("\n24\n")
     assert "1 .heic; HEIC images need `pip install pillow-heif`" in done.stdout

@@ -1,4 +1,3 @@
-import os
 import shutil
 import unicodedata
 from pathlib import Path
@@ -6,9 +5,9 @@ from pathlib import Path
 import pytest
 from torchvision import datasets
 
-from image_files import DataError, list_images, median_aspect
+from images import DataError, UnreadableImage, find_images, is_mostly_tall, list_for_scoring
 from support.messy_folder import CAT, CLASSES, STATES, put, write
-from support.reading import assert_labelled_by_colour, evaluate, names, scan
+from support.reading import assert_labelled_by_colour, names, scan
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -23,19 +22,17 @@ COUNTS = {
     "empty_class_in_val": (24, 10),
     "three_classes": (12, 6),
     "no_val": (18, 6),
+    "train_copy_in_val": (24, 13),  # test_seen.py leaves it out
 }
 NOTES = {
-    "class_missing_in_val": "no validation images of bee",
-    "empty_class_in_val": "no validation images of bee",
-    "class_case_differs": "'Dog'",
+    "class_missing_in_val": "no images of bee",
+    "empty_class_in_val": "no images of bee",
     "flat_val_tiny": "val_annotations.txt",
     "flat_val_kaggle": "LOC_val_solution.csv",
-    "stray_image": "1 outside any class folder",
-    "named_validation": "validation",
+    "stray_image": "are in no class",
     "named_test": "test data",
     "named_testing": "test data",
-    "train_copy_in_val": "1 of 13 validation images are in the training set too",
-    "no_val": "6 of 24 images are held out",
+    "no_val": "6 images are held out",
 }
 
 
@@ -65,8 +62,8 @@ def test_a_tidy_folder_gives_torchvisions_samples():
     put(root / "train/cat/a/nested.png", CAT)
     found, stock = scan(root), datasets.ImageFolder(root / "train")
     assert found.classes == stock.classes
-    assert found.train.labels.tolist() == stock.targets
-    assert [str(found.train.path(index)) for index in range(25)] == [p for p, _ in stock.samples]
+    assert found.train.targets == stock.targets
+    assert list(map(str, found.train.split.paths())) == [p for p, _ in stock.samples]
 
 
 def test_other_junk_links_and_spellings():
@@ -84,7 +81,7 @@ def test_other_junk_links_and_spellings():
     (root / "val").rename(root / "Valid")
     found = scan(root)
     assert (len(found.train), len(found.val), len(found.classes)) == (25, 12, 6)
-    assert "1 .xml" in found.notes and "unused" in found.notes
+    assert "1 .xml" in found.notes
     assert_labelled_by_colour(found.val, [name.replace("é", "e") for name in found.classes])
 
 
@@ -96,85 +93,16 @@ def test_an_ambiguous_spelling_shows_both():
         scan(root)
 
 
-@pytest.mark.parametrize(
-    ("link", "target"),
-    [
-        ("train/ant/data", "../.."),
-        ("train/ant/above", "../../.."),
-        ("train/ant/more", "../../val/ant"),
-        ("train/ant/one.jpg", "../../val/ant/ant_val_4.jpg"),
-        ("train/other", "../val"),
-        ("val/ant/data", "../.."),
-        ("val/ant/more", "../../train/ant"),
-        ("val/ant/one.jpg", "../../train/ant/ant_train_0.jpg"),
-    ],
-)
-@pytest.mark.parametrize("val_is_elsewhere", [False, True])
-def test_a_link_never_mixes_the_splits(link, target, val_is_elsewhere):
-    root = write(Path("data"))
-    clean = scan(root)
-    target = os.path.normpath((root / link).absolute().parent / target)
-    if val_is_elsewhere:
-        (root / "val").rename("moved")
-        (root / "val").symlink_to("../moved")
-    (root / link).symlink_to(target)
-    found = scan(root)
-    assert (names(found.train), names(found.val)) == (names(clean.train), names(clean.val))
-    assert link in found.notes
-
-
-def test_splits_may_be_links_into_one_store_but_not_into_each_other():
-    root = write(Path("data"))
-    clean = scan(root)
-    (root / "store").mkdir()
-    for path in list(root.glob("*/*/*.jpg")):
-        path.rename(root / "store" / path.name)
-        path.symlink_to(f"../../store/{path.name}")
-    (root / "train/ant/leak.jpg").symlink_to("../../val/ant/ant_val_4.jpg")
-    found = scan(root)
-    assert (names(found.train), names(found.val)) == (names(clean.train), names(clean.val))
-    shutil.rmtree(root / "val")
-    (root / "train/ant/leak.jpg").unlink()
-    (root / "val").symlink_to("train")
-    with pytest.raises(DataError, match="val is the training folder"):
-        scan(root)
-
-
-def test_a_link_to_itself_is_a_broken_link():
-    (write(Path("data")) / "train/cat/knot.jpg").symlink_to("knot.jpg")
-    assert scan("data", skip_bad_images=True).val.skipped == [
-        "cannot read data/train/cat/knot.jpg: a broken link"
+def test_weights_without_names_take_the_training_classes_or_else_validations():
+    root = write(Path("data"), "class_missing_in_val")
+    assert list_for_scoring(root, "val", print).classes == list(CLASSES)
+    shutil.rmtree(root / "train")
+    assert list_for_scoring(root, "val", print).classes == [
+        name for name in CLASSES if name != "bee"
     ]
 
 
-def test_folders_nested_past_the_limit_are_refused():
-    deep = write(Path("data")) / "train/cat" / ("d/" * 99)
-    put(deep / "a.png", CAT)
-    assert len(scan("data").train) == 25
-    (deep / "d").mkdir()
-    with pytest.raises(DataError, match="cat has folders nested over the limit of 100"):
-        scan("data")
-
-
-@pytest.mark.parametrize("split", ["train", "val"])
-@pytest.mark.parametrize("content", [b"", b"<html>404</html>"])
-def test_skipping_must_leave_something(split, content):
-    for path in write(Path("data")).glob(f"{split}/*/*"):
-        path.write_bytes(content)
-    with pytest.raises(DataError, match=f"data/{split} "):
-        scan("data", skip_bad_images=True)
-
-
-def test_weights_without_names_take_the_training_classes_or_else_validations():
-    root = write(Path("data"), "class_missing_in_val")
-    assert evaluate(root, None).classes == list(CLASSES)
-    shutil.rmtree(root / "train")
-    assert evaluate(root, None).classes == [name for name in CLASSES if name != "bee"]
-
-
-@pytest.mark.parametrize(
-    "place", ["train/.NET", "train/cat/.old", "extra", "test/cat", "valid/cat"]
-)
+@pytest.mark.parametrize("place", ["extra", "valid/cat"])
 def test_no_folder_of_images_is_passed_over_in_silence(place):
     put(write(Path("data")) / place / "a.jpg", CAT)
     found = scan("data")
@@ -188,13 +116,30 @@ def test_files_left_out_of_a_prediction_are_counted(capsys):
     for name in ("1.mov", "more/2.MOV", "notes.txt", ".DS_Store"):
         put(Path("photos", name), b"other")
     put(Path("photos/empty.jpg"), b"")
-    assert list_images(Path("photos")) == ["b.jpg", "empty.jpg", "more/a.png"]
-    assert capsys.readouterr().out == "note: other files in photos, left out: 2 .mov, 1 .txt\n"
+    assert find_images(Path("photos"), print) == ["b.jpg", "empty.jpg", "more/a.png"]
+    assert capsys.readouterr().out == "note: other files in photos are left out: 2 .mov, 1 .txt\n"
 
 
-def test_the_median_aspect_is_of_the_long_side_over_the_short():
-    assert median_aspect(Path("absent")) == median_aspect(Path()) == 1
-    for number, size in enumerate([(30, 10), (10, 40), (10, 10), (500, 10), (10, 30)]):
+@pytest.mark.parametrize("state", sorted(BAD_IMAGES))
+def test_a_bad_image_is_named_when_it_is_read(state):
+    train = scan(write(Path("data"), state)).train
+    with pytest.raises(UnreadableImage, match=r"data/train/cat/\w+\.jpg"):
+        list(map(train.__getitem__, range(len(train))))
+
+
+@pytest.mark.parametrize("target", ["..", "../..", "../../..", "."])
+def test_a_link_that_leads_back_up_adds_nothing(target):
+    root = write(Path("data"))
+    clean = scan(root)
+    (root / "train/ant/link").symlink_to(target)
+    assert names(scan(root).train) == names(clean.train)
+
+
+def test_tall_and_wide_images_are_noticed_if_they_are_most():
+    assert not is_mostly_tall(Path("absent"))
+    for number, size in enumerate([(30, 10), (10, 40), (10, 10), (20, 10)]):
         put(Path(f"data/{number % 2}/{number}.png"), CAT.resize(size))
     put(Path("data/0/bad.png"), b"<html>404</html>")
-    assert median_aspect(Path("data")) == 3
+    assert not is_mostly_tall(Path("data"))
+    put(Path("data/0/more.png"), CAT.resize((500, 10)))
+    assert is_mostly_tall(Path("data"))

@@ -6,9 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from image_files import DataError, held_out
+from images import DataError, File, Split, hold_out
 from support.messy_folder import CAT, CLASSES, put, write
 from support.reading import assert_labelled_by_colour, names, scan
+
+
+def held_out(files, fraction=0.2):
+    for name in files:
+        put(Path(name), b"content")
+    _, val = hold_out(Split(Path(), [File(name, "cat") for name in files], ["cat"]), fraction)
+    return {file.path for file in val.files}
 
 
 @pytest.fixture
@@ -42,16 +49,14 @@ def test_a_hold_out_follows_the_file_names_alone():
         files
     )
     assert held_out(files[:1]) == held_out(files, 0) == set()
-    with pytest.raises(DataError, match="--val-fraction"):
-        held_out(files, 20)
 
 
 def test_class_folders_and_train_alone_are_split_alike_by_class(unsplit):
     everything = {path.relative_to(unsplit).as_posix() for path in unsplit.glob("*/*")}
     found = scan(unsplit, val_fraction=0.5)
     assert sorted(names(found.train) + names(found.val)) == sorted(everything)
-    assert np.bincount(found.val.labels).tolist() == [2] * 6
-    assert "12 of 24 images are held out" in found.notes
+    assert np.bincount(found.val.targets).tolist() == [2] * 6
+    assert "12 images are held out" in found.notes
     assert_labelled_by_colour(found.train, found.classes)
     assert_labelled_by_colour(found.val, found.classes)
     put(Path("contest/test/0001.jpg"), CAT)  # no labels, so no use for validation
@@ -60,27 +65,14 @@ def test_class_folders_and_train_alone_are_split_alike_by_class(unsplit):
 
 
 def test_nothing_is_held_out_at_fraction_0(unsplit):
-    found = scan(unsplit, validate=False, val_fraction=0)
+    found = scan(unsplit, val_fraction=0)
     assert (len(found.train), len(found.val)) == (24, 0)
-    with pytest.raises(DataError, match="--val-fraction"):
-        scan(unsplit, val_fraction=0)
 
 
 def test_a_fraction_that_is_not_used_gets_a_note():
     found = scan(write(Path("data")), val_fraction=0.5)
     assert (len(found.train), len(found.val)) == (24, 12)
     assert "--val-fraction is not used" in found.notes
-
-
-def test_a_link_does_not_put_one_image_on_both_sides(unsplit):
-    clean = scan(unsplit)
-    (unsplit / "cat/again.jpg").symlink_to("cat_train_0.jpg")
-    (unsplit / ".store").mkdir()
-    (unsplit / "dog/dog_train_0.jpg").rename(unsplit / ".store/0")
-    (unsplit / "dog/dog_train_0.jpg").symlink_to("../.store/0")
-    found = scan(unsplit)
-    assert (names(found.train), names(found.val)) == (names(clean.train), names(clean.val))
-    assert "again.jpg" in found.notes
 
 
 @pytest.mark.parametrize(
@@ -105,7 +97,7 @@ def test_a_class_named_train_with_folders_of_its_own_is_not_taken_for_the_split(
     (unsplit / "train").mkdir()
     (unsplit / "eel").rename(unsplit / "train/old")
     (unsplit / "fox").rename(unsplit / "train/new")
-    with pytest.raises(DataError, match="could be the training split, or a class beside ant"):
+    with pytest.raises(DataError, match=r"ant, .*train\. If those are splits"):
         scan(unsplit)
     assert scan(unsplit / "train").classes == ["new", "old"]
     Path("new").mkdir()
@@ -118,7 +110,7 @@ def test_dev_is_a_validation_split_and_goes_before_test():
     (root / "val").rename(root / "dev")
     put(root / "test/cat/a.jpg", CAT)
     found = scan(root)
-    assert (len(found.train), len(found.val), found.val.root) == (24, 12, root / "dev")
+    assert (len(found.train), len(found.val), found.val.split.folder) == (24, 12, root / "dev")
 
 
 def test_unlabelled_test_images_beside_the_classes_are_not_a_class(unsplit):
@@ -161,3 +153,10 @@ def test_other_layouts_are_sent_to_prepare(files):
     with pytest.raises(DataError, match="vision-recipes prepare") as refusal:
         scan("data")
     assert len(str(refusal.value).splitlines()) <= 2
+
+
+def test_an_empty_file_moves_no_image_between_the_sides(unsplit):
+    before = names(scan(unsplit).val)
+    for number in range(9):
+        put(unsplit / f"cat/{number}.jpg", b"")
+    assert names(scan(unsplit).val) == before

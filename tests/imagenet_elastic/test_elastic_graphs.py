@@ -53,11 +53,12 @@ def test_replays_equal_eager_steps_on_new_images_and_learning_rates(
 def test_the_comparison_notices_a_learning_rate_that_is_a_python_float(
     outcome, graphs, never_recorded, monkeypatch
 ):
-    def set_as_float(optimizer, rate):
-        optimizer.param_groups[0]["lr"] = rate
+    def set_as_float(trainer):
+        rate = script.learning_rate(trainer.args, trainer.state.step, 5)
+        trainer.optimizer.param_groups[0]["lr"] = rate
 
     eager = never_recorded()[0]["9.weight"]
-    monkeypatch.setattr(script.harness, "set_learning_rate", set_as_float)
+    monkeypatch.setattr(script.Trainer, "set_learning_rates", set_as_float)
     assert (outcome("graphed")[0]["9.weight"] - eager).abs().max() > 1e-3
 
 
@@ -71,7 +72,7 @@ def test_a_backbone_that_thaws_in_the_second_epoch_is_recorded_anew(outcome, gra
 
 
 ON_ANY_DEVICE = """--- cuda_graph.py
--    possible = device.type == "cuda" and world_size() == 1
+-    possible = device == "cuda" and world_size() == 1
 +    possible = True
 """
 
@@ -99,17 +100,15 @@ def test_an_optimizer_that_a_graph_could_freeze_is_refused(outcome, graphs, monk
 @pytest.mark.parametrize(
     ("asked", "device", "ranks", "used", "note"),
     [
-        (None, "cuda", 1, False, "can make training fast"),
         (True, "cuda", 1, True, ""),
         (False, "cuda", 1, False, ""),
-        (None, "cpu", 1, False, ""),
         (True, "cpu", 1, False, "no effect"),
         (True, "cuda", 2, False, "no effect"),
     ],
 )
 def test_graphs_are_opt_in(asked, device, ranks, used, note, monkeypatch, capsys):
     monkeypatch.setattr(cuda_graph, "world_size", lambda: ranks)
-    assert cuda_graph.uses_graphs(asked, torch.device(device), gain="fast") == used
+    assert cuda_graph.uses_graphs(asked, device) == used
     printed = capsys.readouterr().out
     assert note in printed and bool(printed) == bool(note)
 

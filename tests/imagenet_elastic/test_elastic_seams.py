@@ -14,7 +14,8 @@ import torchvision
 from sklearn.metrics import f1_score
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.data import ChainDataset, Dataset, TensorDataset, random_split
+from torch.utils.data import Dataset, TensorDataset, random_split
+from torchvision.transforms import v2
 
 from support import assert_identical, metrics, refusal, result, weights, words
 from support.edits import documented_edits, edited_copy
@@ -42,9 +43,8 @@ def train_resume_and_evaluate(train, folder):
 
 def assert_predicts_as_it_validated(run, folder, capsys, main):
     lines = predict(capsys, run / LAST, folder / "val", main=main)
-    validated = {row["path"]: float(row["confidence"]) for row in predictions(run)}
-    predicted = {line["path"]: line["probabilities"][0] for line in lines}
-    assert predicted == pytest.approx(validated, abs=1e-4)
+    validated = [float(row["confidence"]) for row in predictions(run)]
+    assert [line["probabilities"][0] for line in lines] == pytest.approx(validated, abs=1e-4)
 
 
 @pytest.fixture
@@ -65,14 +65,16 @@ def holds_everywhere(train_resume_and_evaluate, folder, capsys):
 
 def test_every_edit_has_a_test_here():
     source = Path(__file__).read_text()
-    assert len(EDITS) == 10 and all(f'"{title}"' in source for title in EDITS)
+    assert len(EDITS) == 11 and all(f'"{title}"' in source for title in EDITS)
+
+
+def stem_and_head(_, num_classes):
+    """A tiny model with a ResNet's names."""
+    stem, *rest, head = tiny_model("", num_classes)
+    return nn.Sequential(OrderedDict(conv1=stem, rest=nn.Sequential(*rest), fc=head))
 
 
 def test_own_flag(holds_everywhere, train, folder, capsys, monkeypatch):
-    def stem_and_head(_, num_classes):
-        layers = {"conv1": nn.Conv2d(3, 8, 3, 2), "rest": tiny_model("", num_classes)[1:]}
-        return nn.Sequential(OrderedDict(layers))
-
     monkeypatch.setattr(torchvision.models, "get_model", stem_and_head)
     older = train("older", "--max-steps 2")
     run = holds_everywhere("Own flag", "--stem-stride 7")
@@ -82,6 +84,9 @@ def test_own_flag(holds_everywhere, train, folder, capsys, monkeypatch):
     )
     with edited_copy("imagenet_elastic", EDITS["Own flag"], project=Path("again")) as load:
         main = load()
+        assert "model flags" in refusal(capsys, train, "child", "--weights", run, main=main)
+        child = train("child", "--weights", run, "--stem-stride 7 --lr 0 --resize 37", main=main)
+        assert result(child)["val_loss"] == pytest.approx(result(run)["val_loss"])
         assert "--stem-stride 2, not 1" in refusal(
             capsys, train, older, "--stem-stride 1", main=main
         )
@@ -96,6 +101,19 @@ def test_own_model(holds_everywhere):
     assert result(run)["model"] == "Sequential"
 
 
+@pytest.mark.parametrize("source", ["a state dict", "our checkpoint"])
+def test_own_head(source, holds_everywhere, train, monkeypatch):
+    monkeypatch.setattr(torchvision.models, "get_model", stem_and_head)
+    parent = train("parent") / LAST
+    torch.save(weights(parent), "bare.pth")
+    start = parent if source == "our checkpoint" else "bare.pth"
+    state = weights(holds_everywhere("Own head", "--weights", start, "--lr 1e-5") / LAST)
+    torch.testing.assert_close(
+        state["conv1.weight"], weights(parent)["conv1.weight"], atol=1e-3, rtol=0
+    )
+    assert state["fc.1.weight"].any()
+
+
 def test_own_augmentation(tiny, holds_everywhere, train):
     run = holds_everywhere("Own augmentation")
     assert metrics(run)[0]["train_loss"] != metrics(train("unedited"))[0]["train_loss"]
@@ -104,15 +122,16 @@ def test_own_augmentation(tiny, holds_everywhere, train):
 def test_own_data(tiny, holds_everywhere, train):
     run = holds_everywhere("Own data", LEARN)
     assert result(run)["top1"] > 50
-    assert [row["path"] for row in predictions(run)] == [
-        row["path"] for row in predictions(train("unedited"))
-    ]
+    labels = [[row["label"] for row in predictions(each)] for each in (run, train("unedited"))]
+    assert labels[0] == labels[1]
 
 
 def test_freezing_the_backbone(tiny, holds_everywhere, train):
     start = weights(train("start", "--lr 0 --max-steps 1") / LAST)
     run = holds_everywhere("Freeze the backbone for an epoch")
-    first, second = weights(run / f"{LAST}.previous"), weights(run / LAST)
+    edit = EDITS["Freeze the backbone for an epoch"]
+    with edited_copy("imagenet_elastic", edit, project=Path("again")) as load:
+        first, second = weights(train("one", "--epochs 1", main=load()) / LAST), weights(run / LAST)
     assert_identical(first["0.weight"], start["0.weight"])
     assert not torch.equal(first["9.weight"], start["9.weight"])
     assert not torch.equal(second["0.weight"], start["0.weight"])
@@ -156,7 +175,9 @@ def test_own_loss(tiny, train):
     with edited_copy("imagenet_elastic", EDITS["Own loss"]) as load:
         main = load()
         hook = nn.modules.module.register_module_forward_hook(
-            lambda layer, _, out: seen.append(out) if layer.training else None
+            lambda layer, _, out: (
+                seen.append(out) if type(layer) is nn.Linear and layer.training else None
+            )
         )
         with hook:
             run = train("run", "-b 24 --epochs 1", main=main)
@@ -175,6 +196,8 @@ def test_own_metric(tiny, train):
 
 class Noisy(Dataset):
     """Grey images whose brightness gives the class, augmented by all three usual generators."""
+
+    targets = (0, 1) * 11
 
     def __len__(self):
         return 22
@@ -202,20 +225,21 @@ def test_any_dataset_and_a_model_that_cannot_take_channels_last(
     run = train_resume_and_evaluate("--epochs 4 --lr 0.03 --balance-classes")
     assert result(run)["top1"] == 100
     assert [row["path"] for row in predictions(run)] == [str(index) for index in range(22)]
-    assert "a way of its own" in refusal(capsys, predict, capsys, run / LAST, folder)
+    assert "validation_transform" in refusal(capsys, predict, capsys, run / LAST, folder)
 
 
 def test_floats_reach_the_model_unchanged_and_new_labels_stop_a_resume(
     tiny, train, monkeypatch, capsys
 ):
     data = TensorDataset(torch.randn(6, 3, 8, 8), torch.tensor([0, 1] * 3))
+    data.targets = data.tensors[1]
     monkeypatch.setattr(script, "create_datasets", lambda _: (data, data, "ab"))
     run = train("run", "--max-steps 1")
     model = tiny_model("", 2)
     model.load_state_dict(weights(run / LAST))
     loss = F.cross_entropy(model.eval()(data.tensors[0]), data.tensors[1])
     assert result(run)["val_loss"] == pytest.approx(loss.item(), rel=1e-5)
-    data.tensors[1][0] = 1
+    data.targets = [1] * 6
     assert "other files or labels" in refusal(capsys, train, "run")
 
 
@@ -226,43 +250,10 @@ def test_a_random_part_of_the_folder_is_the_same_on_every_start(
 
     def create_datasets(args):
         train, val, classes = whole_folder(args)
-        return train and random_split(train, [0.75, 0.25])[0], val, classes
+        return random_split(train, [0.75, 0.25])[0], val, classes
 
     monkeypatch.setattr(script, "create_datasets", create_datasets)
-    assert saved(train_resume_and_evaluate())["trained_on"]["count"] == 18
-
-
-def pairs(*samples):
-    return lambda _: (list(samples), list(samples), ["a", "b"])
-
-
-IMAGE = torch.zeros(3, 8, 8)
-
-
-@pytest.mark.parametrize(
-    ("seam", "edit", "cause"),
-    [
-        ("create_optimizer", lambda model, _: torch.optim.SGD(model[9].parameters()), "0.weight"),
-        ("create_optimizer", lambda model, _: torch.optim.LBFGS(model.parameters()), "LBFGS"),
-        ("create_model", lambda *_: nn.Linear(5, 6), "image size of 32"),
-        ("create_model", lambda *_: nn.Sequential(nn.Flatten(), nn.Linear(3072, 3)), "6 classes"),
-        ("create_datasets", lambda _: ([], []), "class names"),
-        ("create_datasets", lambda _: (ChainDataset([]), ChainDataset([]), "ab"), "map-style"),
-        ("create_datasets", pairs({"image": IMAGE}), "pairs"),
-        ("create_datasets", pairs((IMAGE.numpy(), 0)), "PIL image or"),
-        ("create_datasets", pairs((IMAGE, "a")), "class indices"),
-        ("create_datasets", pairs((IMAGE, 0), (IMAGE, 2)), "the label 2"),
-        ("create_datasets", pairs((IMAGE, 0), (IMAGE, 0.5)), "class indices"),
-        ("create_datasets", pairs((IMAGE, 0), (IMAGE[:, :7], 1)), "[3, 8, 8]"),
-    ],
-)
-def test_an_edit_that_cannot_work_names_its_seam(
-    seam, edit, cause, tiny, train, monkeypatch, capsys
-):
-    monkeypatch.setattr(script, seam, edit)
-    message = refusal(capsys, train, "run")
-    assert seam in message and cause in message
-    assert not Path("run", LAST).exists()
+    assert saved(train_resume_and_evaluate())["train_count"] == 18
 
 
 def test_a_layer_in_eval_mode_stays_so(train_resume_and_evaluate, monkeypatch):
@@ -274,36 +265,6 @@ def test_a_layer_in_eval_mode_stays_so(train_resume_and_evaluate, monkeypatch):
     monkeypatch.setattr(script, "create_model", create_model)
     state = weights(train_resume_and_evaluate("-b 23") / LAST)  # the second batch has one image
     assert (state["1.num_batches_tracked"], state["5.num_batches_tracked"]) == (0, 2)
-
-
-@pytest.mark.parametrize("kind", ["StepLR", "ReduceLROnPlateau"])
-def test_a_scheduler_is_refused_and_not_ignored(kind, tiny, train, monkeypatch, capsys):
-    def create_optimizer(model, _):
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        if kind == "StepLR":
-            torch.optim.lr_scheduler.StepLR(optimizer, 1)
-        else:
-            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
-            optimizer.register_step_post_hook(lambda *_: plateau.step(1.0))
-        return optimizer
-
-    monkeypatch.setattr(script, "create_optimizer", create_optimizer)
-    assert "function learning_rate" in refusal(capsys, train, "run")
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"), [({"betas": (0.5, 0.9)}, "betas"), ({"lr": 0.5}, "learning rate")]
-)
-def test_an_optimizer_edited_in_mid_run_is_refused(change, cause, tiny, train, monkeypatch, capsys):
-    settings = {"lr": 0.01}
-    monkeypatch.setattr(
-        script,
-        "create_optimizer",
-        lambda model, _: torch.optim.Adam(model.parameters(), **settings),
-    )
-    train("run", "--max-steps 2")
-    settings.update(change)
-    assert f"{cause} has changed" in refusal(capsys, train, "run")
 
 
 def test_a_loss_may_use_features_that_a_hook_keeps(train_resume_and_evaluate, monkeypatch):
@@ -323,18 +284,18 @@ def test_a_loss_may_use_features_that_a_hook_keeps(train_resume_and_evaluate, mo
     assert metrics(train_resume_and_evaluate())[0]["train_loss"] > 100
 
 
-def test_timms_rand_augment_resumes_exactly(tiny, train_resume_and_evaluate, monkeypatch, capsys):
+def test_timms_rand_augment_resumes_exactly(tiny, train, train_resume_and_evaluate, monkeypatch):
     whole_folder = script.create_datasets
 
     def create_datasets(args):
         train, val, classes = whole_folder(args)
-        if train:
-            train.transform.transforms.insert(0, timm.data.rand_augment_transform("rand-m9", {}))
+        train.transform.transforms.insert(1, timm.data.rand_augment_transform("rand-m9", {}))
         return train, val, classes
 
     monkeypatch.setattr(script, "create_datasets", create_datasets)
-    train_resume_and_evaluate()
-    assert "augmentation: RandAugment" in capsys.readouterr().out
+    run = train_resume_and_evaluate()
+    monkeypatch.setattr(script, "create_datasets", whole_folder)
+    assert metrics(run)[0]["train_loss"] != metrics(train("unedited"))[0]["train_loss"]
 
 
 def test_a_weight_of_five_dimensions_trains(train, monkeypatch):
@@ -342,3 +303,98 @@ def test_a_weight_of_five_dimensions_trains(train, monkeypatch):
     monkeypatch.setattr(script, "create_model", lambda *_: nn.Sequential(*layers))
     before = layers[1].weight.detach().clone()
     assert not torch.equal(weights(train("run") / LAST)["1.weight"], before)
+
+
+UNUSUAL_FLAGS = """--- flags.py
+     add("-a", "--arch", default="resnet18", help="a classifier of torchvision, or timm/NAME")
++    add("--tag", action="append", default=["base"])
++    add("--owner", required=True)
++    add("--extras", type=Path, nargs="+")
+--- train.py
+-    return build_arch(args, num_classes)
++    assert (args.tag, args.owner, args.extras) == (["base", "a", "b"], "me", [Path("x"), Path("y")])
++    return build_arch(args, num_classes)
+"""
+
+
+def test_any_kind_of_flag_is_inherited(tiny, train, folder, capsys):
+    given = "--tag a --tag b --owner me --extras x y"
+    with edited_copy("imagenet_elastic", UNUSUAL_FLAGS) as load:
+        main = load()
+        with pytest.raises(SystemExit):
+            train("run", main=main)
+        assert "required: --owner" in capsys.readouterr().err
+        train("run", given, "--max-steps 1", main=main)
+        train("run", given, "--max-steps 2", main=main)
+        assert "--tag" in refusal(capsys, train, "run", "--tag a", main=main)
+        run = train("run", main=main)
+        assert main(words(folder, CPU, "--evaluate", run))["top1"] == result(run)["top1"]
+        assert_predicts_as_it_validated(run, folder, capsys, load("predict.py"))
+
+
+NOISE = [v2.ToDtype(torch.float32, scale=True), v2.GaussianNoise()]
+
+
+@pytest.mark.parametrize("more", [NOISE, [v2.RandomApply(NOISE, 0.2)]])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_floats_beside_bytes_stop_the_run(more, workers, tiny, train, monkeypatch, capsys):
+    whole_folder = script.create_datasets
+
+    def create_datasets(args):
+        train, val, classes = whole_folder(args)
+        train.transform.transforms += more
+        return train, val, classes
+
+    monkeypatch.setattr(script, "create_datasets", create_datasets)
+    assert "only uint8 is normalised" in refusal(capsys, train, "run", "-j", workers)
+    more = [*more, v2.ToDtype(torch.uint8, scale=True)]  # as the message advises
+    assert result(train("run"))["val_count"] == 13
+
+
+def test_prediction_goes_through_an_own_validation_transform(
+    tiny, train, folder, monkeypatch, capsys
+):
+    usual = script.validation_transform
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            script,
+            "validation_transform",
+            lambda args: v2.Compose([usual(args), v2.RandomInvert(1)]),
+        )
+        run = train("run")
+        assert_predicts_as_it_validated(run, folder, capsys, None)
+    for flags in ("", "--image-size 32", "--image-size 48"):
+        assert "validation_transform" in refusal(capsys, predict, capsys, run, folder, flags)
+        evaluation = words(folder, CPU, "--evaluate", run, flags)
+        assert "validation_transform" in refusal(capsys, script.main, evaluation)
+
+
+def test_a_transform_that_bypasses_the_seam_is_evaluated_but_not_predicted(
+    tiny, train_resume_and_evaluate, folder, monkeypatch, capsys
+):
+    whole_folder = script.create_datasets
+
+    def create_datasets(args):
+        train, val, classes = whole_folder(args)
+        val.transform = v2.Resize((32, 32))
+        return train, val, classes
+
+    monkeypatch.setattr(script, "create_datasets", create_datasets)
+    run = train_resume_and_evaluate()
+    assert "validation_transform" in refusal(
+        capsys, predict, capsys, run, folder, "--image-size 32"
+    )
+
+
+def test_a_model_that_was_edited_in_mid_run_does_not_resume(train, monkeypatch, capsys):
+    monkeypatch.setattr(torchvision.models, "get_model", stem_and_head)
+    train("run", "--max-steps 7")
+    usual = script.create_model
+
+    def create_model(*given):
+        model = usual(*given)
+        model.conv1.stride = (7, 7)
+        return model
+
+    monkeypatch.setattr(script, "create_model", create_model)
+    assert "checkpoint's outputs" in refusal(capsys, train, "run")

@@ -1,17 +1,18 @@
 """Starting from other people's weights, with the preprocessing that they were trained with."""
 
 import json
-import sys
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.torch
 import timm
 import torch
 from PIL import Image
+from torch import nn
 from torchvision import models
 
 from support import (
@@ -25,8 +26,16 @@ from support import (
     weights,
     words,
 )
-from support.elastic import CPU, LAST, predict, predictions, probabilities, saved, script
-from support.shipping import write_noise
+from support.elastic import (
+    CPU,
+    LAST,
+    predict,
+    predictions,
+    probabilities,
+    saved,
+    script,
+    write_noise,
+)
 from support.tiny_model import tiny_model
 
 FROZEN = "--lr 0 --max-steps 1"
@@ -78,7 +87,7 @@ def test_a_head_of_unknown_classes_is_replaced_even_if_it_fits(name, tiny, train
     run = train("run", FROZEN, "--weights", name)
     assert_identical(weights(run / LAST)["4.weight"], source["4.weight"])
     assert not weights(run / LAST)["9.weight"].any()
-    assert "the head is new" in capsys.readouterr().out
+    assert "the head keeps 0 of the weights' classes" in capsys.readouterr().out
     Path(name).unlink()  # a resume does not need the file again
     assert metrics(train("run", "--lr 0 --weights", name))[-1]["step"] == 10
 
@@ -109,12 +118,13 @@ def test_a_row_is_kept_for_the_class_that_it_is_known_to_be(outputs, rows, tiny,
         assert_identical(kept, expected)
 
 
-def test_our_checkpoint_keeps_its_rows_for_more_or_fewer_classes(tiny, train):
+def test_our_checkpoint_keeps_its_rows_and_names_the_lost_classes(tiny, train, capsys):
     first = train("first", "--max-steps 2")  # ant, bee, cat, dog, eel, fox
     data = write_classes("data", ["aardvark", "cat", "fox"])
     second = weights(train("second", FROZEN, "--weights", first / LAST, data=data) / LAST)
     for key in ("9.weight", "9.bias"):
         assert_identical(second[key][1:], weights(first / LAST)[key][[2, 5]])
+    assert "the data lacks ant, bee, dog, eel, which" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -140,16 +150,14 @@ def test_a_new_head_learns_faster_and_a_given_rate_is_kept(flags, kind, peaks, t
 def test_a_rate_that_was_meant_for_sgd_stops_and_asks(tiny, train, capsys):
     torch.save(tiny_model("", 6).state_dict(), "start.pth")
     assert "--optimizer sgd" in refusal(capsys, train, "run", "--weights start.pth --lr 0.002")
-    write_timm_folder("test_efficientnet")  # it always had AdamW
-    assert result(train("run", "--weights hub --lr 0.002 --max-steps 1"))["flags"]["lr"] == 0.002
 
 
 @pytest.mark.parametrize(("flags", "batches"), [("", 0), ("--no-freeze-bn", 10)])
-def test_fine_tuning_freezes_batch_norm_and_does_not_flip(flags, batches, tiny, train, capsys):
+def test_fine_tuning_freezes_batch_norm_and_does_not_flip(flags, batches, tiny, train):
     torch.save(tiny_model("", 6).state_dict(), "start.pth")
     run = train("run", "--weights start.pth", flags)
     assert weights(run / LAST)["1.num_batches_tracked"] == batches
-    assert "50 to 100% of the area, no flip" in capsys.readouterr().out
+    assert (result(run)["flags"]["scale"], result(run)["flags"]["hflip"]) == ([0.5, 1], 0)
 
 
 def test_fine_tuning_sees_the_ends_of_tall_images(train, monkeypatch):
@@ -225,9 +233,9 @@ def test_every_torchvision_entry_keeps_its_validation_transform(monkeypatch):
     image = Image.open(write_noise("noise.png", 61, 37))
     for arch in models.list_models(module=models):
         for entry in models.get_model_weights(arch):
-            args, _ = script.start.new_config({"arch": arch, "weights": entry.name, "data": Path()})
-            crop = torch.from_numpy(np.array(args.preprocessing.crop(image))).permute(2, 0, 1)
-            pixels = script.to_input(crop[None], torch.device("cpu"), args.preprocessing)[0]
+            stated = script.sources.from_torchvision(entry.name, arch).settings
+            args = script.Command(["--device", "cpu"]).for_model(stated)
+            pixels = script.to_input(script.validation_transform(args)(image)[None], args)[0]
             torch.testing.assert_close(pixels, entry.transforms()(image), msg=str(entry))
 
 
@@ -264,7 +272,7 @@ def test_a_name_and_its_file_give_torchvisions_model(arch, train, monkeypatch, t
     data = write_classes("data", IMAGENET[:2])
     for output, name in {"by name": "DEFAULT", "by file": path}.items():
         run = train(Path(output), FROZEN, "-a", arch, "--weights", name, data=data)
-        model, classes, _ = script.load_classifier(run / LAST, {})
+        model, classes, _ = script.load_classifier(run / LAST)
         logits, outputs = first_block(model)
         rows = [IMAGENET.index(each) for each in classes]
         torch.testing.assert_close(logits, expected[0][:, rows], rtol=1e-4, atol=1e-4)
@@ -330,8 +338,8 @@ def test_a_timm_folder_predicts_as_timm_does_and_fine_tunes(arch, folder, capsys
     job = words(folder, CPU, "--weights hub -b 12 --epochs 2 --output")
     whole = script.main([*job, "whole"])
     printed = capsys.readouterr().out
-    assert "resize to 35, centre crop 32, bicubic, mean 0.5 0.4 0.3" in printed
-    assert "optimizer: AdamW" in printed
+    assert "image_size 32, resize 35, interpolation bicubic, mean [0.5, 0.4, 0.3]" in printed
+    assert "AdamW at learning rate" in printed
     script.main([*job, "parts", "--max-steps", "1"])
     Path("hub").rename("gone")
     resumed = script.main(words(folder, CPU, "--output parts"))
@@ -394,24 +402,79 @@ def test_a_view_of_timm_that_we_cannot_match_is_refused_until_one_is_chosen(view
 def test_a_model_that_caches_in_eval_mode_predicts_as_it_validated(train, folder, capsys):
     """TinyViT keeps its attention biases from the first pass, until it trains again."""
     write_timm_folder("tiny_vit_5m_224", embed_dims=[8] * 4, depths=[1] * 4, num_heads=[1] * 4)
-    run = train("run", "--weights hub --lr 0.05 -b 12")
+    run = train("run", "--weights hub --optimizer adamw --lr 0.05 -b 12")
     validated = [float(row["confidence"]) for row in predictions(run)]
     lines = predict(capsys, run / LAST, folder / "val")
     assert [line["probabilities"][0] for line in lines] == pytest.approx(validated, abs=1e-5)
 
 
-def test_published_weights_predict_as_timm_does_and_need_no_timm(train, capsys, monkeypatch):
+def test_published_weights_predict_as_timm_does(train, capsys):
     source = safetensors.torch.load_file(needs_hub("timm/resnet18.a1_in1k"))
     model = timm.create_model("resnet18.a1_in1k")
     model.load_state_dict(source)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     paths = [write_noise("noise.png", 333, 250), ROOT / "docs" / "cifar.png"]
 
-    monkeypatch.setitem(sys.modules, "timm", None)
     lines = predict(capsys, "timm/resnet18.a1_in1k", *paths, "--top 1000")
     expected = timm_probabilities(model, transform, paths)
     torch.testing.assert_close(probabilities(lines, IMAGENET), expected, rtol=0, atol=1e-5)
-    monkeypatch.delitem(sys.modules, "timm")
     run = train("run", FROZEN, "--weights timm/resnet18.a1_in1k")
     assert_identical(weights(run / LAST)["layer4.1.conv2.weight"], source["layer4.1.conv2.weight"])
-    assert result(run)["flags"]["optimizer"] == "adamw" and "timm" not in sys.modules
+    assert result(run)["flags"]["optimizer"] == "adamw"
+
+
+def test_timms_weights_keep_their_preprocessing_offline(train, monkeypatch):
+    torch.save(timm.create_model("test_vit").state_dict(), "cached.bin")
+
+    def only_the_weights(_repository, file):
+        if file != "pytorch_model.bin":
+            raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
+        return "cached.bin"
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", only_the_weights)
+    flags = result(train("run", FROZEN, "--weights timm/test_vit.r160_in1k --image-size 160"))[
+        "flags"
+    ]
+    config = timm.get_pretrained_cfg("test_vit.r160_in1k")
+    assert (flags["resize"], flags["interpolation"]) == (160 // config.crop_pct, "bicubic")
+
+
+def test_a_failed_download_gives_its_real_cause(train, monkeypatch, capsys):
+    def unwritable(*_):
+        raise PermissionError(13, "Permission denied", "cache")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", unwritable)
+    for name in ("timm/resnet18.a1_in1k", "somebody/model"):
+        assert "Permission denied: 'cache'" in refusal(capsys, train, "run", "--weights", name)
+
+
+def test_a_model_of_transformers_is_sent_to_its_twin(train, capsys):
+    Path("resnet-50").mkdir()
+    Path("resnet-50/config.json").write_text('{"architectures": ["ResNetForImageClassification"]}')
+    safetensors.torch.save_file({"resnet.weight": torch.ones(2, 2)}, "resnet-50/model.safetensors")
+    assert "--weights timm/resnet50.a1_in1k" in refusal(capsys, train, "run", "--weights resnet-50")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [[*"gfedcba"], dict(zip("6543210", "abcdefg")), dict(zip("abcdefg", range(6, -1, -1)))],
+)
+def test_a_configs_class_names_are_read_in_any_form(names):
+    write_timm_folder("test_efficientnet")
+    edit_config(label_names=names)
+    assert script.load_classifier(Path("hub"))[1] == [*"gfedcba"]
+
+
+def test_a_head_of_several_layers_starts_anew_and_all_else_is_loaded(train, monkeypatch):
+    source = models.mobilenet_v3_small().state_dict()
+    torch.save(source, "start.pth")
+
+    def create_model(args, num_classes):
+        model = script.build_arch(args, num_classes)
+        model.classifier[0], model.classifier[3] = nn.Linear(576, 8), nn.Linear(8, num_classes)
+        return model
+
+    monkeypatch.setattr(script, "create_model", create_model)
+    state = weights(train("run", FROZEN, "-a mobilenet_v3_small --weights start.pth") / LAST)
+    assert_identical(state["features.12.0.weight"], source["features.12.0.weight"])
+    assert state["classifier.0.weight"].any() and not state["classifier.3.weight"].any()

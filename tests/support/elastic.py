@@ -4,7 +4,9 @@ import csv
 import json
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 
 from . import load_script, words
 
@@ -34,3 +36,10 @@ def probabilities(lines, classes):
     """A row for each of predict.py's lines, in the order of `classes`."""
     rows = [dict(zip(line["classes"], line["probabilities"])) for line in lines]
     return torch.tensor([[row[name] for name in classes] for row in rows])
+
+
+def write_noise(path, width=30, height=23, seed=0):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(path)
+    return Path(path)

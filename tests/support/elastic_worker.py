@@ -24,12 +24,12 @@ from support.tiny_model import tiny_model
 train = load_script("imagenet_elastic/train.py")
 torchvision.models.get_model = functools.partial(tiny_model, norm="NO_NORM" not in os.environ)
 rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-real_rate, real_read, real_save = train.learning_rate, train.ImageDataset.__getitem__, torch.save
+real_rate, real_read, real_save = train.learning_rate, train.ImageFiles.__getitem__, torch.save
 current = {"step": None, "images": []}
 
 
 def read(dataset, index):
-    path = dataset.images.path(index)
+    path = dataset.split.paths()[index]
     current["images"].append(path.name)
     if path.parents[1].name == "val" and current["step"] is not None:
         with Path("validated").open("a") as file:
@@ -73,6 +73,6 @@ def save(state, file, **options):
 
 if rank == 1 and Path("go").exists():
     time.sleep(2)  # a rank that comes back late must not meet its dead peer's address
-train.learning_rate, train.ImageDataset.__getitem__, torch.save = learning_rate, read, save
+train.learning_rate, train.ImageFiles.__getitem__, torch.save = learning_rate, read, save
 register_optimizer_step_post_hook(record_step)
 train.main()

@@ -79,5 +79,5 @@ def mock_cuda_graphs(monkeypatch, script):
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", new_graph)
     monkeypatch.setattr(torch.cuda, "graph", recording)
-    monkeypatch.setattr(script, "uses_graphs", lambda asked, device, gain: bool(asked))
+    monkeypatch.setattr(script, "uses_graphs", lambda asked, *_, **__: bool(asked))
     return graphs
