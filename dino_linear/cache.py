@@ -7,25 +7,24 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock, Timeout
 from torch import Tensor
 
-from common.locking import atomic_write, directory_lock, remove_leftovers
+from common.locking import atomic_write, checked_load
 from common.meters import progress, say
 
-from image_files import ImageList
-from plumbing import read_tensors
+from images import ImageFiles, file_digests
 
 FORMAT_VERSION = 2
 COMMIT_SECONDS = 20  # the most work that a kill can lose
 MISSING = -1  # the row of an image that has none
-UNOPENED = 0  # the digest of a file that cannot be opened
 
 
 def folder_name(settings: dict[str, Any]) -> str:
@@ -91,42 +90,34 @@ class Cache:
     def __init__(self, folder: Path, width: int, writable: bool) -> None:
         self.folder, self.writable = folder, writable
         self.rows = Rows(folder, width)
-        self.row_digests: list[int] = []
-        self.by_stamp: dict[int, int] = {}
+        self.row_digests: list[str] = []
+        self.by_stamp: dict[int, str] = {}
         self.sample: Tensor | None = None  # the features of a fixed image, to notice edited code
-        with suppress(OSError, ValueError, KeyError):  # whatever is amiss, rebuild
-            saved = read_tensors(folder / "index.pt")
-            self.by_stamp = dict(zip(saved["stamps"].tolist(), saved["stamp_digests"].tolist()))
-            self.row_digests, self.sample = saved["row_digests"].tolist(), saved.get("sample")
+        with suppress(OSError, KeyError):  # whatever is amiss, rebuild
+            saved = checked_load(folder / "index.pt")
+            self.by_stamp = dict(zip(saved["stamps"].tolist(), _as_hex(saved["stamp_digests"])))
+            self.row_digests, self.sample = _as_hex(saved["row_digests"]), saved.get("sample")
         if len(self.row_digests) < self.rows.count:
             self.rows.count, self.rows.checksum, self.rows.problems = 0, 0, []
         del self.row_digests[self.rows.count :]  # rows that a stopped run did not commit
 
-    def identify(self, images: ImageList) -> np.ndarray:
-        """The digest of each image's file."""
-        known = len(self.by_stamp)
-        indices = progress(range(len(images)), "checking image", len(images))
-        digests = np.array([self._digest(images.path(index)) for index in indices], np.int64)
-        if len(self.by_stamp) > known and self.writable and self.rows.count:
+    def identify(self, paths: Sequence[Path]) -> list[str]:
+        """What `file_digests` gives, but only new and changed files are read."""
+        stamps = [_stamp(path) for path in paths]
+        new = {stamp: path for stamp, path in zip(stamps, paths) if stamp not in self.by_stamp}
+        digests = progress(file_digests(list(new.values())), "hashing the images", len(new))
+        found = {stamp: digest for digest, stamp in zip(digests, new) if digest}
+        self.by_stamp.update(found)
+        if found and self.writable:
             self._write_index()
-        return digests
+        return [self.by_stamp.get(stamp, "") for stamp in stamps]
 
-    def _digest(self, path: Path) -> int:
-        try:
-            stamp = _stamp(path)
-            if stamp not in self.by_stamp:
-                self.by_stamp[stamp] = _short_digest(path.read_bytes())
-            return self.by_stamp[stamp]
-        except OSError:  # the loader will name the cause
-            return UNOPENED
-
-    def find(self, digests: np.ndarray) -> np.ndarray:
+    def find(self, digests: Sequence[str]) -> np.ndarray:
         """The row of each digest, or MISSING."""
         rows = {self.row_digests[row]: row for row in self.rows.sound()}
-        rows.pop(UNOPENED, None)
-        return np.array([rows.get(digest, MISSING) for digest in digests.tolist()], np.int64)
+        return np.array([rows.get(each, MISSING) if each else MISSING for each in digests], int)
 
-    def extend(self, batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
+    def extend(self, batches: Iterable[tuple[list[str], np.ndarray]]) -> None:
         """Store batches of (digests, features). Whatever stops this, the rows so far are kept."""
         before, committed = self.rows.count, time.monotonic()
         try:
@@ -139,67 +130,75 @@ class Cache:
             if self.rows.count > before:
                 self._commit()
 
-    def _append(self, digests: np.ndarray, features: np.ndarray) -> None:
+    def _append(self, digests: list[str], features: np.ndarray) -> None:
         advice = "choose another --cache_dir"
         if not self.writable:
             raise OSError(f"the cache {self.folder} lacks images, and is read-only; {advice}")
+        self.row_digests += digests  # first, so that no signal can leave a row without one
         try:
             self.rows.append(features)
         except OSError as error:
             raise OSError(f"cannot write to {self.folder} ({error.strerror}); {advice}") from error
-        self.row_digests += digests.tolist()
 
     def _commit(self) -> None:
         self._write_index()  # first, so that every committed row has its digest
         self.rows.commit()
 
     def _write_index(self) -> None:
-        columns = {
-            "row_digests": self.row_digests,
-            "stamps": list(self.by_stamp),
-            "stamp_digests": list(self.by_stamp.values()),
+        index = {
+            "row_digests": _as_numbers(self.row_digests),
+            "stamps": torch.tensor(list(self.by_stamp), dtype=torch.int64),
+            "stamp_digests": _as_numbers(self.by_stamp.values()),
+            "sample": self.sample,
         }
-        tensors = {name: torch.tensor(each, dtype=torch.int64) for name, each in columns.items()}
         with atomic_write(self.folder / "index.pt") as file:
-            torch.save({**tensors, "sample": self.sample}, file)
+            torch.save(index, file)
 
 
 @contextmanager
 def opened(folder: Path, width: int) -> Iterator[Cache]:
     """The cache under its lock. One that cannot be written to needs none, as rows never change."""
-    with ExitStack() as lock:
-        writable = True
-        try:
-            lock.enter_context(directory_lock(folder, wait=False))
-        except BlockingIOError:
-            say(f"waiting for another job's lock on the cache {folder}; --cache_dir names another")
-            lock.enter_context(directory_lock(folder))
-        except OSError:
-            writable = False
-        if writable:
-            remove_leftovers(folder)
-        yield Cache(folder, width, writable)
+    lock = FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except Timeout:
+        say(f"waiting for another job's lock on the cache {folder}; --cache_dir names another")
+        lock.acquire()
+    except OSError:
+        pass
+    try:
+        yield Cache(folder, width, writable=lock.is_locked and os.access(folder, os.W_OK))
+    finally:
+        lock.release()
 
 
-def version_1_name(settings: dict[str, Any], images: ImageList) -> str:
+def version_1_name(settings: dict[str, Any], dataset: ImageFiles) -> str:
     """A version 1 folder held one split in its order, and its name changed with any image."""
     digest = hashlib.sha256(json.dumps([1, settings], sort_keys=True).encode())
-    digest.update(images.labels.data)
-    for index in range(len(images)):
+    digest.update(np.array(dataset.targets, np.int64).data)
+    for path in dataset.split.paths():
         with suppress(OSError):
-            status = images.path(index).stat()
-            digest.update(os.fsencode(images.path(index).name))
+            status = path.stat()
+            digest.update(os.fsencode(path.name))
             digest.update(b"/%d/%d/%d/" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return digest.hexdigest()[:32]
 
 
 def _stamp(path: Path) -> int:
     """Changes whenever the file may have. Any write sets its ctime, and no tool can set it back."""
-    status = path.stat()
+    try:
+        status = path.stat()
+    except OSError:  # the loader will name the cause
+        return 0
     facts = (path.absolute(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return _short_digest(ascii(facts).encode())
+    return int(hashlib.sha256(ascii(facts).encode()).hexdigest()[:16], 16) - 2**63
 
 
-def _short_digest(content: bytes) -> int:
-    """64 bits of SHA-256, as a signed integer."""
-    return int(hashlib.sha256(content).hexdigest()[:16], 16) - 2**63
+def _as_numbers(digests: Iterable[str]) -> Tensor:
+    """A digest has 64 bits, and the index holds it as a signed integer."""
+    return torch.tensor([int(each or "0", 16) - 2**63 for each in digests], dtype=torch.int64)
+
+
+def _as_hex(numbers: Tensor) -> list[str]:
+    return [f"{number + 2**63:016x}" for number in numbers.tolist()]

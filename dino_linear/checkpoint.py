@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from argparse import Namespace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from common.locking import atomic_write, read_result
-from common.meters import log_from_folder
+from common.accuracy import same_outputs
+from common.locking import atomic_write, on_cpu
+from common.meters import log_from_folder, read_result
 
 import weights
-from flags import DINO_PREPROCESSING, Config, as_flags
-from plumbing import UsageError, on_cpu, read_checkpoint
+from flags import WEIGHTS_FLAGS, UsageError
 
 EXAMPLE = "dino_linear"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 NAME = "checkpoint.pth"
 # Where other scripts keep a head: Graphcore's, DINO's, and a bare nn.Linear such as DINOv2's.
 HEAD_PREFIXES = ("linear_classifier.linear.", "module.linear.", "linear.", "module.", "")
@@ -27,81 +29,103 @@ HEAD_PREFIXES = ("linear_classifier.linear.", "module.linear.", "linear.", "modu
 class Checkpoint:
     """The run's whole state. The file holds these fields, `example` and `format_version`."""
 
-    settings: dict[str, Any]  # the fields of Config that are saved; none in another script's head
+    # The model
+    settings: dict[str, Any]  # the saved flags
     classes: list[str] | None  # another script's head names none
-    trained_on: dict[str, Any]  # enough about the training data to notice a change
-    backbone: dict[str, Any]  # the fields of About, "pretrained_weights" and "checkpoint_key"
-    features: dict[str, Any]  # the flags that decide the head's input, for other programs to read
-    own_transform: bool  # whether create_datasets prepares validation images in another way
-    state_dict: dict[str, Tensor]  # the head's weight and bias
-    optimizer: dict[str, Any] | None  # linear_<epoch>.pth has none
-    chosen_lr: float | None  # --lr, or what the search chose in its place
-    step: int  # optimizer steps taken: the only position
+    state_dict: dict[str, Tensor] = field(default_factory=dict)  # the head, for raw features
+    backbone: dict[str, Any] = field(default_factory=dict)  # see Backbone.record
+    features: dict[str, Any] = field(default_factory=dict)  # the flags that decide the head's input
+    fingerprint: dict[str, Tensor] | None = None  # one fixed image's "features" and "logits"
+    own_transform: bool = False  # without one: whether the flags fail to describe the input
+
+    # What it has trained on
+    seen_digests: str = ""  # of each file, joined by spaces: a long list would be slow to load
+    train_count: int = 0
+    count_may_differ_by: int = 0  # bad images, which another release listed in another way
+    data_digest: str | None = None
+
+    # How far it has come
+    step: int = 0  # optimizer steps taken: the only position
+    chosen_lr: float | None = None  # --lr, or the rate that was taken in its place
+    standardised: dict[str, Tensor] | None = None  # the head as it trains, if it is Standardised
+    optimizer: dict[str, Any] | None = None  # linear_<epoch>.pth has none
     train_sums: list[float] | None = None  # the ScoreMeter of the latest epoch
-    skipped: list[str] = field(default_factory=list)  # why each bad image was left out
     log: dict[str, Any] = field(default_factory=dict)  # the rows of metrics.jsonl, and the time
     ipu: dict[str, int] | None = None  # train_ipu.py's "di" and "replica"
 
 
-def read(path: Path) -> Checkpoint:
-    if path.suffix == ".safetensors":
-        return Checkpoint(**upgrade(weights.read_file(path), path))
-    with weights.allowing_harmless_objects():
-        saved = read_checkpoint(Checkpoint, path, EXAMPLE, FORMAT_VERSION, upgrade)
-    if not _head_under("", saved.state_dict):
-        raise UsageError(f"{path} is not a whole checkpoint: its head lacks a weight or a bias")
-    return saved
-
-
-def write(state: Checkpoint, args: Config, steps_per_epoch: int) -> None:
+def write(state: Checkpoint, args: Namespace, steps_per_epoch: int) -> None:
     """Replace the run's checkpoint. Every --save_freq epochs, also keep the head for good."""
     files = {}
     if state.step % (args.save_freq * steps_per_epoch) == 0:
-        files[f"linear_{state.step // steps_per_epoch}.pth"] = replace(state, optimizer=None)
+        kept = replace(state, optimizer=None, standardised=None)
+        files[f"linear_{state.step // steps_per_epoch}.pth"] = kept
     for name, each in {**files, NAME: state}.items():
-        content = {"example": EXAMPLE, "format_version": FORMAT_VERSION, **on_cpu(vars(each))}
+        content = {"example": EXAMPLE, "format_version": FORMAT_VERSION, **vars(each)}
         with atomic_write(args.output / name) as file:
-            torch.save(content, file)
+            torch.save(on_cpu(content), file)
 
 
-def upgrade(old: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Give any older checkpoint today's fields. No other code knows that there are older ones."""
-    if "format_version" not in old:
-        return _from_another_script(old, path)
-    preprocessing = DINO_PREPROCESSING.with_size(old["features"]["image_size"])  # version 1's
-    features = {**as_flags(preprocessing), **old["features"]}
-    settings = {"balance_classes": False, **features, **old["settings"]}
-    if old["format_version"] == 1:  # these stood only in a stopped run's result.json
+def find(path: Path) -> Path:
+    """A run folder stands for its latest checkpoint."""
+    return path / NAME if path.is_dir() else path
+
+
+def read(path: Path) -> Checkpoint:
+    content = weights.read_file(path)
+    if "example" not in content:
+        return from_another_script(content, path)
+    if content["example"] != EXAMPLE:
+        raise UsageError(f"{path} is not a checkpoint of {EXAMPLE}, but of {content['example']}")
+    try:
+        version = content["format_version"]
+        if version > FORMAT_VERSION:
+            raise UsageError(f"{path} has format {version}, from a newer release")
+        if version < FORMAT_VERSION:
+            content = upgrade(content, version, path)
+        # A field that you add needs a default, which earlier checkpoints then take.
+        names = {each.name for each in fields(Checkpoint)} & content.keys()
+        names |= {"settings", "classes", "state_dict", "backbone", "step", "optimizer"}
+        return Checkpoint(**{name: content[name] for name in names})
+    except KeyError as error:
+        raise UsageError(f"{path} is no whole checkpoint of {EXAMPLE}: it lacks {error}") from None
+
+
+def upgrade(old: dict[str, Any], version: int, path: Path) -> dict[str, Any]:
+    """Give an older checkpoint today's fields. No other code knows that there are older ones."""
+    new = dict(old)
+    settings = {name: old["backbone"][name] for name in WEIGHTS_FLAGS}
+    if version == 1:  # these stood only in a stopped run's result.json
         stopped = read_result(path.parent).get("flags", {})
-        for name in ("epochs", "skip_bad_pictures", "save_freq", "batch_size", "ga", "replica"):
-            if name in stopped:
-                settings.setdefault(name, stopped[name])
-    settings["skip_bad_images"] = settings.pop("skip_bad_pictures", False)
-    ipu = {name: settings.pop(name) for name in ("di", "replica") if name in settings}
-
-    progress = old.get("progress", {})
-    if "heads" in progress:
-        progress = _best_of_many_heads(progress, old["state_dict"])
-    log = log_from_folder(path.parent, old["step"])
-    count, digest = old["train_count"], old.get("train_digest")
+        names = ("epochs", "skip_bad_pictures", "save_freq", "batch_size", "ga", "replica")
+        settings.update({name: stopped[name] for name in names if name in stopped})
+        settings["resize"] = round(old["features"]["image_size"] * 256 / 224)
+    settings.update({"balance_classes": False, **old["features"], **old["settings"]})
+    settings.update(resize=settings["resize"] or 0, whole_image=not settings["resize"])
+    if version <= 2:
+        settings["skip_bad_images"] = settings.pop("skip_bad_pictures", False)
+        ipu = {name: settings.pop(name) for name in ("di", "replica") if name in settings}
+        progress = old.get("progress", {})
+        new.update(_best_of_many_heads(progress, old) if "heads" in progress else progress)
+        new.setdefault("optimizer", None)
+        new["ipu"] = {**ipu, "di": progress["di"]} if "di" in progress else None
+        log = log_from_folder(path.parent, old["step"])
+        new["log"] = {**log, "seconds": max(log["seconds"], old.get("seconds", 0))}
+    else:  # empty files were not counted
+        new["train_count"] = old["trained_on"]["count"] + len(old["trained_on"].get("empty", []))
+    # A bad image that had been removed was still counted.
+    bad_images = len(new.get("skipped", [])) + len(list(path.parent.glob("unreadable/*.json")))
     return {
-        **old,
+        "chosen_lr": settings["lr"],
+        **new,
         "settings": settings,
-        "trained_on": {"classes": old["classes"], "count": count, "digest": digest},
-        "features": features,
-        "own_transform": False,
-        "optimizer": progress.get("optimizer"),
-        "chosen_lr": progress.get("chosen_lr", settings["lr"]),
-        "train_sums": progress.get("train_sums"),
-        "skipped": progress.get("skipped", []),
-        "log": {**log, "seconds": max(log["seconds"], old.get("seconds", 0))},
-        "ipu": {**ipu, "di": progress["di"]} if "di" in progress else None,
+        "count_may_differ_by": bad_images,
     }
 
 
-def _best_of_many_heads(progress: dict[str, Any], best: dict[str, Tensor]) -> dict[str, Any]:
+def _best_of_many_heads(progress: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
     """Versions 1 and 2 trained a stack of heads, with a learning rate each. Keep the chosen one."""
-    distances = (progress["heads"]["weight"] - best["weight"]).flatten(1).norm(dim=1)
+    distances = (progress["heads"]["weight"] - old["state_dict"]["weight"]).flatten(1).norm(dim=1)
     index = int(distances.nan_to_num(torch.inf).argmin())
     rate, optimizer = progress["choice"]["chosen_lr"], progress["optimizer"]
     kind = progress.get("optimizer_class", "SGD")
@@ -123,33 +147,52 @@ def _best_of_many_heads(progress: dict[str, Any], best: dict[str, Tensor]) -> di
     }
 
 
-def _from_another_script(content: dict[str, Any], path: Path) -> dict[str, Any]:
-    places = (content.get("model"), content.get("state_dict"), content)
-    heads = (_head_under(prefix, tensors) for tensors in places for prefix in HEAD_PREFIXES)
-    head = next(filter(None, heads), None)
-    if head is None:
-        raise UsageError(f"{path} holds no linear head: neither a checkpoint's, nor a bare one")
-    with_backbone = "backbone.cls_token" in content.get("model", {})  # Graphcore's
-    return {
-        "settings": {},
-        "classes": None,
-        "trained_on": {"classes": None, "count": None, "digest": None},
-        "backbone": {"pretrained_weights": str(path)} if with_backbone else {},
-        "features": {},
-        "own_transform": False,
-        "state_dict": head,
-        "optimizer": None,
-        "chosen_lr": None,
-        "step": 0,
-    }
+def from_another_script(content: dict[str, Any], path: Path) -> Checkpoint:
+    places = [content.get("model"), content.get("state_dict"), content]
+    for tensors in (place for place in places if isinstance(place, dict)):
+        for prefix in HEAD_PREFIXES:
+            weight, bias = tensors.get(f"{prefix}weight"), tensors.get(f"{prefix}bias")
+            if isinstance(weight, Tensor) and isinstance(bias, Tensor) and weight.ndim == 2:
+                settings: dict[str, Any] = {"num_labels": len(weight)}
+                if "backbone.cls_token" in tensors:  # as Graphcore's script saves it
+                    settings["pretrained_weights"] = str(path.absolute())
+                return Checkpoint(settings, None, {"weight": weight.float(), "bias": bias.float()})
+    raise UsageError(f"{path} holds no linear head: neither a checkpoint's, nor a bare one")
 
 
-def _head_under(prefix: str, tensors: Any) -> dict[str, Tensor] | None:
-    if not isinstance(tensors, dict):
-        return None
-    weight, bias = tensors.get(f"{prefix}weight"), tensors.get(f"{prefix}bias")
-    if not (isinstance(weight, Tensor) and isinstance(bias, Tensor)):
-        return None
-    if weight.ndim != 2 or bias.shape != weight.shape[:1]:
-        return None
-    return {"weight": weight.float(), "bias": bias.float()}
+@torch.no_grad()
+def fingerprint(head: nn.Module, sample: Tensor) -> dict[str, Tensor]:
+    """What a head in eval mode makes of the backbone's `sample_features`.
+
+    A checkpoint holds no code, and its weights may fit code that computes something else. So it
+    keeps these outputs, and whoever loads it must get them again.
+    """
+    logits = head(sample[None].to(next(head.parameters()).device)).cpu()
+    if not logits.isfinite().all():
+        raise UsageError("the head's outputs are not finite: its weights diverged; lower --lr")
+    return {"features": sample, "logits": logits}
+
+
+def check_fingerprint(saved: dict[str, Tensor], head: nn.Module, sample: Tensor) -> None:
+    advice = "Use the scripts and the flags of the project that wrote it, without later edits."
+    if not same_outputs(sample, saved["features"]):
+        cause = "validation_transform and the backbone do not give the checkpoint's outputs"
+        raise UsageError(f"{cause}.\n{advice}")
+    if not same_outputs(fingerprint(head, sample)["logits"], saved["logits"]):
+        raise UsageError(f"create_head's head does not give the checkpoint's outputs.\n{advice}")
+
+
+def restore_optimizer(saved: dict[str, Any], optimizer: Optimizer) -> None:
+    own_groups, saved_groups = optimizer.param_groups, saved["param_groups"]
+    own_sizes = [len(group["params"]) for group in own_groups]
+    saved_sizes = [len(group["params"]) for group in saved_groups]
+    if (type(optimizer).__name__, own_sizes) != (saved["class"], saved_sizes):
+        raise UsageError(
+            f"cannot resume: create_optimizer no longer gives the run's {saved['class']} "
+            "with its groups of weights.\nUndo the edit, or choose another --output for a new run."
+        )
+    groups = [
+        {**own, **theirs, "fused": own.get("fused")}  # which follows the machine
+        for own, theirs in zip(own_groups, saved_groups)
+    ]
+    optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})

@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
-from common.meters import Throughput, progress, say
+from common.meters import Throughput, gather, progress, rank, say, world_size
 
 import cache
-import plumbing
-import ranks
-import start
 from cache import MISSING, Cache
-from data import open_loader
-from flags import DINO_PREPROCESSING, Config, spelt_out
-from harness import choose_memory_format
-from image_files import ImageList
-from image_folder import ImageDataset, Loader, to_input
-from model import DINO_EPS, HEAD_WIDTH, Backbone
-from plumbing import UsageError
+from data import Loader, to_input, to_tensor, upload
+from flags import UsageError, changed
+from images import ImageFiles, dataset_digest
+from job import broadcast
+from model import DINO_EPS, HEAD_WIDTH, Backbone, sample_image
 
 CHUNK = 512  # cached images that are scored or copied at once
 HOST_BYTES = 2**30  # the largest split that is read into the host's memory
@@ -38,13 +35,6 @@ ROUNDING = {"fp32": 0.001, "fp16": 0.02, "bf16": 0.05}
 Batch = tuple[Tensor, Tensor, Tensor]  # features and labels on the device, indices on the host
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, a copy to CUDA does not make the host wait."""
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
-
-
 @dataclass
 class FeatureSet:
     """The features of a split's images."""
@@ -52,8 +42,7 @@ class FeatureSet:
     rows: np.ndarray | Tensor  # (rows, width): mapped from the cache, or a tensor on the device
     places: Tensor  # (N,): each image's row, or MISSING if it is unreadable
     labels: Tensor  # (N,)
-    digests: Tensor  # (N,): 64 bits that follow from the image's bytes
-    device: torch.device
+    device: str
 
     def readable(self) -> Tensor:
         return (self.places != MISSING).nonzero().flatten()
@@ -71,18 +60,21 @@ class FeatureSet:
     def chunks(self) -> Iterator[Batch]:
         return map(self.take, self.readable().split(CHUNK))
 
+    def mean_and_variance(self) -> tuple[Tensor, Tensor]:
+        """Of each feature, on the CPU."""
+        count = len(self.readable())
+        mean = sum(features.sum(0) for features, _, _ in self.chunks()) / count
+        squares = sum((features - mean).square().sum(0) for features, _, _ in self.chunks())
+        return torch.as_tensor(mean).cpu(), torch.as_tensor(squares / count).cpu()
+
     def loaded(self) -> FeatureSet:
         """The same features, held on the device if they fit. Otherwise they stay on the disk."""
         readable, width = self.readable(), self.rows.shape[1]
-        on_cuda = self.device.type == "cuda"
-        room = torch.cuda.mem_get_info(self.device)[0] // 2 if on_cuda else HOST_BYTES
+        room = torch.cuda.mem_get_info()[0] // 2 if self.device == "cuda" else HOST_BYTES
         if 4 * len(readable) * width > room:
             return self
-        rows = torch.empty(len(readable), width, device=self.device)
-        for part, (features, _, _) in zip(rows.split(CHUNK), self.chunks()):
-            part.copy_(features)
         places = self.places.index_put((readable,), torch.arange(len(readable)))
-        return replace(self, rows=rows, places=places)
+        return replace(self, rows=self.take(readable)[0], places=places)
 
 
 class Extractor:
@@ -92,86 +84,87 @@ class Extractor:
     """
 
     def __init__(
-        self, backbone: Backbone, transform: Any, args: Config, device: torch.device
+        self, backbone: Backbone, transform: Callable, precision: str | None = None
     ) -> None:
-        self.backbone, self.transform = backbone.to(device), transform
-        self.args, self.device = args, device
-        # Images per pass. A CPU is fastest when a batch's activations stay in its cache.
-        self.chunk = min(4 if device.type == "cpu" else 128, args.batch_size or 128)
-        self.throughput = Throughput(device)
-        self.skipped: set[str] = set()  # why each bad image that this rank met was left out
-        if device.type == "cuda":
-            torch.backends.cudnn.benchmark = True
-            torch.backends.cudnn.allow_tf32 = False  # it would move fp32 features by 1e-4
+        self.backbone, self.transform = backbone, transform
+        self.precision = precision or choose_precision(backbone.args)
+        self.args = args = changed(backbone.args, precision=self.precision)  # never "auto"
+        # Images in a pass. A CPU is fastest when a batch's activations stay in its cache.
+        self.chunk = min(4 if args.device == "cpu" else 128, args.batch_size or 128)
+        self.loader, self.throughput = Loader(args), Throughput(args.device)
+        self.sample = backbone.sample_features(transform)
+        self.takes_floats = to_tensor(transform(sample_image())).is_floating_point()
 
-        noise = np.random.RandomState(0).randint(0, 256, (30, 40, 3), np.uint8)
-        pair = transform(Image.fromarray(noise).resize((400, 300))), 0
-        pixels = Loader([pair], 1, seed=0, workers=0, device=device, skip_bad=False).sample()
-        inputs = to_input(pixels, device, args.preprocessing)
-        choose_memory_format(backbone, inputs, num_classes=1)
-        self.sample = backbone(inputs)[0].float().cpu()  # in fp32, so that small edits show
-        if not self.sample.isfinite().all():
-            raise UsageError("the backbone's features are not finite: its weights have diverged")
+    def for_validation(self) -> Extractor:
+        """A score never rests on fp16, whose range is too small for some networks."""
+        return (
+            Extractor(self.backbone, self.transform, "fp32") if self.precision == "fp16" else self
+        )
 
+    @cached_property
+    def fast_backbone(self) -> Callable:
+        backbone = copy.deepcopy(self.backbone).to(self.args.device)
         for layer in backbone.modules():  # autocast would cast the matrices anew in every pass
             if isinstance(layer, nn.Linear):
-                weight = layer.weight.to(DTYPES[args.precision])
-                by_column = weight.is_cpu and args.precision == "fp32"  # a few percent faster
-                layer.weight.data = weight.T.contiguous().T if by_column else weight
-        self.forward = torch.compile(backbone) if args.compile else backbone
+                layer.weight.data = layer.weight.to(DTYPES[self.precision])
+        return torch.compile(backbone) if self.args.compile else backbone
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
-        """From a loader's images to float32 features on the device."""
+        """From a batch of images to float32 features on the device."""
         if len(images) == 0:  # all were unreadable
-            return torch.zeros(0, len(self.sample), device=self.device)
-        with plumbing.autocast(self.device, self.args.precision):
-            return self.forward(to_input(images, self.device, self.args.preprocessing)).float()
+            return torch.zeros(0, self.backbone.width, device=self.args.device)
+        if images.is_floating_point() != self.takes_floats:
+            raise UsageError(
+                "create_datasets gives both uint8 and float images, but only uint8 is normalised "
+                "for you.\nEnd a transform that makes floats from 0 to 1 with "
+                "v2.ToDtype(torch.uint8, scale=True), or normalise all images yourself."
+            )
+        with torch.autocast(self.args.device, DTYPES[self.precision], self.precision != "fp32"):
+            return self.fast_backbone(to_input(images, self.args)).float()
 
-    def features(self, images: ImageList) -> FeatureSet | None:
+    def digests(self, dataset: ImageFiles) -> list[str]:
+        """A digest of each image's file. All ranks call this together."""
+        if rank() > 0:
+            return broadcast([])
+        with self.matching_cache(dataset) as (_, digests):
+            return broadcast(digests)
+
+    def features(self, dataset: ImageFiles) -> FeatureSet | None:
         """A split's features, on rank 0. All ranks call this together."""
-        if len(set(ranks.gather((cache.folder_name(self.settings()), images.digest())))) > 1:
+        dataset, folder = ImageFiles(dataset.split, self.transform), dataset.split.folder
+        if len(set(gather((cache.folder_name(self.settings()), dataset_digest(dataset))))) > 1:
             raise UsageError("the ranks differ in their images, their weights or their flags")
-        with open_loader(ImageDataset(images, self.transform), self.args, self.device) as loader:
-            if ranks.rank() > 0:
-                for _ in self.extract(loader, ranks.broadcast([])):
-                    pass  # rank 0 stores what this rank computes
-                return None
-            with self.matching_cache(images) as (stored, digests):
-                self.adopt_version_1(stored, images, digests)
-                missing = ranks.broadcast(np.flatnonzero(stored.find(digests) == MISSING).tolist())
-                cached = len(images) - len(missing)
-                say(f"{images.root}: {cached:,} of {len(images):,} are in the cache")
-                with closing(self.extract(loader, missing)) as batches:
-                    stored.extend((digests[indices], rows) for indices, rows in batches)
-                rows, places = stored.rows.read(), torch.tensor(stored.find(digests))
-        labels = torch.tensor(images.labels)
-        return FeatureSet(rows, places, labels, torch.tensor(digests), self.device).loaded()
+        if rank() > 0:
+            for _ in self.extract(dataset, broadcast([])):
+                pass  # rank 0 stores what this rank computes
+            return None
+        with self.matching_cache(dataset) as (stored, digests):
+            self.adopt_version_1(stored, dataset, digests)
+            missing = broadcast(np.flatnonzero(stored.find(digests) == MISSING).tolist())
+            say(f"{folder}: {len(dataset) - len(missing):,} of {len(dataset):,} are in the cache")
+            batches = self.extract(dataset, missing)
+            stored.extend(([digests[i] for i in indices], rows) for indices, rows in batches)
+            rows, places = stored.rows.read(), torch.tensor(stored.find(digests))
+        if (places == MISSING).all():
+            raise UsageError(f"none of the {len(dataset):,} images in {folder} can be read")
+        return FeatureSet(rows, places, torch.tensor(dataset.targets), self.args.device).loaded()
 
-    def extract(
-        self, loader: Loader, wanted: list[int]
-    ) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
+    def extract(self, dataset: ImageFiles, wanted: list[int]) -> Iterator[tuple[list[int], Any]]:
         """Batches of (indices, features). In each round, every rank adds one."""
         chunks = [wanted[first : first + self.chunk] for first in range(0, len(wanted), self.chunk)]
-        rounds = math.ceil(len(chunks) / ranks.world_size())
-        batches = loader.batches(chunks[ranks.rank() :: ranks.world_size()])
+        rounds = math.ceil(len(chunks) / world_size())
+        batches = self.loader.batches(dataset, chunks[rank() :: world_size()])
         self.throughput.start()
-        with ranks.Sigterm() as sigterm:
-            for _ in progress(range(rounds), "extracting batch", rounds):
-                own, batch = None, next(batches, None)
-                if batch and len(batch.labels):
-                    own = batch.indices.numpy(), self(batch.images).cpu().numpy()
-                parts, signals = zip(*ranks.gather((own, sigterm.received)))
-                for indices, features in filter(None, parts):
-                    if not np.isfinite(features).all():
-                        raise UsageError("the features are not finite; try --precision fp32")
-                    self.throughput.step(len(indices))
+        for _ in progress(range(rounds), "extracting batch", rounds):
+            images, own_indices = next(batches, (torch.empty(0), []))
+            for indices, features in gather((own_indices, self(images).cpu().numpy())):
+                if not np.isfinite(features).all():
+                    raise UsageError("the features are not finite; try --precision fp32")
+                self.throughput.step(len(indices))
+                if indices:
                     yield indices, features
-                if any(signals):
-                    say("SIGTERM: the features so far are saved; the same command continues")
-                    raise SystemExit(ranks.SIGTERM_STATUS)
         self.throughput.stop()
-        self.skipped |= loader.skipped
 
     # Which cache holds these features
 
@@ -179,65 +172,73 @@ class Extractor:
         """All that the features depend on, code aside. A default and its value are spelt alike."""
         args, about = self.args, self.backbone.about
         return {
-            **args.features,
+            **self.backbone.feature_flags(),
             "num_heads": args.num_heads or about.width // HEAD_WIDTH,
             "norm_eps": args.norm_eps or DINO_EPS,
-            "precision": args.precision,
+            "precision": self.precision,
             "backbone": about.digest,
+            "sample_output": about.sample_output,
         }
 
     @contextmanager
-    def matching_cache(self, images: ImageList) -> Iterator[tuple[Cache, np.ndarray]]:
+    def matching_cache(self, dataset: ImageFiles) -> Iterator[tuple[Cache, list[str]]]:
         """The cache of these settings and of this code, with the images' digests.
 
         An edit to the code changes no setting, but it changes the sample's features. So the same
         settings may have several folders, which are tried in turn.
         """
-        settings = {**self.settings(), "sample_output": self.backbone.about.sample_output}
-        name = cache.folder_name(settings)
+        name = cache.folder_name(self.settings())
         for number in itertools.count():
-            folder = self.args.cache_dir.expanduser() / (f"{name}-{number}" if number else name)
-            with cache.opened(folder, len(self.sample)) as stored:
+            folder = self.args.cache_dir / (f"{name}-{number}" if number else name)
+            with cache.opened(folder, self.backbone.width) as stored:
                 if stored.sample is None and not stored.rows.count:
                     stored.sample = self.sample
                 if stored.sample is not None and not is_near(stored.sample, self.sample, "fp32"):
                     continue
-                digests = stored.identify(images)
-                if stored.sample is not None or self.agrees_with(stored, images, digests):
+                digests = stored.identify(dataset.split.paths())
+                # An older cache has no sample, so one of the images must vouch for it.
+                if stored.sample is not None or self.repeats(
+                    stored.rows.read(), stored.find(digests), dataset
+                ):
                     yield stored, digests
                     return
 
-    def agrees_with(self, stored: Cache, images: ImageList, digests: np.ndarray) -> bool:
-        """An older cache has no sample. It serves if one of these images still gives its row."""
-        places = stored.find(digests)
+    def repeats(self, rows: np.ndarray, places: np.ndarray, dataset: ImageFiles) -> bool:
+        """Whether one of the images that have a place among these rows still gives its row."""
         index = int(places.argmax())
         if places[index] == MISSING:
             return False
-        return self.still_gives(stored.rows.read()[places[index]], images, index)
+        image, _ = ImageFiles(dataset.split, self.transform)[index]
+        features = self(to_tensor(image)[None])[0].cpu()
+        return is_near(torch.tensor(rows[places[index]]), features, self.precision)
 
-    def still_gives(self, row: np.ndarray, images: ImageList, index: int) -> bool:
-        args = replace(self.args, num_workers=0)
-        with open_loader(ImageDataset(images, self.transform), args, self.device) as loader:
-            features = self(next(loader.batches([[index]])).images)
-        return is_near(torch.tensor(row), features.cpu().flatten(), args.precision)
-
-    def adopt_version_1(self, stored: Cache, images: ImageList, digests: np.ndarray) -> None:
+    def adopt_version_1(self, stored: Cache, dataset: ImageFiles, digests: list[str]) -> None:
         """Copy in what is missing from a cache of version 1, which knew fewer flags."""
-        args, settings = self.args, self.settings()
-        missing = np.flatnonzero(stored.find(digests) == MISSING)
-        as_dino = args.preprocessing == DINO_PREPROCESSING.with_size(args.image_size)
-        if not (len(missing) and as_dino and settings["norm_eps"] == DINO_EPS):
+        missing, settings = np.flatnonzero(stored.find(digests) == MISSING), self.settings()
+        if not len(missing) or not is_as_in_version_1(settings):
             return
         names = ("image_size", "n_last_blocks", "patch_mean", "precision", "backbone")
-        usual = settings["num_heads"] == self.backbone.about.width // HEAD_WIDTH
-        for heads in {args.num_heads, None} if usual else {args.num_heads}:
+        is_usual = settings["num_heads"] == self.backbone.about.width // HEAD_WIDTH
+        for heads in {self.args.num_heads, None} if is_usual else {self.args.num_heads}:
             old_settings = {**{name: settings[name] for name in names}, "num_heads": heads}
-            folder = args.cache_dir.expanduser() / cache.version_1_name(old_settings, images)
-            old = cache.Rows(folder, len(self.sample))
-            found = missing[np.isin(missing, old.sound())]
-            if len(found) and self.still_gives(old.read()[found[0]], images, found[0]):
+            folder = self.args.cache_dir / cache.version_1_name(old_settings, dataset)
+            old = cache.Rows(folder, self.backbone.width)
+            found, places = missing[np.isin(missing, old.sound())], np.full(len(dataset), MISSING)
+            places[found] = found
+            if self.repeats(old.read(), places, dataset):
                 parts = np.array_split(found, math.ceil(len(found) / CHUNK))
-                stored.extend((digests[part], old.read()[part]) for part in parts)
+                stored.extend(([digests[i] for i in part], old.read()[part]) for part in parts)
+
+
+def is_as_in_version_1(settings: dict[str, Any]) -> bool:
+    fixed = {
+        "resize": round(settings["image_size"] * 256 / 224),
+        "interpolation": "bicubic",
+        "mean": [0.485, 0.456, 0.406],
+        "std": [0.229, 0.224, 0.225],
+        "norm_eps": DINO_EPS,
+    }
+    return "antialias" not in settings and all(settings[name] == fixed[name] for name in fixed)
 
 
 def is_near(first: Tensor, second: Tensor, precision: str) -> bool:
@@ -246,17 +247,13 @@ def is_near(first: Tensor, second: Tensor, precision: str) -> bool:
     return bool((first - second).norm() <= ROUNDING[precision] * second.norm())
 
 
-def cached_features(images: ImageList, typed: dict[str, Any]) -> tuple[Tensor, list[int]]:
-    """For other programs: the features (N, width) of the readable images, and their indices.
-
-    `typed` holds fields of Config, with "data_path". A run with those flags shares this cache.
-    """
-    args = start.new_config({**spelt_out(typed), "skip_bad_images": True}, own=None)
-    device = plumbing.choose_device(args.device)
-    args, backbone = start.load_backbone(start.fit_to_machine(args, device), own=None, saved=None)
-    found = Extractor(backbone, args.preprocessing.crop, args, device).features(images)
-    assert found
-    features = torch.empty(len(found.readable()), found.rows.shape[1])
-    for part, (rows, _, _) in zip(features.split(CHUNK), found.chunks()):
-        part.copy_(rows)
-    return features, found.readable().tolist()
+def choose_precision(args: Namespace) -> str:
+    """Half precision where it pays: emulated, it is slower. All ranks call this together."""
+    precision = args.precision
+    if precision == "auto" and args.device == "cuda":
+        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    elif precision == "auto":
+        cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # in recent PyTorch
+        has_bf16 = args.device == "cpu" and any(map(cpu.get, ["avx512_bf16", "amx_bf16"]))
+        precision = "bf16" if has_bf16 else "fp32"
+    return precision if set(gather(precision)) == {precision} else "fp32"

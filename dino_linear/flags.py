@@ -1,171 +1,327 @@
-"""Every flag, declared once: its name, its default, and what a resume does with it.
+"""The command line. To add a flag, call add_argument in build_parser, and do nothing else.
 
-Unless it says otherwise, a flag is FIXED, as part of the recipe: it is saved in the checkpoint,
-inherited by a resume, --evaluate, predict.py and export.py, and refused if a resume contradicts it.
-A resume inherits one that is KEPT, but may change it. One that is FREE holds for one command.
+Every flag is saved in the checkpoint, and a resume, --evaluate, predict.py and export.py inherit
+it from there. The exceptions are in PER_COMMAND.
+
+Some defaults depend on the weights, the data or the checkpoint. Once we know them, we give them to
+the parser and parse again. So what the user typed always wins, and nothing assigns to `args`.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import argparse
+import json
+import re
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, Optional, Sequence
 
-from image_files import Preprocessing
-from plumbing import (
-    AMOUNT,
-    COUNT,
-    FREE,
-    KEPT,
-    PROBABILITY,
-    WHOLE,
-    UsageError,
-    at_least,
-    flag,
-    fraction,
-    unsaved,
-)
+import torch
+
+from common.locking import OUT_OF_MEMORY
+
+from images import DataError
+
+Argv = Optional[Sequence[str]]
 
 RUNS = Path("runs/dino_linear")
-WIDTHS = {"vit_tiny": 192, "vit_small": 384, "vit_base": 768, "vit_large": 1024, "vit_giant": 1536}
-DINO_PREPROCESSING = Preprocessing.default(224, "bicubic")
+CACHE = "~/.cache/vision-recipes/dino_linear"
 BASE_BATCH = 256  # the global batch that --lr is meant for, and the default one
-TALL = 2  # beyond this aspect ratio, a centre crop would drop most of an image
-UNEVEN = 3  # classes are balanced if the largest has over this many times the smallest's images
+WIDTHS = {"vit_tiny": 192, "vit_small": 384, "vit_base": 768, "vit_large": 1024, "vit_giant": 1536}
 
-# With the weights, these decide an image's features.
-FEATURE_FLAGS = ("n_last_blocks", "patch_mean", "num_heads", "norm_eps", *Preprocessing._fields)
+# These flags hold for one command, and are not saved.
+PER_COMMAND = {
+    "data_path", "cache_dir", "arch", "patch_size", "output", "resume", "evaluate", "split",
+    "max_steps", "print_freq", "log", "device", "num_workers", "compile",
+}  # fmt: skip
+# Of the saved flags, a resume may change only these. The weights may move, but not change.
+MAY_CHANGE = {
+    "pretrained_weights", "checkpoint_key", "epochs", "batch_size", "ga", "precision",
+    "skip_bad_images", "score_copies", "save_freq", "tensorboard", "wandb",
+}  # fmt: skip
+PREPROCESSING = ("image_size", "resize", "interpolation", "mean", "std")
+FEATURE_FLAGS = ("n_last_blocks", "patch_mean", "num_heads", "norm_eps", *PREPROCESSING)
 WEIGHTS_FLAGS = ("pretrained_weights", "checkpoint_key")
-# predict.py and export.py take these too.
-PREDICT_FLAGS = (*WEIGHTS_FLAGS, "arch", "patch_size", *FEATURE_FLAGS, "whole_image")
+INPUT_FLAGS = (*WEIGHTS_FLAGS, "arch", "patch_size", *FEATURE_FLAGS, "whole_image")
+
+# It gives both --name and --no-name. The IPU's Python 3.8 lacks it.
+switch: Any = getattr(argparse, "BooleanOptionalAction", "store_true")
 
 
-# fmt: off
-@dataclass(frozen=True)
-class Config:
-    """What the code gets as `args`."""
+def build_parser(description: str | None = None) -> ArgumentParser:
+    parser = ArgumentParser(
+        description=description,
+        usage="%(prog)s --data DIR [flags]",
+        formatter_class=HelpWithDefaults,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument_group("data").add_argument
+    add("--data_path", "--data-path", "--data", type=path, help="images, in a folder per class")
+    add("--val-fraction", type=fraction, default=0.2, help="part to validate on, without a val/")
+    add("--skip-bad-images", action=switch, default=False, help="leave out unreadable files")
+    add("--score-copies", action=switch, default=False, help="also score images it has trained on")
+    add("--num_workers", "--num-workers", "--workers", type=whole, help="loader processes")
+    add("--cache_dir", "--cache-dir", type=path, default=CACHE, help="keeps the features")
 
-    data_path: Path = flag(None, "images in a folder per class, alone or under train/ and val/",
-        "--data_path", "--data", title="data", resume=FREE)
-    val_fraction: float = flag(0.2, "part of each class to validate on, if there is no val/", type=fraction)
-    skip_bad_images: bool = flag(False, "leave out and count unreadable files", resume=KEPT)
-    score_copies: bool = flag(False, "also score validation images that are copies of training images", resume=KEPT)
-    num_workers: int | None = flag(None, "loader processes for each training process (default: by the cores)",
-        "--num_workers", "--workers", type=WHOLE, resume=FREE)
-    cache_dir: Path = flag(Path("~/.cache/vision-recipes/dino_linear"), "folder that keeps the features between runs",
-        "--cache_dir", resume=FREE)
+    add_input_flags(parser)
 
-    # Weights may move, so a checkpoint knows them by their digest, and only suggests these two.
-    pretrained_weights: str = flag("facebook/dinov2-small",
-        "a file, a model folder, or a Hugging Face name such as timm/resnet50.a1_in1k",
-        "--pretrained_weights", "--weights", title="the backbone, which stays frozen", resume=FREE)
-    checkpoint_key: str = flag("teacher", "which network to take from a checkpoint of DINO's training",
-        "--checkpoint_key", resume=FREE)
-    arch: str | None = flag(None, "stop unless the weights are a ViT of this size", choices=list(WIDTHS), resume=FREE)
-    patch_size: int | None = flag(None, "stop unless the weights have patches of this size", "--patch_size",
-        type=COUNT, resume=FREE)
-    num_heads: int | None = flag(None, "a ViT's attention heads (default: config.json's, or width / 64)", type=COUNT)
-    norm_eps: float | None = flag(None, "epsilon of a ViT's LayerNorm (default: config.json's, or DINO's 1e-6)",
-        type=at_least(1e-30, float))
-    n_last_blocks: int = flag(4, "use the class tokens of the last N blocks; timm's models give their pooled output",
-        "--n_last_blocks", type=COUNT)
-    patch_mean: bool = flag(False, "also use the mean of the last block's patch tokens")
+    add = parser.add_argument_group("augmentation").add_argument
+    add("--augment", action=switch, default=False, help="train on random crops: far slower")
+    add("--scale", type=fraction, nargs=2, default=[0.08, 1.0], help="a crop's least and most area")
+    add("--hflip", type=fraction, default=0.5, help="chance of a horizontal flip")
 
-    image_size: int = flag(224, "side of the backbone's square input, in px",
-        title="preprocessing (other weights than DINO's bring their own)", type=COUNT)
-    resize: int = flag(256, "short side before the centre crop, in px; it follows --image-size, and 0 is no crop",
-        type=WHOLE)
-    whole_image: bool = flag(False, "never cut off the ends of a tall or wide image (default: if most are)")
-    interpolation: str = flag("bicubic", "filter for resizing", choices=["bilinear", "bicubic"])
-    mean: tuple[float, ...] = flag((0.485, 0.456, 0.406), "of red, green and blue, from 0 to 1", type=AMOUNT, nargs=3)
-    std: tuple[float, ...] = flag((0.229, 0.224, 0.225), "of red, green and blue, from 0 to 1",
-        type=at_least(1e-6, float), nargs=3)
+    add = parser.add_argument_group("training the head").add_argument
+    add("--epochs", type=count, default=100, help="passes over the data")
+    add("--lr", type=amount, help="peak rate on raw features at a batch of 256; best left out")
+    add("--batch_size", "--batch-size", type=count, help="images that a process takes at once")
+    add("--ga", type=count, help="gradient accumulation: batches in a step")
+    add(
+        "--global_batch_size",
+        "--global-batch-size",
+        type=count,
+        help="images in a step; by default --batch_size x --ga x processes, or else 256",
+    )
+    add("--balance-classes", action=switch, help="let all classes count equally in the loss")
+    add("--num_labels", "--num-labels", type=count, help="outputs; by default one for each class")
+    add("--seed", type=whole, default=0, help="for the head, the order and the augmentation")
 
-    augment: bool = flag(False, "train on random crops, which pass the backbone in every step: far slower",
-        title="augmentation")
-    scale: tuple[float, float] = flag((0.08, 1.0), "with --augment, a random crop's part of the image's area",
-        type=PROBABILITY, nargs=2, metavar=("MIN", "MAX"))
-    hflip: float = flag(0.5, "with --augment, probability of a horizontal flip", type=PROBABILITY, metavar="P")
+    add = parser.add_argument_group("the run").add_argument
+    add("--output", type=path, help=f"the run folder; by default {RUNS}/<n>")
+    add("--resume", action="store_true", help="continue the run in --output, or the newest")
+    add("--evaluate", type=path, metavar="CHECKPOINT", help="score it, or any linear head")
+    add("--split", choices=["val", "test"], default="val", help="what --evaluate scores")
+    add("--max-steps", type=count, help="validate, save and stop after this step")
+    add("--save_freq", "--save-freq", type=count, default=10, help="epochs between kept heads")
+    add("--print_freq", "--print-freq", type=count, default=10, help="epochs between lines")
+    add("--log", "--log_name", "--log-name", default="linear.log", help="keeps what is printed")
+    add("--tensorboard", action=switch, default=False, help="also log for TensorBoard")
+    add("--wandb", action=switch, default=False, help="also log to Weights & Biases")
 
-    epochs: int = flag(100, "passes over the training set", title="training the linear head", type=COUNT, resume=KEPT)
-    lr: float | None = flag(None,
-        "peak learning rate for a batch of 256, scaled linearly (default: chosen by cross-validation)", type=AMOUNT)
-    batch_size: int | None = flag(None, "images that one process takes at once", "--batch_size", type=COUNT, resume=KEPT)
-    ga: int | None = flag(None, "gradient accumulation: batches in a step", type=COUNT, resume=KEPT)
-    global_batch_size: int = flag(None, "images in a step (default: --batch-size x --ga x processes, or 256)",
-        "--global_batch_size", type=COUNT)
-    balance_classes: bool | None = flag(None,
-        "weight the loss so that all classes count equally (default: if one is over 3 times as large as another)")
-    num_labels: int = flag(None, "outputs of the head (default: one per class)", "--num_labels", type=at_least(2))
-    seed: int = flag(0, "random seed of the head, the order and the augmentation", type=WHOLE)
-
-    output: Path = flag(None, f"the run folder (default: {RUNS}/<n>)", title="the run", resume=FREE)
-    resume: bool = flag(False, "continue the run in --output, or the newest, with its settings", resume=FREE)
-    evaluate: Path | None = flag(None, "score this checkpoint, or any linear head, and stop", resume=FREE)
-    split: str = flag("val", "the split that --evaluate scores", choices=["val", "test"], resume=FREE)
-    max_steps: int | None = flag(None, "save, validate and stop after step N", type=COUNT, resume=FREE)
-    save_freq: int = flag(10, "also keep the head every N epochs, as linear_<epoch>.pth", "--save_freq",
-        type=COUNT, resume=KEPT)
-    print_freq: int = flag(10, "print every N epochs, or every N steps with --augment", "--print_freq",
-        type=COUNT, resume=FREE)
-    log: Path = flag(Path("linear.log"), "keeps what is printed; write --log-name under torchrun, which takes --log",
-        "--log_name", resume=FREE)
-    tensorboard: bool = flag(False, "also log for TensorBoard, in the run folder", resume=KEPT)
-    wandb: bool = flag(False, "also log to Weights & Biases", resume=KEPT)
-
-    device: str = flag("auto", "where to run", title="the machine", choices=["auto", "cpu", "cuda", "mps"], resume=FREE)
-    precision: str = flag("auto", "the backbone's number format; auto takes mixed precision where it pays",
-        choices=["auto", "fp32", "bf16", "fp16"], resume=KEPT)
-    compile: bool = flag(False, "compile the backbone with torch.compile", resume=FREE)
-
-    # These are no flags. The weights or the checkpoint decide them.
-    timm_model: dict[str, Any] | None = None  # its "architecture" and "options"; None for DINO's kind of ViT
-    trained_on: dict[str, Any] | None = unsaved()  # the checkpoint's record of its training data
-    # fmt: on
-
-    @property
-    def preprocessing(self) -> Preprocessing:
-        resize = self.resize or None
-        return Preprocessing(self.image_size, resize, self.interpolation, self.mean, self.std)
-
-    @property
-    def features(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*FEATURE_FLAGS, "timm_model")}
+    add = parser.add_argument_group("the machine, for the backbone").add_argument
+    add("--device", type=device, default="auto", help="auto, cpu, cuda or mps")
+    add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="its numbers")
+    add("--compile", action=switch, default=False, help="use torch.compile")
+    return parser
 
 
-def as_flags(preprocessing: Preprocessing) -> dict[str, Any]:
-    return {**preprocessing._asdict(), "resize": preprocessing.resize or 0}
+def add_input_flags(parser: ArgumentParser) -> None:
+    """How an image becomes the head's input. The other scripts take these flags too."""
+    add = parser.add_argument_group("the backbone, which stays frozen").add_argument
+    add(
+        *("--pretrained_weights", "--pretrained-weights", "--weights"),
+        type=weights_name,
+        default="facebook/dinov2-small",
+        help="a file, a model folder, or a Hugging Face name such as timm/resnet50.a1_in1k",
+    )
+    add("--checkpoint_key", "--checkpoint-key", default="teacher", help="or DINO's student")
+    add("--arch", choices=list(WIDTHS), help="stop unless the weights are a ViT of this size")
+    add("--patch_size", "--patch-size", type=count, help="stop unless the weights have this one")
+    add("--num-heads", type=count, help="a ViT's attention heads; else config.json's or width / 64")
+    add("--norm-eps", type=positive, help="a ViT's LayerNorm epsilon; else config.json's or 1e-6")
+    add("--n_last_blocks", "--n-last-blocks", type=count, default=4, help="class tokens to use")
+    add("--patch-mean", action=switch, default=False, help="also use the mean of the patch tokens")
+    # These two are no flags. The weights or the checkpoint decide them, and they are saved.
+    parser.set_defaults(timm_model=None, antialias=False)
+
+    add = parser.add_argument_group("preprocessing (weights bring their own)").add_argument
+    add("--image-size", type=count, default=224, help="side of the input, in pixels")
+    add("--resize", type=whole, default=256, help="short side before the centre crop; 0 is no crop")
+    add("--whole-image", action=switch, default=False, help="keep the ends of a tall or wide image")
+    add("--interpolation", choices=["bilinear", "bicubic"], default="bicubic", help="for resizing")
+    add("--mean", type=amount, nargs=3, default=[0.485, 0.456, 0.406], help="of red, green, blue")
+    add("--std", type=positive, nargs=3, default=[0.229, 0.224, 0.225], help="of red, green, blue")
 
 
-def spelt_out(typed: dict[str, Any]) -> dict[str, Any]:
-    """The typed flags, with --whole-image as the --resize 0 that it stands for."""
-    if not typed.get("whole_image"):
-        return typed
-    if typed.get("resize"):
-        raise UsageError("--whole-image takes no centre crop, so leave out --resize")
-    return {**{name: typed[name] for name in typed if name != "whole_image"}, "resize": 0}
+def preprocessing(args: Namespace) -> dict[str, Any]:
+    """Those flags as an export states them, for other programs to read."""
+    return {**{name: getattr(args, name) for name in PREPROCESSING}, "resize": args.resize or None}
 
 
-def global_batch_size(values: dict[str, Any], processes: int) -> int:
-    if not values.get("batch_size"):
-        if values.get("ga"):
+class HelpWithDefaults(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        has_default = action.default not in (None, False, argparse.SUPPRESS)
+        return f"{action.help} (default: %(default)s)" if has_default else action.help
+
+
+# The layers of defaults
+
+
+class Command:
+    """One command line, which is parsed again whenever more of its defaults are known.
+
+    Flags that are `given` as values, as by predict.py, count as typed.
+    """
+
+    def __init__(self, parser: ArgumentParser, argv: Argv, **given: Any) -> None:
+        self.parser, self.argv = parser, argv
+        self.actions = parser._actions  # argparse has no public list of its flags
+        self.required = [action for action in self.actions if action.required]
+        for action in self.required:  # a checkpoint may supply them
+            action.required = False
+        parser.set_defaults(**plain(given))
+        unset = Namespace(**dict.fromkeys(vars(parser.parse_args(argv))))
+        typed = vars(parser.parse_args(argv, unset))  # argparse sets no default over a None
+        self.typed = {*given, *(name for name, value in typed.items() if value is not None)}
+
+    def parse(self, **defaults: Any) -> Namespace:
+        """The flags, under these defaults and all the earlier ones."""
+        self.parser.set_defaults(**{k: v for k, v in defaults.items() if k not in self.typed})
+        return self.parser.parse_args(self.argv)
+
+    def for_new_run(self, processes: int) -> Namespace:
+        """Check the recipe, and settle the global batch."""
+        for action in self.required:
+            action.required = True
+        args = self.parse()
+        if not args.augment and self.typed & {"scale", "hflip"}:
+            raise UsageError("--scale and --hflip describe random crops, so they need --augment")
+        if not 0 < args.scale[0] <= args.scale[1]:
+            raise UsageError("--scale needs two rising numbers above 0")
+        return self.parse(global_batch_size=global_batch_size(args, processes))
+
+    def for_backbone(self, stated: dict[str, Any]) -> Namespace:
+        """Take a backbone's flags as the defaults. --resize follows --image-size, for one view."""
+        size, resize = stated.get("image_size", 224), stated.get("resize", 256)
+        args = self.inherit(stated)
+        takes_whole = "whole_image" in self.typed and args.whole_image
+        args = self.parse(resize=0 if takes_whole else round(resize * args.image_size / size))
+        if takes_whole and args.resize:
+            raise UsageError("--whole-image takes no centre crop, so leave out --resize")
+        if 0 < args.resize < args.image_size:
+            raise UsageError(f"--resize {args.resize} is below the image size, {args.image_size}")
+        return self.parse(whole_image=args.resize == 0)
+
+    def for_resume(self, saved: dict[str, Any], processes: int) -> Namespace:
+        """Take the run's flags as the defaults, and refuse a flag that contradicts them."""
+        args = self.inherit(saved)
+        for name, value in to_save(args).items():
+            before = plain(saved.get(name, self.parser.get_default(name)))
+            if name in self.typed and name not in MAY_CHANGE and value != before:
+                raise UsageError(
+                    f"cannot resume: the run was started with {as_flag(name)} {before}, not "
+                    f"{value}.\nLeave that out to resume, or choose another --output for a new run."
+                )
+        if self.typed & {"batch_size", "ga"} and "global_batch_size" not in self.typed:
+            size, now = args.global_batch_size, global_batch_size(args, processes)
+            if size != now:
+                raise UsageError(f"cannot resume: the run has a global batch of {size}, not {now}")
+        return args
+
+    def inherit(self, saved: dict[str, Any]) -> Namespace:
+        if unknown := saved.keys() - vars(self.parse()).keys():
+            raise UsageError(
+                f"the checkpoint was trained with {as_flag(min(unknown))}, which flags.py lacks; "
+                "use the scripts of the project that wrote it"
+            )
+        # A file holds a path as text. argparse converts one such default back, but not a list.
+        lists = {
+            action.dest: [Path(each) for each in saved[action.dest]]
+            for action in self.actions
+            if action.type in (Path, path) and isinstance(saved.get(action.dest), list)
+        }
+        return self.parse(**{**plain(saved), **lists})
+
+
+def global_batch_size(args: Namespace, processes: int) -> int:
+    if not args.batch_size:
+        if args.ga:
             raise UsageError("--ga needs --batch_size")
         return BASE_BATCH
-    trainers = processes if values.get("augment") else 1  # one process trains on cached features
-    return values["batch_size"] * (values.get("ga") or 1) * trainers
+    trainers = processes if args.augment else 1  # one process trains on cached features
+    return args.batch_size * (args.ga or 1) * trainers
 
 
-def resolve(typed: dict[str, Any], source: dict[str, Any], processes: int = 1) -> Config:
-    """The typed flags, over those of the `source` (weights or a checkpoint), over the defaults."""
-    values = {**source, **typed}
-    if "image_size" in typed and "resize" not in typed:  # keep the same view of the image
-        view = Config(**source).preprocessing.with_size(typed["image_size"])
-        values["resize"] = view.resize or 0
-    values["whole_image"] = typed.get("whole_image", values.get("resize") == 0)
-    values.setdefault("global_batch_size", global_batch_size(values, processes))
-    args = Config(**values)
-    if 0 < args.resize < args.image_size:
-        raise UsageError(f"--resize {args.resize} is below the image size, {args.image_size}")
-    if not args.augment and typed.keys() & {"scale", "hflip"}:
-        raise UsageError("--scale and --hflip describe random crops, so they need --augment")
-    return args
+def changed(args: Namespace, **values: Any) -> Namespace:
+    """A copy of `args` with other values."""
+    return Namespace(**{**vars(args), **values})
+
+
+def as_trained(args: Namespace, saved: dict[str, Any]) -> Namespace:
+    """A copy of `args` with the preprocessing that a checkpoint was trained with."""
+    return changed(args, **{name: saved[name] for name in (*PREPROCESSING, "whole_image")})
+
+
+def to_save(args: Namespace) -> dict[str, Any]:
+    return {name: plain(value) for name, value in vars(args).items() if name not in PER_COMMAND}
+
+
+def plain(value: Any) -> Any:
+    """The value as a file can hold it: a Path becomes text, and a tuple a list."""
+    return json.loads(json.dumps(value, default=str))
+
+
+def as_flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+# The types of the flags. Each converts the text of the command line, or refuses it.
+
+
+def amount(text: str) -> float:
+    return float(text) if 0 <= float(text) < 1e30 else refuse("must be a number from 0 up")
+
+
+def positive(text: str) -> float:
+    return amount(text) or refuse("must be above 0")
+
+
+def fraction(text: str) -> float:
+    return float(text) if 0 <= float(text) <= 1 else refuse("must be from 0 to 1")
+
+
+def whole(text: str) -> int:
+    return int(text) if int(text) >= 0 else refuse("must not be negative")
+
+
+def count(text: str) -> int:
+    return int(text) if int(text) >= 1 else refuse("must be 1 or more")
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()  # a shell leaves the ~ in --data=~/photos
+
+
+def weights_name(text: str) -> str:
+    """A Hugging Face name as it is, and a file by its absolute path, so a checkpoint finds it."""
+    file = path(text)
+    has_suffix = file.suffix in (".pth", ".pt", ".tar", ".bin", ".ckpt", ".safetensors")
+    is_on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) and not has_suffix and not file.exists()
+    # Links stay as they are: those in Hugging Face's cache lead to files without a suffix.
+    return text if is_on_hub else str(file.absolute())
+
+
+def device(name: str) -> str:
+    """PyTorch can count a GPU that it cannot use, so ask whether one is available."""
+    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    usable = [*filter(found.get, found), "cpu"]
+    if name == "auto":
+        return usable[0]
+    return name if name in usable else refuse(f"PyTorch can use only {' and '.join(usable)} here")
+
+
+def refuse(reason: str) -> NoReturn:
+    raise argparse.ArgumentTypeError(reason)
+
+
+class UsageError(ValueError):
+    """A user's mistake. It ends the program with its message, and without a traceback."""
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """End with a message and status 2 where the user can mend it. A bug keeps its traceback."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (UsageError, DataError, OSError, ModuleNotFoundError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not OUT_OF_MEMORY.search(str(error)):
+            raise
+        print("error: out of memory; lower --batch_size or --image-size", file=sys.stderr)
+        sys.exit(2)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
-from common.accuracy import topk_hits
+from common.accuracy import place_of_label
 
 from features import FeatureSet
 
@@ -32,5 +32,5 @@ def knn_top1(
     for (_, labels), (cosines, votes) in zip(queries, nearest):
         tally = cosines.new_zeros(len(labels), classes)
         tally.scatter_add_(1, votes, (cosines / temperature).exp())
-        hits += int(topk_hits(tally, labels)[0])
+        hits += int((place_of_label(tally, labels) == 0).sum())
     return 100 * hits / len(val.readable())

@@ -5,19 +5,26 @@ from __future__ import annotations
 import hashlib
 import inspect
 import math
-from collections.abc import Mapping
+from argparse import Namespace
+from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import timm
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from timm.layers import Mlp, SwiGLUPacked
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from flags import WIDTHS, Config
-from plumbing import UsageError, first_line, is_out_of_memory
+from common.locking import OUT_OF_MEMORY
+
+from data import to_input, to_tensor
+from flags import FEATURE_FLAGS, WEIGHTS_FLAGS, WIDTHS, UsageError, changed
+from weights import locate, read_file, read_vit
 
 DINO_EPS = 1e-6  # of LayerNorm
 HEAD_WIDTH = 64  # of one attention head, in all of DINO's ViTs
@@ -32,12 +39,13 @@ class About(NamedTuple):
     patch_size: int | None
     version: int  # of DINO; other networks have 0
     sample_output: str | None = None  # for create_backbone's network: a digest of some features
+    is_antialiased: bool = False  # see resize_positions
 
 
 class Backbone(nn.Module):
     """From normalised images (N, 3, size, size) to the head's input (N, width). Always frozen."""
 
-    def __init__(self, network: nn.Module, about: About, args: Config) -> None:
+    def __init__(self, network: nn.Module, about: About, args: Namespace) -> None:
         super().__init__()
         _check_flags(args, about)
         self.network: Any = network
@@ -95,8 +103,70 @@ class Backbone(nn.Module):
         end = self.args.n_last_blocks * self.about.width
         return slice(0, None, 2) if self.interleaved else slice(end - self.about.width, end)
 
+    def sample_features(self, transform: Callable) -> Tensor:
+        """The features of one fixed image. They change with any edit that changes other images'.
 
-def _check_flags(args: Config, about: About) -> None:
+        They are computed on the CPU and in fp32, so that every machine gets the same.
+        """
+        image = to_tensor(transform(sample_image()))
+        features = self(to_input(image[None], changed(self.args, device="cpu")))[0]
+        if not features.isfinite().all():
+            raise UsageError("the backbone's features are not finite: its weights have diverged")
+        return features
+
+    def feature_flags(self) -> dict[str, Any]:
+        """With the weights, these decide an image's features."""
+        values = {name: getattr(self.args, name) for name in (*FEATURE_FLAGS, "timm_model")}
+        return {**values, "antialias": True} if self.about.is_antialiased else values
+
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint says of its backbone."""
+        return {
+            **self.about._asdict(),
+            **{name: getattr(self.args, name) for name in WEIGHTS_FLAGS},
+        }
+
+    def name(self) -> str:
+        if self.about.sample_output:
+            return f"create_backbone's {type(self.network).__name__}"
+        path = Path(self.args.pretrained_weights)
+        return path.name if path.is_absolute() else self.args.pretrained_weights
+
+    def describe(self) -> str:
+        args, output = self.args, "pooled output"
+        if self.about.version or args.n_last_blocks > 1 or args.patch_mean:
+            output = f"patch {self.about.patch_size}, class tokens {args.n_last_blocks}"
+            output += ", and the patch mean" if args.patch_mean else ""
+        return f"{self.name()}: width {self.about.width}, {output}"
+
+
+def sample_image() -> Image.Image:
+    noise = np.random.RandomState(0).randint(0, 256, (30, 40, 3), np.uint8)
+    return Image.fromarray(noise).resize((400, 300))
+
+
+def load_network(own: nn.Module | None, args: Namespace) -> tuple[nn.Module, About]:
+    """The network of --pretrained_weights, unless create_backbone gave its `own`."""
+    if own is not None:
+        layers = [type(layer).__name__ for layer in own.modules()]
+        return own, _describe(own, f"{layers} {tensor_digest(own.state_dict())}", args.image_size)
+    file = locate(args.pretrained_weights)
+    if args.timm_model:
+        network, about = timm_network(read_file(file), args)
+    else:
+        network, about = dino_network(read_vit(file, args.checkpoint_key), args)
+    return network.to(memory_format=torch.channels_last), about  # faster for convolutions
+
+
+def tokens_for(inputs: int, about: About, args: Namespace) -> dict[str, Any]:
+    """Which tokens another script's head takes, by the number of its inputs."""
+    parts = inputs // about.width
+    # The published heads: DINO's of ViT-B has two parts, and DINOv2's have two or five.
+    patch_mean = args.patch_mean or parts == 2 or (parts == 5 and about.version == 2)
+    return {"n_last_blocks": max(1, parts - patch_mean), "patch_mean": patch_mean}
+
+
+def _check_flags(args: Namespace, about: About) -> None:
     width, patch = about.width, about.patch_size
     if args.arch and WIDTHS[args.arch] != width:
         raise UsageError(f"--arch {args.arch} is {WIDTHS[args.arch]} wide, and the weights {width}")
@@ -131,7 +201,7 @@ def describe_vit(weights: dict[str, Tensor]) -> About:
     )
 
 
-def dino_network(weights: dict[str, Tensor], args: Config) -> tuple[nn.Module, About]:
+def dino_network(weights: dict[str, Tensor], args: Namespace) -> tuple[nn.Module, About]:
     """timm's VisionTransformer, set up to compute what DINO's and DINOv2's own code does."""
     about, weights = describe_vit(weights), dict(weights)
     width, patch = about.width, weights["patch_embed.proj.weight"].shape[-1]
@@ -142,7 +212,11 @@ def dino_network(weights: dict[str, Tensor], args: Config) -> tuple[nn.Module, A
     registers = weights["reg_token"].shape[1] if "reg_token" in weights else 0
     positions, grid = weights["pos_embed"], max(1, args.image_size // patch)
     weights["cls_token"] = weights["cls_token"] + positions[:, :1]
-    weights["pos_embed"] = resize_positions(positions[:, 1:], grid, bool(registers))
+    is_small = args.image_size < 224 and grid**2 < positions.shape[1] - 1
+    if args.antialias and is_small and about.version == 2 and not registers:
+        about = about._replace(is_antialiased=True)
+    antialias = about.is_antialiased or bool(registers)
+    weights["pos_embed"] = resize_positions(positions[:, 1:], grid, antialias)
 
     hidden = weights["blocks.0.mlp.fc2.weight"].shape[1]
     gated = len(weights.get("blocks.0.mlp.fc1.weight", [])) == 2 * hidden  # DINOv2's giant
@@ -173,15 +247,20 @@ def dino_network(weights: dict[str, Tensor], args: Config) -> tuple[nn.Module, A
     return vit, about
 
 
-def resize_positions(positions: Tensor, grid: int, registers: bool) -> Tensor:
-    """Resize (1, side * side, width) as the official code does. timm's own way is 6.5% off."""
+def resize_positions(positions: Tensor, grid: int, antialias: bool) -> Tensor:
+    """Resize the position embeddings (1, side * side, width) to a grid of patches.
+
+    The official code antialiases only for models with registers, and published heads expect its
+    features: at 224 px, antialiasing moves DINOv2's by 6.5%. But a smaller grid would sample the
+    table too sparsely without it, which costs 7 points at 56 px. So there a new run antialiases.
+    """
     side = math.isqrt(positions.shape[1])
     if side * side != positions.shape[1]:
         raise UsageError("--weights seems to hold another kind of ViT: see its pos_embed")
     if side == grid:
         return positions
     table = positions.reshape(1, side, side, -1).permute(0, 3, 1, 2)
-    if registers:
+    if antialias:
         table = F.interpolate(table, size=grid, mode="bicubic", antialias=True)
     else:  # the 0.1 was meant against rounding down, but it moves every sample a little too
         table = F.interpolate(table, scale_factor=(grid + 0.1) / side, mode="bicubic")
@@ -191,9 +270,8 @@ def resize_positions(positions: Tensor, grid: int, registers: bool) -> Tensor:
 # Other networks
 
 
-def timm_network(weights: dict[str, Tensor], args: Config) -> tuple[nn.Module, About]:
+def timm_network(weights: dict[str, Tensor], args: Namespace) -> tuple[nn.Module, About]:
     """timm's model, less its classifier. timm renames old keys, and resizes position embeddings."""
-    assert args.timm_model
     architecture, options = args.timm_model["architecture"], dict(args.timm_model["options"])
     if ":" in architecture or not timm.is_model(architecture):
         raise UsageError(f"timm {timm.__version__} has no {architecture}; try a newer timm")
@@ -219,7 +297,7 @@ def timm_network(weights: dict[str, Tensor], args: Config) -> tuple[nn.Module, A
     try:
         model = create(pretrained=True)
     except (AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        if is_out_of_memory(error):
+        if OUT_OF_MEMORY.search(str(error)):
             raise
         cause = str(error).strip().rpartition("\n")[2].strip()[:160]
         raise UsageError(f"--weights do not fit timm's {architecture}: {cause}") from error
@@ -234,11 +312,6 @@ def timm_network(weights: dict[str, Tensor], args: Config) -> tuple[nn.Module, A
     return model, about._replace(sample_output=None)
 
 
-def own_network(model: nn.Module, args: Config) -> tuple[nn.Module, About]:
-    layers = [type(layer).__name__ for layer in model.modules()]
-    return model, _describe(model, f"{layers} {tensor_digest(model.state_dict())}", args.image_size)
-
-
 @torch.no_grad()
 def _describe(model: Any, identity: str, image_size: int) -> About:
     """Try the loaded model on noise, since only that tells the width of its features."""
@@ -246,9 +319,9 @@ def _describe(model: Any, identity: str, image_size: int) -> About:
     try:
         features = model.eval()(noise)
     except (AssertionError, RuntimeError, ValueError) as error:
-        if is_out_of_memory(error):
+        if OUT_OF_MEMORY.search(str(error)):
             raise
-        cause = first_line(error)
+        cause = str(error).strip().partition("\n")[0]
         raise UsageError(f"the backbone fails at --image-size {image_size}: {cause}") from error
     if not isinstance(features, Tensor) or features.ndim != 2:
         raise UsageError("create_backbone's model must return one tensor, of shape (N, width)")

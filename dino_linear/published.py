@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
+import math
 import re
 from pathlib import Path
 from typing import Any
 
+import timm
 from PIL import Image
 
-from flags import DINO_PREPROCESSING, as_flags
-from image_files import Preprocessing
-from plumbing import UsageError
+from flags import UsageError
 from weights import MODEL_FILES, locate, model_file, read_json
 
 DINO_NAME = re.compile(r"(?<![a-z])dino(v[12])?(?![a-z0-9])", re.IGNORECASE)
-DINO_COLOURS = {"image_mean": [*DINO_PREPROCESSING.mean], "image_std": [*DINO_PREPROCESSING.std]}
+DINO_COLOURS = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+OWN_VIEW = "which is not reproduced here; choose a square view, with --image-size and --resize"
 
 
-def published_flags(name: str, typed: dict[str, Any]) -> dict[str, Any]:
-    """The flags that the weights bring. A crop that has no flags is refused, unless one is typed.
+def published_flags(name: str, exact: bool = True) -> dict[str, Any]:
+    """The flags that the weights bring. If `exact`, a crop that they cannot describe is refused.
 
     DINO's and DINOv2's configs differ from their official code in the crop and in LayerNorm's
-    epsilon, so those two stay Config's defaults.
+    epsilon, so those two keep the defaults of flags.py.
     """
     file = locate(name)
     if file.name not in MODEL_FILES:  # a lone file, whose neighbours may be anybody's
         return {}
-    exact = "resize" not in typed
     try:
         config = read_json(model_file(name, "config.json", beside=file))
         if "architecture" in config:  # transformers writes "architectures"
@@ -34,28 +34,39 @@ def published_flags(name: str, typed: dict[str, Any]) -> dict[str, Any]:
         processor = read_json(model_file(name, "preprocessor_config.json", beside=file))
         return _from_transformers(config, processor, name, exact)
     except OSError:  # offline, with only the weights in the cache
-        if name.startswith(("facebook/", "timm/")) and DINO_NAME.search(name):
+        if name.startswith("timm/") and name[5:] in timm.list_pretrained():
+            registered: Any = timm.get_pretrained_cfg(name[5:])
+            architecture = name[5:].partition(".")[0]
+            return _from_timm({**registered.to_dict(), "architecture": architecture}, exact)
+        if name.startswith("facebook/") and DINO_NAME.search(name):
             return {}  # the official models need no config
         raise
+    except UsageError:
+        raise
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, ArithmeticError) as error:
-        if hasattr(error, "is_usage_error"):
-            raise
         raise UsageError(f"a config file in {file.parent} is damaged: {error!r}") from error
 
 
 def _from_timm(config: dict[str, Any], exact: bool) -> dict[str, Any]:
-    from timm.data import resolve_data_config
-
     architecture, options = str(config["architecture"]), dict(config.get("model_args") or {})
     config = {**config.get("pretrained_cfg", {}), **config}  # older files have one level
-    view = resolve_data_config(pretrained_cfg=config)
+    view = timm.data.resolve_data_config(pretrained_cfg=config)
     colours = {key: _per_channel(view[key]) for key in ("mean", "std")}
     if architecture.startswith("vit_") and DINO_NAME.search(f"{architecture}.{config.get('tag')}"):
         return {"num_heads": options.get("num_heads"), **colours}
     if "num_classes" in config:
         options["num_classes"] = config["num_classes"]
+    (height, size), mode = view["input_size"][-2:], view["crop_mode"]
+    resize = math.floor(size / view["crop_pct"])
+    if exact and not (height == size and (mode == "center" or (mode, resize) == ("squash", size))):
+        raise UsageError(
+            f"these weights expect timm's {mode!r} crop of {height} x {size}, {OWN_VIEW}"
+        )
     return {
-        **as_flags(Preprocessing.from_timm({**view, **colours}, exact)),
+        "image_size": size,
+        "resize": resize if mode == "center" else 0,
+        "interpolation": view["interpolation"],
+        **colours,
         "timm_model": {"architecture": architecture, "options": options},
         "n_last_blocks": 1,
     }
@@ -95,10 +106,7 @@ def _view(processor: dict[str, Any], exact: bool) -> dict[str, Any]:
         processor.get("do_center_crop") or "shortest_edge" in keys
     )
     if squashes and crop != side and exact:
-        raise UsageError(
-            "these weights expect an image that is squashed and then cropped, which is not "
-            "reproduced here; choose a square view yourself, with --image-size and --resize"
-        )
+        raise UsageError(f"these weights expect an image that is squashed and cropped, {OWN_VIEW}")
     interpolation = Image.Resampling(processor.get("resample", 2)).name.lower()
     return {"image_size": crop, "resize": 0 if squashes else side, "interpolation": interpolation}
 
@@ -121,6 +129,6 @@ def _side(size: Any) -> int:
     return int(sides.pop())
 
 
-def _per_channel(values: Any, white: float = 1) -> tuple[float, ...]:
+def _per_channel(values: Any, white: float = 1) -> list[float]:
     values = values if isinstance(values, (list, tuple)) else [values] * 3
-    return tuple(float(values[channel]) / white for channel in range(3))
+    return [float(values[channel]) / white for channel in range(3)]

@@ -13,9 +13,10 @@ from __future__ import annotations
 import io
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from argparse import Namespace
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext, redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,52 +28,86 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torchvision.transforms import InterpolationMode, v2
 
-from common.accuracy import Predictions, Scorecard, ScoreMeter
-from common.meters import Log, code_digest, progress, say
+from common.accuracy import Scorecard, ScoreMeter, Scores, score_batch
+from common.locking import run_folder
+from common.meters import Log, code_digest, finished_result, gather, progress, rank, say, world_size
 
 import checkpoint
-import harness
-import plumbing
-import ranks
-import search
-import start
+import flags
+import job
 from checkpoint import Checkpoint
-from data import Data, global_batches, image_weights, open_loader
-from features import Batch, Extractor, FeatureSet, upload
-from flags import BASE_BATCH, Config
-from image_files import Preprocessing, read_folder
-from image_folder import CropAndFlip, ImageDataset
+from data import Data, seed_everything, upload
+from features import Batch, Extractor, FeatureSet
+from flags import BASE_BATCH, Argv, Command, UsageError
+from head import Standardised, folded, linear_head, load_head
+from images import (
+    File,
+    ImageFiles,
+    RandomCrop,
+    Split,
+    dataset_digest,
+    is_mostly_tall,
+    list_for_scoring,
+    list_for_training,
+)
 from knn import knn_top1
-from plumbing import UsageError
-from ranks import from_launcher
+from model import Backbone, load_network, tokens_for
+from published import published_flags
+
+STANDARD_LR = 0.003  # suits features of deviation 1, from a ViT or from a convolutional network
 
 # The seams: the functions that you edit to make this example yours. Training, resuming,
 # --evaluate, predict.py and export.py all go through them. EDITS.md has worked examples.
 
 
-def create_datasets(args: Config) -> tuple[ImageDataset | None, ImageDataset, Sequence[str]]:
+def create_datasets(args: Namespace) -> tuple[ImageFiles, ImageFiles, Sequence[str]]:
     """Two lists of image files with their transforms, and the class names.
 
     Only --augment uses the training transform. Cached features all come from validation's.
     """
-    train, val, classes = read_folder(args.data_path, args)  # under --evaluate, `train` is None
-    interpolation = args.interpolation if args.timm_model else "bilinear"  # as DINO trains
-    augment = CropAndFlip(
-        args.image_size, args.scale, args.hflip, 0, interpolation, args.whole_image
-    )
-    train_set = ImageDataset(train, augment) if train else None
-    return train_set, ImageDataset(val, args.preprocessing.crop), classes
+    size, interpolation = args.image_size, args.interpolation if args.timm_model else "bilinear"
+    augment = [
+        RandomCrop(size, args.scale, args.whole_image),
+        v2.PILToTensor(),
+        v2.Resize((size, size), InterpolationMode(interpolation)),  # DINO's crops are bilinear
+        v2.RandomHorizontalFlip(args.hflip),
+    ]
+    if args.evaluate:  # the training set goes unused, and the folder need not have one
+        train = val = list_for_scoring(args.data_path, args.split, say)
+    else:
+        train, val = list_for_training(args.data_path, args.val_fraction, say)
+    train_set = ImageFiles(train, v2.Compose(augment))
+    return train_set, ImageFiles(val, validation_transform(args)), train.classes
 
 
-def create_backbone() -> nn.Module | None:
+def validation_transform(args: Namespace) -> Callable:
+    """How a PIL image is prepared for the backbone, here and in predict.py."""
+    size, interpolation = args.image_size, InterpolationMode(args.interpolation)
+    resize = v2.Resize(args.resize or (size, size), interpolation)
+    return v2.Compose([resize, v2.CenterCrop(size), v2.PILToTensor()])
+
+
+def create_backbone(args: Namespace) -> nn.Module | None:
     """Any module from normalised images (N, 3, size, size) to features (N, width)."""
     return None  # take --pretrained_weights
 
 
-def create_optimizer(head: nn.Linear) -> Optimizer:
-    """Any optimizer that treats each weight alone. The loop sets its learning rate."""
-    return torch.optim.SGD(head.parameters(), momentum=0.9, fused=not head.weight.is_mps)
+def create_head(args: Namespace, width: int) -> nn.Module:
+    """Any module from features (N, width) to logits (N, --num_labels)."""
+    return linear_head(width, args.num_labels, args.seed)
+
+
+def create_optimizer(head: nn.Module) -> Optimizer:
+    """Any optimizer. The loop sets the first group's rate, and others keep their ratio to it."""
+    return torch.optim.SGD(head.parameters(), momentum=0.9)
+
+
+def learning_rate(args: Namespace, step: int, steps_per_epoch: int) -> float:
+    """The learning rate of step 0, 1, 2...: --lr, scaled by the batch, on a cosine to zero."""
+    decay = (1 + math.cos(math.pi * step / (args.epochs * steps_per_epoch))) / 2
+    return args.lr * args.global_batch_size / BASE_BATCH * decay
 
 
 def compute_losses(logits: Tensor, labels: Tensor) -> Tensor:
@@ -80,23 +115,14 @@ def compute_losses(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits, labels, reduction="none")
 
 
+def to_probabilities(logits: Tensor) -> Tensor:
+    """What predict.py and an exported model report, from logits (N, classes)."""
+    return logits.softmax(1)
+
+
 def extra_metrics(scorecard: Scorecard) -> dict[str, Any]:
     """More numbers for result.json. `scorecard.rows` has each validation image's answer."""
     return {}
-
-
-def learning_rate(args: Config, step: int, steps_per_epoch: int) -> float:
-    """The learning rate of step 0, 1, 2...: --lr, scaled by the batch, on a cosine to zero."""
-    assert args.lr is not None
-    decay = (1 + math.cos(math.pi * step / (args.epochs * steps_per_epoch))) / 2
-    return args.lr * args.global_batch_size / BASE_BATCH * decay
-
-
-def checked_losses(logits: Tensor, labels: Tensor) -> Tensor:
-    losses = compute_losses(logits, labels)
-    if losses.shape != labels.shape:
-        raise UsageError("compute_losses must return a loss for each image, not their mean")
-    return losses
 
 
 class Trainer:
@@ -107,228 +133,393 @@ class Trainer:
     """
 
     def __init__(
-        self,
-        args: Config,
-        head: nn.Linear,
-        extractor: Extractor,
-        data: Data,
-        state: Checkpoint,
-        log: Log,
+        self, head: nn.Module, extractor: Extractor, data: Data, state: Checkpoint, log: Log
     ) -> None:
-        self.args, self.head, self.extractor, self.data = args, head, extractor, data
+        self.args = args = flags.changed(extractor.args, lr=state.chosen_lr)
+        self.head, self.extractor, self.data = head, extractor, data
         self.state, self.log = state, log  # `state.step` is the position
-        self.steps_per_epoch = data.steps_per_epoch
+        self.steps_per_epoch = data.steps_per_epoch(args)
         # An image has the same weight however the batch is sharded, and in a short last batch.
         full_batch = min(args.global_batch_size, len(data.train_set))
-        self.weights = image_weights(data.train_labels, args.balance_classes) / full_batch
-        self.crops = open_loader(data.train_set, args, extractor.device)
-        self.meter = ScoreMeter(extractor.device)
-        self.sigterm = ranks.Sigterm()
+        self.weights = data.image_weights(args.balance_classes) / full_batch
+        self.meter = ScoreMeter(args.device)
 
         self.optimizer = create_optimizer(head)
-        first_rate = self.optimizer.param_groups[0]["lr"]  # other groups keep their ratio to it
-        harness.adopt_optimizer(self.optimizer, head, first_rate, state.optimizer)
+        rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.rate_ratios = [rate / rates[0] for rate in rates]
+        if state.optimizer:
+            checkpoint.restore_optimizer(state.optimizer, self.optimizer)
 
     def step(self, features: Tensor, labels: Tensor, indices: Tensor) -> None:
         """Update the head once. No gradient reaches the backbone: its features are just numbers."""
         logits = self.head(features)
-        losses = checked_losses(logits, labels)
-        loss = (losses * upload(self.weights[indices], losses.device)).sum()
+        losses = compute_losses(logits, labels)
+        if losses.shape != labels.shape:
+            raise UsageError("compute_losses must return a loss for each image, not their mean")
+        loss = (losses * upload(self.weights[indices], self.args.device)).sum()
         self.optimizer.zero_grad()
         loss.backward()
-        if ranks.world_size() > 1:
-            for weight in self.head.parameters():
-                assert weight.grad is not None
+        for weight in self.head.parameters():
+            if world_size() > 1 and weight.grad is not None:
                 dist.all_reduce(weight.grad)  # the sum of the shards' gradients is the batch's
         self.optimizer.step()
         self.meter.add(logits, labels, losses.sum())
 
     def augmented(self, epoch: int, batches: Sequence[Tensor]) -> Iterator[Batch]:
         """The features of fresh crops, for this rank's shard of each batch."""
-        shards = [batch[ranks.rank() :: ranks.world_size()] for batch in batches]
-        chunks = [shard.split(self.extractor.chunk) for shard in shards]
-        keys = ([(epoch, index) for index in part.tolist()] for parts in chunks for part in parts)
-        loaded = self.crops.batches(keys)
-        for parts in chunks:
-            crops = [next(loaded) for _ in parts]
-            features = torch.cat([self.extractor(each.images) for each in crops])
-            indices = torch.cat([each.indices for each in crops])
-            yield features, self.data.train_labels[indices].to(features.device), indices
+        extractor, data = self.extractor, self.data
+        shards = [batch[rank() :: world_size()].split(extractor.chunk) for batch in batches]
+        wanted = (chunk.tolist() for shard in shards for chunk in shard)
+        loaded = extractor.loader.batches(data.train_set, wanted, epoch)
+        for shard in shards:
+            crops = [next(loaded) for _ in shard]
+            features = torch.cat([extractor(images) for images, _ in crops])
+            indices = torch.tensor([index for _, part in crops for index in part], dtype=torch.long)
+            yield features, upload(data.labels[indices], self.args.device), indices
 
-    def train_epoch(self, epoch: int, steps: range, cached: FeatureSet | None) -> None:
-        """Take these steps of an epoch, on `cached` features or else on fresh crops."""
-        args, state, throughput = self.args, self.state, self.log.throughput
-        done = steps.start - (epoch - 1) * self.steps_per_epoch
-        order = global_batches(args, len(self.data.train_set), epoch)[done : done + len(steps)]
+    def train_epoch(self, epoch: int, last_step: int, cached: FeatureSet | None) -> None:
+        """Take what is left of an epoch up to `last_step`, on `cached` features or fresh crops."""
+        args, state, speed = self.args, self.state, self.log.throughput
+        first = (epoch - 1) * self.steps_per_epoch
+        done = state.step - first
+        order = self.data.global_batches(args, epoch)[done : last_step - first]
         batches = map(cached.take, order) if cached else self.augmented(epoch, order)
         # If the epoch was stopped midway, one rank carries its sums on.
-        sums = state.train_sums if done and ranks.rank() == 0 else None
-        self.meter = ScoreMeter(self.extractor.device, sums)
+        self.meter = ScoreMeter(args.device, state.train_sums if done and rank() == 0 else None)
+        self.head.train()
 
         title, every = f"epoch {epoch}/{args.epochs}", args.print_freq if args.augment else None
-        shown = progress(steps, title, self.steps_per_epoch, done=done, every=every)
-        throughput.start()
-        for step, indices in zip(shown, order):
-            rate = learning_rate(args, step, self.steps_per_epoch)
-            harness.set_learning_rate(self.optimizer, rate)
-            self.step(*next(batches))
-            state.step = step + 1
-            throughput.step(len(indices))
-            if step % plumbing.CHECK_EVERY == 0:
-                plumbing.check_finite(self.meter.total().scores().loss, step + 1)
-            if ranks.anyone(self.sigterm.received)[0]:
-                throughput.stop()
-                self.agree_on_state()
-                self.write_checkpoint()
-                ranks.exit_after_saving(state.step)
-        throughput.stop()
+        speed.start()
+        for batch in progress(batches, title, self.steps_per_epoch, done=done, every=every):
+            seed_everything(args.seed, state.step, rank(), 1, gpus=args.device != "cpu")  # dropout
+            rate = learning_rate(args, state.step, self.steps_per_epoch)
+            for group, ratio in zip(self.optimizer.param_groups, self.rate_ratios):
+                group["lr"] = rate * ratio
+            self.step(*batch)
+            speed.step(len(order[state.step - first - done]))
+            state.step += 1
+            if state.step % 50 == 0:  # not more often, since reading the loss waits for the GPU
+                self.add_up_meters()
+        speed.stop()
+        self.add_up_meters()
+
+    def add_up_meters(self) -> None:
+        """Over all ranks. A run that has diverged stops here, and keeps its last checkpoint."""
+        self.state.train_sums = [sum(each) for each in zip(*gather(self.meter.sums.tolist()))]
+        if not math.isfinite(self.state.train_sums[0]):
+            raise UsageError(f"the loss is not finite by step {self.state.step}; lower --lr")
 
     def fit(self, train: FeatureSet | None, val: FeatureSet | None) -> None:
         """Take the remaining steps, and validate after each epoch. Only rank 0 has features."""
-        args, state = self.args, self.state
-        last_step = min(args.epochs * self.steps_per_epoch, args.max_steps or sys.maxsize)
-        last_epoch = math.ceil(max(last_step, state.step) / self.steps_per_epoch)
-        epochs_done = self.log.logged_step // self.steps_per_epoch  # trained and validated
-        first_epoch = max(epochs_done + 1, math.ceil(state.step / self.steps_per_epoch))
-        with self.sigterm, self.crops:
-            for epoch in range(first_epoch, last_epoch + 1):
-                end = min(epoch * self.steps_per_epoch, last_step)
-                self.train_epoch(epoch, range(state.step, end), None if args.augment else train)
-                self.agree_on_state()
-                if val:
-                    self.end_epoch(epoch, val)
+        args, state, length = self.args, self.state, self.steps_per_epoch
+        last_step = max(self.data.last_step(args), state.step)
+        epochs_done = self.log.logged_step // length  # trained and validated
+        first_epoch = max(epochs_done + 1, math.ceil(state.step / length))
+        for epoch in range(first_epoch, math.ceil(last_step / length) + 1):
+            self.train_epoch(epoch, last_step, None if args.augment else train)
+            if val:
+                self.end_epoch(epoch, val)
 
     def end_epoch(self, epoch: int, val: FeatureSet) -> None:
         """Validate, log and save an epoch, or the part of one that --max-steps left."""
-        args, step = self.args, self.state.step
-        try:
-            scorecard = validate(self.head, val, self.data.classes)
-        except BaseException:  # Ctrl-C must not cost the epoch
-            self.write_checkpoint()
-            raise
-        plumbing.check_scores(scorecard.scores)
-        rate = learning_rate(args, step - 1, self.steps_per_epoch)
-        train = ScoreMeter(torch.device("cpu"), self.state.train_sums).scores()
+        args, state, log = self.args, self.state, self.log
+        head = folded(self.head.eval())
+        scorecard = validate(head, val, self.data.classes)
+        rate = learning_rate(args, state.step - 1, self.steps_per_epoch)
+        train_scores = Scores.from_sums(*state.train_sums or [])
         is_shown = args.augment or epoch % args.print_freq == 0
         with nullcontext() if is_shown else redirect_stdout(io.StringIO()):
-            self.log.add_epoch(epoch, args.epochs, step, rate, train, scorecard)
-        self.write_checkpoint()
+            log.add_epoch(epoch, args.epochs, state.step, rate, train_scores, scorecard)
 
-    def agree_on_state(self) -> None:
-        """Give every rank the same state to save. A run that has diverged stops here, unsaved."""
-        total = self.meter.total()
-        plumbing.check_finite(total.scores().loss, self.state.step, self.head)
-        self.state.train_sums = total.sums.tolist()
-        skipped = ranks.gather(self.crops.skipped | self.extractor.skipped)
-        self.state.skipped = sorted(set().union(*skipped))
-
-    def write_checkpoint(self) -> None:
-        if ranks.rank() == 0:
-            self.state.state_dict = self.head.state_dict()
-            self.state.optimizer = harness.optimizer_state(self.optimizer)
-            self.state.log = self.log.state()
-            checkpoint.write(self.state, self.args, self.steps_per_epoch)
-            self.log.write_metrics()
+        state.state_dict, state.log = head.state_dict(), log.state()
+        state.standardised = None if head is self.head else self.head.state_dict()
+        state.fingerprint = checkpoint.fingerprint(head, self.extractor.sample)
+        state.optimizer = {"class": type(self.optimizer).__name__, **self.optimizer.state_dict()}
+        log.remove_result()
+        checkpoint.write(state, args, self.steps_per_epoch)
+        log.write_metrics()
 
 
 @torch.no_grad()
-def validate(head: nn.Linear, val: FeatureSet, classes: Sequence[str]) -> Scorecard:
-    """Score every validation image once."""
-    predictions = Predictions(classes, val.device)
+def validate(head: nn.Module, val: FeatureSet, classes: Sequence[str]) -> Scorecard:
+    """Score every validation image once, with a head in eval mode."""
+    rows = []
     for features, labels, indices in val.chunks():
-        predictions.add(indices, head(features), labels)
-    return predictions.scorecard()
+        rows += score_batch(indices.tolist(), head(features), labels)
+    scorecard = Scorecard(classes, rows)
+    if not math.isfinite(scorecard.scores.loss):
+        raise UsageError("the validation loss is not finite: the weights diverged; lower --lr")
+    return scorecard
 
 
-def probe(
-    args: Config, extractor: Extractor, data: Data, state: Checkpoint, log: Log, job: ExitStack
-) -> dict[str, Any]:
-    """Extract the features, choose a learning rate, train the head, and score it beside k-NN."""
-    backbone, rank = extractor.backbone, ranks.rank()
-    head = start.first_head(args, backbone.width, state.state_dict).to(extractor.device)
-    train = None if args.evaluate else extractor.features(data.train_set.images)
-    val = extractor.features(data.val_set.images)
-    if speed := extractor.throughput.overall():
-        say(f"extracted {speed:,.1f} images/s")
-    extractor.skipped = set().union(*ranks.gather(extractor.skipped))
-    if args.evaluate or not args.augment:
-        job.close()  # the backbone's work is done, and rank 0 goes on alone
-        if rank > 0:
+# A command does one of three things: it starts a run, resumes one, or evaluates a checkpoint.
+
+
+def start(command: Command) -> dict[str, Any]:
+    """Begin a new run. Its defaults follow from the weights, and then from the data."""
+    args = command.for_new_run(world_size())
+    if kept := next(args.output.glob("linear_*.pth"), None):
+        raise UsageError(f"{kept} is another run's; move it, or choose another --output")
+    own = own_backbone(args)
+    data = open_data(flags_of_new_run(command, own))
+    args = command.parse(**data.default_flags())
+    backbone = Backbone(*load_network(own, args), args)
+    seed_everything(args.seed)
+    head = create_head(args, backbone.width)
+    return train(backbone, head, data, Checkpoint({}, data.classes, chosen_lr=args.lr))
+
+
+def resume(command: Command, state: Checkpoint) -> dict[str, Any]:
+    """Go on from the checkpoint, with its flags."""
+    if state.optimizer is None:
+        raise UsageError("cannot resume: the checkpoint holds no optimizer")
+    if state.ipu:
+        raise UsageError("cannot resume: momentum does not move from an IPU; use train_ipu.py")
+    args = command.for_resume(state.settings, world_size())
+    data = open_data(args)
+    data.check_resume(state, args)
+    backbone, head = restore(command, own_backbone(args), state, data.val_set.transform)
+    if state.standardised:  # it goes on as it trained, and not as it was folded
+        head = load_head(head, backbone.width, state.standardised)
+    return train(backbone, head, data, state)
+
+
+def train(backbone: Backbone, head: nn.Module, data: Data, state: Checkpoint) -> dict[str, Any]:
+    """Extract the features, train the head on them, and score it beside k-NN."""
+    extractor = Extractor(backbone, data.val_set.transform)
+    val_extractor, args = extractor.for_validation(), extractor.args
+    data.record_in(state, extractor.digests(data.train_set))
+    data.leave_out_seen(state, args, val_extractor.digests(data.val_set))
+    if state.step >= data.last_step(args):
+        digests = code_digest(HERE), dataset_digest(data.val_set)
+        if result := finished_result(args.output, state.step, *digests):
+            return result
+    state.settings = flags.to_save(args)
+    state.backbone, state.features = backbone.record(), backbone.feature_flags()
+
+    with open_log(extractor, state.log) as log:
+        train = extractor.features(data.train_set)
+        val = val_extractor.features(data.val_set)
+        if not args.augment:
+            job.leave_group()  # the backbone's work is done
+            if not train:
+                return {}
+        if train and state.chosen_lr is None:
+            head, state.chosen_lr = choose_recipe(head, train, args)
+        state.chosen_lr = job.broadcast(state.chosen_lr)
+        trainer = Trainer(head.to(args.device), extractor, data, state, log)
+        announce(trainer)
+        trainer.fit(train, val)
+        if not (train and val):
             return {}
 
-    if not args.evaluate:
-        if train and state.chosen_lr is None:
-            rates = search.DINO_RATES if backbone.about.version else search.OTHER_RATES
-            recipe = search.Recipe(create_optimizer, checked_losses, learning_rate)
-            state.chosen_lr = search.choose_learning_rate(train, rates, recipe, args)
-        args = replace(args, lr=ranks.broadcast(state.chosen_lr))
-        Trainer(args, head, extractor, data, state, log).fit(train, val)
-    if val is None:
-        return {}
-
-    scorecard = validate(head, val, data.classes)
-    plumbing.check_scores(scorecard.scores)
-    details = {**extra_metrics(scorecard), **start.run_details(backbone, data, state)}
-    details["skipped_pictures"] = len(extractor.skipped.union(state.skipped if train else []))
-    details["extraction_images_per_second"] = speed or None
-    if train:
-        details["chosen_lr"] = state.chosen_lr
-        details["knn_top1"] = knn_top1(train, val, backbone.last_class_token())
-        say(f"k-NN: top-1 {details['knn_top1']:.2f}%")
-    path = args.evaluate or args.output / checkpoint.NAME
-    return log.finish(scorecard, path, details, data.val_set.images.path)
+        knn = knn_top1(train, val, backbone.last_class_token())
+        say(f"k-NN: top-1 {knn:.2f}%")
+        details = {"knn_top1": knn, "chosen_lr": state.chosen_lr}
+        details |= extraction_details(extractor, train, val)
+        scorecard = validate(folded(head.eval()), val, data.classes)
+        details |= {**extra_metrics(scorecard), **data.details(state)}
+        return log.finish(scorecard, args.output / checkpoint.NAME, details, data.val_paths())
 
 
-def run(typed: dict[str, Any], device: torch.device, job: ExitStack) -> dict[str, Any]:
-    """Start, resume or evaluate, as the command line's `typed` flags say."""
-    is_first, code = ranks.rank() == 0, code_digest(HERE)
-    with ExitStack() as stack:
-        claimed: Any = stack.enter_context(start.claimed_folder(typed)) if is_first else None
-        folder, saved = ranks.broadcast(claimed)
-        if typed.get("resume") and saved.ipu:
-            raise UsageError("cannot resume: momentum does not move from an IPU; use train_ipu.py")
-        own = start.own_backbone(create_backbone)
-        args = start.configure({**typed, "output": folder}, saved, own, ranks.world_size())
-        data = Data(create_datasets, args)
-        args, backbone = start.load_backbone(start.fit_to_data(args, data), own, saved)
-        if args.resume and (result := start.result_if_finished(args, saved, data, code)):
-            return result
-        state = saved if args.evaluate else start.state_to_train(args, saved, data, backbone.about)
-        args = start.fit_to_machine(args, device)  # after that, so that "auto" is saved
-        extractor = Extractor(backbone, data.val_set.transform, args, device)
+def choose_recipe(head: nn.Module, train: FeatureSet, args: Namespace) -> tuple[nn.Module, float]:
+    """The head to train and its learning rate, if there is no --lr.
 
-        log = stack.enter_context(start.open_log(args, state, code, device, is_first))
-        start.announce(args, ranks.world_size(), data, backbone, state)
-        return probe(args, extractor, data, state, log, job)
+    The rate that suits a head depends on the size of its features. So we standardise them, by the
+    training set alone. Random crops have other statistics, so there we scale the rate instead.
+    """
+    mean, variance = train.mean_and_variance()
+    if args.augment:
+        return head, STANDARD_LR / (variance + mean**2).mean().item()
+    return Standardised(head, mean, (variance + 1e-6).sqrt()), STANDARD_LR
+
+
+def evaluate(command: Command, path: Path, state: Checkpoint) -> dict[str, Any]:
+    """Score the checkpoint that --evaluate names, on images that it has not trained on."""
+    own = inherit_backbone(command, state)
+    data = open_data(command.parse(), state.classes)
+    backbone, head = restore(command, own, state, data.val_set.transform)
+    extractor = Extractor(backbone, data.val_set.transform).for_validation()
+    args = extractor.args
+    data.leave_out_seen(state, args, extractor.digests(data.val_set))
+
+    with open_log(extractor, {"code": state.log.get("code", [])}) as log:
+        say(f"evaluating {path} on {len(data.val_set):,} images")
+        if not (val := extractor.features(data.val_set)):
+            return {}
+        scorecard = validate(head.to(args.device), val, data.classes)
+        details = extraction_details(extractor, val)
+        details |= {**extra_metrics(scorecard), **data.details(state)}
+        return log.finish(scorecard, path, details, data.val_paths())
 
 
 def load_classifier(
-    path: Path, typed: dict[str, Any]
-) -> tuple[nn.Module, list[str] | None, Preprocessing]:
-    """For predict.py and export.py: a checkpoint's head on its backbone."""
-    own = start.own_backbone(create_backbone)
-    return start.load_classifier(own, path, typed, code_digest(HERE))
+    path: Path, device: str = "cpu", **given: Any
+) -> tuple[nn.Module, list[str], Namespace]:
+    """For predict.py and export.py: the head on its backbone, its classes and its flags.
+
+    `given` holds flags of the backbone and of the preprocessing.
+    """
+    command = Command(flags.build_parser(), [], device=device, **given)
+    state = checkpoint.read(checkpoint.find(path))
+    if state.own_transform and not state.fingerprint and not {*flags.PREPROCESSING} <= {*given}:
+        raise UsageError(
+            "this run prepared its validation images in a way of its own; describe it with all of "
+            "--image-size, --resize, --interpolation, --mean and --std"
+        )
+    own = inherit_backbone(command, state)
+    backbone, head = restore(command, own, state, validation_transform(command.parse()))
+    args = backbone.args
+    classes = state.classes or [str(output) for output in range(args.num_labels)]
+    return nn.Sequential(OrderedDict(backbone=backbone, head=head)).to(args.device), classes, args
 
 
-def parse_args(argv: Sequence[str] | None = None) -> dict[str, Any]:
-    """The flags that were typed. The rest depend on the weights or the checkpoint."""
-    for word in sys.argv[1:] if argv is None else argv:
-        if word.partition("=")[0] in ("--di", "--replica", "--compile-only"):  # the original's
-            raise UsageError(f"{word} is for IPUs: use train_ipu.py")
-    return start.checked(plumbing.typed_flags(Config, __doc__, argv, usage="--data DIR [flags]"))
+def cached_features(paths: Sequence[Path], **given: Any) -> tuple[Tensor, list[int]]:
+    """For other programs: the features (N, width) of the readable images, and their indices.
+
+    `given` holds flags, with `data_path`. A run with the same flags shares this cache.
+    """
+    command = Command(flags.build_parser(), [], skip_bad_images=True, **given)
+    own = own_backbone(command.parse())
+    args = flags_of_new_run(command, own)
+    job.set_up_device(args.device)
+    extractor = Extractor(Backbone(*load_network(own, args), args), validation_transform(args))
+    split = Split(args.data_path, [File(str(path.absolute()), "") for path in paths], [""])
+    found = extractor.features(ImageFiles(split, extractor.transform))
+    assert found
+    features = torch.cat([rows.cpu() for rows, _, _ in found.chunks()])
+    return features, found.readable().tolist()
 
 
-@plumbing.short_errors()
-@plumbing.safe_printing()
-def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
+# Their parts
+
+
+def open_data(args: Namespace, known_classes: list[str] | None = None) -> Data:
+    seed_everything(args.seed)  # so that a random split is the same on every rank and start
+    train_set, val_set, classes = create_datasets(args)
+    data = Data(train_set, val_set, known_classes or classes)
+    if args.num_labels and args.num_labels < len(data.classes):
+        raise UsageError(f"--num_labels {args.num_labels} is below {len(data.classes)} classes")
+    return data
+
+
+def own_backbone(args: Namespace) -> nn.Module | None:
+    seed_everything(0)  # a random backbone is then the same in every run
+    return create_backbone(args)
+
+
+def stated_flags(command: Command, own: nn.Module | None) -> dict[str, Any]:
+    """What the backbone's publisher says of its features and its preprocessing."""
+    if own is not None:
+        return {"n_last_blocks": 1}
+    return published_flags(command.parse().pretrained_weights, exact="resize" not in command.typed)
+
+
+def flags_of_new_run(command: Command, own: nn.Module | None) -> Namespace:
+    stated = {**stated_flags(command, own), "antialias": True}
+    if not command.typed & {"resize", "whole_image"} and is_mostly_tall(command.parse().data_path):
+        stated["resize"] = 0
+    return command.for_backbone(stated)
+
+
+def inherit_backbone(command: Command, saved: Checkpoint) -> nn.Module | None:
+    """Give the command a saved head's flags. Return create_backbone's network, if there is one."""
+    own = own_backbone(command.inherit(saved.settings))
+    is_ours = saved.classes is not None
+    if own is None and "pretrained_weights" not in {*saved.settings, *command.typed}:
+        raise UsageError("this head does not name its backbone; give --pretrained_weights")
+    command.for_backbone(saved.settings if is_ours else stated_flags(command, own))
+    return own
+
+
+def restore(
+    command: Command, own: nn.Module | None, saved: Checkpoint, transform: Callable
+) -> tuple[Backbone, nn.Module]:
+    """The checkpoint's backbone and head, if this code still gives the outputs that it saved."""
+    args = command.parse()
+    network, about = load_network(own, args)
+    if saved.backbone.get("digest", about.digest) != about.digest:
+        source = args.pretrained_weights if own is None else "create_backbone"
+        raise UsageError(f"the head was trained on other weights than {source} now holds")
+    if saved.classes is None and "n_last_blocks" not in command.typed:  # another script's head
+        args = command.parse(**tokens_for(saved.state_dict["weight"].shape[1], about, args))
+    backbone = Backbone(network, about, args)
+    head = load_head(create_head(args, backbone.width), backbone.width, saved.state_dict)
+    if saved.fingerprint:
+        as_trained, checked = flags.as_trained(args, saved.settings), backbone
+        if as_trained != args:  # the command asks for other preprocessing
+            checked = Backbone(*load_network(own, as_trained), as_trained)
+            transform = validation_transform(as_trained)
+        checkpoint.check_fingerprint(saved.fingerprint, head, checked.sample_features(transform))
+    return backbone, head
+
+
+def open_log(extractor: Extractor, saved: dict[str, Any]) -> Log:
+    args = extractor.args
+    folder = args.output if rank() == 0 else None
+    values = flags.plain(vars(args))
+    log = Log(checkpoint.EXAMPLE, folder, values, code_digest(HERE), args.device, saved)
+    if folder:
+        log.enter_context(job.also_printing_to(folder / args.log))
+    view = ", ".join(f"{name} {value}" for name, value in flags.preprocessing(args).items())
+    say(
+        f"device {args.device}, precision {args.precision}, processes {world_size()}\n"
+        f"{extractor.backbone.describe()}\npreprocessing: {view}"
+    )
+    return log
+
+
+def announce(trainer: Trainer) -> None:
+    args, data = trainer.args, trainer.data
+    peak = args.lr * args.global_batch_size / BASE_BATCH
+    inputs = " on standardised features" if isinstance(trainer.head, Standardised) else ""
+    say(
+        f"head: epochs {args.epochs}, global batch {args.global_batch_size}, "
+        f"learning rate {peak:.4g}{inputs}\n"
+        f"{len(data.train_set):,} training and {len(data.val_set):,} validation images "
+        f"in {len(data.classes)} classes"
+    )
+    if args.balance_classes:
+        say("note: every class counts equally in the loss; --no-balance-classes turns that off")
+    if trainer.state.step:
+        say(f"resuming {args.output} at step {trainer.state.step}")
+
+
+def extraction_details(extractor: Extractor, *splits: FeatureSet) -> dict[str, Any]:
+    return {
+        "model": f"linear head on {extractor.backbone.name()}",
+        "skipped_pictures": sum(len(each.labels) - len(each.readable()) for each in splits),
+        "extraction_images_per_second": extractor.throughput.overall() or None,
+    }
+
+
+@flags.short_errors()
+def main(argv: Argv = None) -> dict[str, Any]:
     """Train or evaluate. Return what result.json holds, with the run folder as `run_folder`."""
-    typed = parse_args(argv)
-    device = plumbing.choose_device(typed.get("device", "auto"), from_launcher("LOCAL_RANK", 0))
-    rank, size = from_launcher("RANK", 0), from_launcher("WORLD_SIZE", 1)
-    with ExitStack() as job:
-        # The other ranks may wait long for rank 0, which may itself wait for the cache's lock.
-        job.enter_context(ranks.process_group(device, rank, size, seconds=12 * 3600))
-        return run(typed, device, job)
+    command = Command(flags.build_parser(__doc__), argv)
+    args = command.parse()
+    if not args.data_path:
+        raise UsageError("name the folder of images with --data DIR")
+    if args.evaluate and args.resume:
+        raise UsageError("--evaluate and --resume exclude each other")
+    if args.split == "test" and not args.evaluate:
+        raise UsageError("--split test is for --evaluate; training validates on val/")
+
+    job.set_up_device(args.device)
+    with job.exiting_on_sigterm(), job.process_group(args.device), ExitStack() as lock:
+        folder = path = state = None
+        if rank() == 0:  # the others need not see its disk
+            folder = lock.enter_context(
+                run_folder(args.output, flags.RUNS, checkpoint.NAME, args.resume)
+            )
+            if args.resume or args.evaluate:
+                path = checkpoint.find(args.evaluate or folder)
+                state = checkpoint.read(path)
+        folder, path, state = job.broadcast((folder, path, state))
+        command.parse(output=folder)
+        if not (path and state):
+            return start(command)
+        return resume(command, state) if args.resume else evaluate(command, path, state)
 
 
 if __name__ == "__main__":

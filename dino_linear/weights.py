@@ -15,12 +15,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from plumbing import DamagedFileError, UsageError, first_line, read_tensors
+from common.locking import DamagedFile, checked_load
+
+from flags import UsageError
 
 INDEX = ".index.json"  # such a file lists the shards of a large model
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 MODEL_FILES = [name + ending for name in HUB_FILES for ending in ("", INDEX)]
-FILE_SUFFIXES = (".pth", ".pt", ".tar", ".bin", ".ckpt", ".safetensors")
 TIMM_HINT = "other networks load from timm's model folders and names, such as timm/resnet50.a1_in1k"
 
 CLASS_TOKEN = re.compile(r"(|.*?\.)(embeddings\.)?cls_token")  # behind its network's prefix
@@ -54,20 +55,12 @@ JOINED = {
 
 
 def is_on_hub(name: str) -> bool:
-    path = Path(name).expanduser()
-    looks_so = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and path.suffix not in FILE_SUFFIXES
-    return bool(looks_so) and not path.exists()
-
-
-def absolute(name: str) -> str:
-    """One spelling of the same weights from any working directory."""
-    # Links stay as they are: those in Hugging Face's cache lead to files without a suffix.
-    return name if is_on_hub(name) else str(Path(name).expanduser().absolute())
+    return not Path(name).is_absolute()  # see weights_name in flags.py
 
 
 def locate(name: str) -> Path:
     """The weights' file or index, for a file, a model folder or a Hugging Face name."""
-    path = Path(name).expanduser()
+    path = Path(name)
     if path.is_file():
         return path
     if not (path.is_dir() or is_on_hub(name)):
@@ -84,7 +77,7 @@ def locate(name: str) -> Path:
 def model_file(name: str, file: str, beside: Path | None = None) -> Path | None:
     """A file of a model's folder or repository, if it has one. A cached one needs no network."""
     if not is_on_hub(name):
-        path = beside.with_name(file) if beside else Path(name).expanduser() / file
+        path = beside.with_name(file) if beside else Path(name) / file
         return path if path.is_file() else None
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow to import
@@ -102,7 +95,7 @@ def model_file(name: str, file: str, beside: Path | None = None) -> Path | None:
         }
         if isinstance(error, errors.EntryNotFoundError) and type(error) not in causes:
             return None
-        cause = causes.get(type(error), first_line(error))
+        cause = causes.get(type(error), str(error).strip().partition("\n")[0])
         raise OSError(f"{name} is no file, and Hugging Face gave no {file}: {cause}") from error
 
 
@@ -125,10 +118,10 @@ def read_file(path: Path) -> dict[str, Any]:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
         with allowing_harmless_objects():
-            return read_tensors(path)
+            return checked_load(path)
     except safetensors.SafetensorError as error:
-        raise DamagedFileError(f"{path} is cut short, damaged or not a checkpoint") from error
-    except DamagedFileError as error:
+        raise DamagedFile(f"{path} is cut short, damaged or not a checkpoint") from error
+    except DamagedFile as error:
         if refused := re.search(r"GLOBAL (\S+)", str(error.__cause__)):
             raise UsageError(f"{path} holds a {refused[1]}, which is not safe to load") from error
         raise
