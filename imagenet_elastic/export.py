@@ -14,8 +14,8 @@ import json
 import logging
 import os
 import sys
-import warnings
 from contextlib import redirect_stderr, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it when imported
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torchvision.transforms import InterpolationMode, v2
 
 from common.accuracy import same_outputs
@@ -40,15 +40,11 @@ FORMAT_VERSION = 1  # of the JSON file
 WRITTEN_BY = "vision-recipes export"  # stands in the header of a .safetensors file
 
 
-class FromPixels(nn.Module):
+class FromPixels(Classifier):
     """The classifier, for images in the layout of Pillow and NumPy."""
 
-    def __init__(self, classifier: Classifier) -> None:
-        super().__init__()
-        self.classifier = classifier
-
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        return self.classifier(pixels.permute(0, 3, 1, 2))
+        return super().forward(pixels.permute(0, 3, 1, 2))
 
 
 def describe(classifier: Classifier) -> dict[str, Any]:
@@ -56,9 +52,8 @@ def describe(classifier: Classifier) -> dict[str, Any]:
     about = flags.preprocessing(classifier.args)
     size, interpolation = about["image_size"], InterpolationMode(about["interpolation"])
     resized = v2.Resize(about["resize"] or (size, size), interpolation)(drawn_image())
-    theirs, ours = map(
-        to_tensor, (v2.CenterCrop(size)(resized), classifier.transform(drawn_image()))
-    )
+    theirs = to_tensor(v2.CenterCrop(size)(resized))
+    ours = to_tensor(classifier.transform(drawn_image()))
     if ours.dtype != theirs.dtype or not same_outputs(theirs.float(), ours.float()):
         raise UsageError("validation_transform does more than an export's resize and centre crop")
     return flags.plain({"format_version": FORMAT_VERSION, "classes": classifier.classes, **about})
@@ -76,16 +71,17 @@ def to_safetensors(classifier: Classifier) -> bytes:
 
 
 @torch.no_grad()
-def to_onnx(classifier: Classifier, size: int) -> bytes:
+def to_onnx(model: FromPixels, size: int) -> bytes:
     """Convert the model, and check the result in onnxruntime at other batch sizes."""
+    if not all(map(find_spec, ["onnx", "onnxscript", "onnxruntime"])):
+        raise UsageError("a .onnx file needs `pip install onnx onnxscript onnxruntime`")
     from onnxruntime import InferenceSession
 
-    model, draws = FromPixels(classifier).eval(), torch.Generator().manual_seed(0)
+    draws = torch.Generator().manual_seed(0)
     pixels = torch.randint(256, (3, size, size, 3), dtype=torch.uint8, generator=draws)
     logging.disable(logging.CRITICAL)  # the exporter is talkative, even when all goes well
     try:
-        with redirect_stderr(io.StringIO()), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with redirect_stderr(io.StringIO()):
             program: Any = torch.onnx.export(
                 model,
                 (pixels[:2],),
@@ -140,11 +136,14 @@ def main(argv: Argv = None) -> None:
     if output.suffix not in (".onnx", ".safetensors") or output.is_dir():
         raise UsageError(f"{output} must be a file whose name ends in .onnx or .safetensors")
 
-    classifier = Classifier(options.checkpoint, "cpu", **input_flags(options))
+    classifier = FromPixels(options.checkpoint, "cpu", **input_flags(options))
     about, json_path = describe(classifier), output.with_suffix(".json")
     check_output(output, about)
-    is_onnx = output.suffix == ".onnx"
-    content = to_onnx(classifier, about["image_size"]) if is_onnx else to_safetensors(classifier)
+    size = about["image_size"]
+    logits, _ = classifier(torch.zeros(1, size, size, 3, dtype=torch.uint8))
+    if not logits.isfinite().all():
+        raise UsageError("the model's outputs are not finite: its weights have diverged")
+    content = to_onnx(classifier, size) if output.suffix == ".onnx" else to_safetensors(classifier)
     output.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(output) as file:
         file.write(content)

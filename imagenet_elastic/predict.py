@@ -49,6 +49,8 @@ class Classifier(nn.Module):
         if suffix in (".onnx", ".safetensors") and checkpoint.with_suffix(".json").is_file():
             raise UsageError(f"{checkpoint} is an export; give the run's checkpoint")
         self.model, self.classes, self.args = train.load_classifier(checkpoint, device, **given)
+        if len(self.classes) < 2:
+            raise UsageError("the model has one class, whose probability would always be 1")
         self.transform = train.validation_transform(self.args)
         self.eval()
 

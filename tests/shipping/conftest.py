@@ -12,7 +12,7 @@ def run_of(folder, tmp_path_factory):
     torch.save(tiny_vit(), place / "vit.pth")
     probe = ["--pretrained_weights", place / "vit.pth", "--cache_dir", place / "cache"]
     jobs = {
-        "imagenet_elastic": ["--arch shufflenet_v2_x0_5 --image-size 32 --lr 0.001"],
+        "imagenet_elastic": ["--arch squeezenet1_1 --image-size 32 --lr 0.001"],
         "lightning_resnet": ["--width 16 --image-size 16"],
         "dino_linear": [*probe, "--image-size 24 --n_last_blocks 1 --lr 0.1"],
     }

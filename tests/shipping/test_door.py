@@ -6,6 +6,7 @@ import io
 import json
 import os
 import pickle
+import random
 import shutil
 import sys
 from pathlib import Path
@@ -16,7 +17,6 @@ import pytest
 import torch
 import torchvision
 from PIL import Image
-from safetensors.torch import load_file
 
 import vision_recipes
 from tools import examples
@@ -25,16 +25,10 @@ from tools.door import find_checkpoint
 
 from support import ROOT, STORED, refusal, result, run_python, words
 from support.dino import tiny_vit
-from support.shipping import CLASSES, ship, small_model, torchvision_logits, write_noise
+from support.shipping import CLASSES, EXPORT, ship, stored_model, torchvision_logits, write_noise
 from support.tiny_model import tiny_model
 
-ONNX = STORED / "v1/export/model.onnx"  # of small_model
-
-
-def stored_model():
-    model = small_model()
-    model.load_state_dict(load_file(ONNX.with_suffix(".safetensors")))
-    return model
+ONNX = EXPORT / "model.onnx"
 
 
 def stored_run(version, example):
@@ -145,8 +139,18 @@ def test_paths_and_pil_images_get_torchvision_s_answers():
     assert model.predict([]) == []
     with pytest.raises(ValueError, match=r"absent\.png"):
         model.predict(["absent.png"])
+    with pytest.raises(ValueError, match="1000 to 1"):
+        model.predict([Image.new("RGB", (20_000, 1))])
     with pytest.raises(TypeError, match="a path or a PIL image"):
         model.predict([np.zeros((16, 16, 3))])
+
+
+def test_a_caller_s_image_is_not_turned(run_of):
+    path = write_noise("sideways.jpg", 30, 20, orientation=6)
+    for model in (vision_recipes.load(ONNX), vision_recipes.load(run_of("imagenet_elastic"))):
+        image = Image.open(path)
+        assert model.predict(image) == model.predict(image) == model.predict(path)
+        assert (image.size, image.getexif()[0x0112]) == ((30, 20), 6)
 
 
 @pytest.mark.parametrize("form", ["jsonl", "csv"])
@@ -188,10 +192,14 @@ def test_an_export_needs_no_torch_and_sends_no_telemetry(tmp_path, monkeypatch):
     assert json.loads(line)["classes"][0] == first and not Path("home").exists()
 
 
+def random_state():
+    return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist()
+
+
 def test_two_examples_models_live_beside_a_program_s_own_modules(
     run_of, folder, monkeypatch, capsys
 ):
-    names = ["flags", "model", "data", "checkpoint", "train", "predict", "plumbing", "common"]
+    names = ["flags", "model", "data", "checkpoint", "train", "predict", "images", "common"]
     runs = [run_of(example) for example in ("imagenet_elastic", "dino_linear")]
     own = {name: ModuleType(name) for name in names}
     for name in names:
@@ -199,7 +207,7 @@ def test_two_examples_models_live_beside_a_program_s_own_modules(
     for name in list(sys.modules):
         if name.startswith("vision_recipes.tools.isolation."):
             monkeypatch.delitem(sys.modules, name)  # so that it is imported beside those
-    path, generator = sys.path.copy(), torch.get_rng_state()
+    path, generators = sys.path.copy(), random_state()
     capsys.readouterr()
 
     models = [vision_recipes.load(run, "cpu") for run in runs]
@@ -209,7 +217,7 @@ def test_two_examples_models_live_beside_a_program_s_own_modules(
         answers = [each.probabilities[0] for each in model.predict(row["path"] for row in rows)]
         assert answers == pytest.approx([float(row["confidence"]) for row in rows], abs=1e-4)
     assert {name: sys.modules[name] for name in names} == own
-    assert sys.path == path and torch.get_rng_state().equal(generator)
+    assert sys.path == path and random_state() == generators
     assert capsys.readouterr().out == ""
 
     for run in runs:
@@ -217,24 +225,52 @@ def test_two_examples_models_live_beside_a_program_s_own_modules(
         assert vision_recipes.example(run.name).main(flags)["example"] == run.name
 
 
-def test_load_passes_on_the_example_s_flags(run_of):
-    run = run_of("imagenet_elastic")
-    assert vision_recipes.load(run, "cpu", image_size=48).preprocessing.image_size == 48
+def test_load_takes_the_flags_of_predict_py(run_of, capsys):
+    run, photo = run_of("imagenet_elastic"), write_noise("photo.png", 90, 60)
+    flags = {"image_size": 48, "whole_image": True, "mean": (0.1, 0.2, 0.3), "std": None}
+    (ours,) = vision_recipes.load(run, "cpu", **flags).predict(photo, top=5)
+    capsys.readouterr()
+    typed = "--image-size 48 --whole-image --mean 0.1 0.2 0.3 --device cpu"
+    main(words("predict", run, photo, typed))
+    assert ours.probabilities == pytest.approx(json.loads(capsys.readouterr().out)["probabilities"])
+    assert [ours] != vision_recipes.load(run, "cpu").predict(photo, top=5)
+
+
+def test_load_takes_a_probe_s_moved_backbone(run_of):
     probe = run_of("dino_linear")
     moved = Path(shutil.copy(probe.parent / "vit.pth", "moved.pth"))
     assert len(vision_recipes.load(probe, "cpu", pretrained_weights=moved).classes) == 6
-    with pytest.raises(ValueError, match="takes no lr"):
-        vision_recipes.load(run, lr=0.1)
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"lr": 0.1}, "takes no lr"),
+        ({"device": "tpu"}, "--device"),
+        ({"image_size": 0}, "1 or more"),
+        ({"image_size": "large"}, "--image-size"),
+        ({"resize": 8}, "below the image size"),
+        ({"interpolation": "sharp"}, "invalid choice"),
+        ({"mean": 0.5}, "--mean"),
+        ({"std": [0, 1, 1]}, "above 0"),
+    ],
+)
+def test_a_mistake_in_python_raises_and_ends_no_program(given, cause, run_of):
+    with pytest.raises(ValueError, match=cause):
+        vision_recipes.load(run_of("imagenet_elastic"), **given)
+
+
+def test_an_unknown_example_is_named():
     with pytest.raises(ValueError, match="no example resnet"):
         vision_recipes.example("resnet")
 
 
 def test_a_new_process_can_unpickle_an_example_s_objects():
     """As a spawned loader worker must."""
-    preprocessing = vision_recipes.example("imagenet_elastic/image_files").Preprocessing(28, 32)
-    Path("object.pickle").write_bytes(pickle.dumps(preprocessing))
+    file = vision_recipes.example("imagenet_elastic/images").File("ant/1.jpg", "ant")
+    Path("object.pickle").write_bytes(pickle.dumps(file))
     Path("program.py").write_text("import pickle; print(pickle.load(open('object.pickle', 'rb')))")
-    assert run_python("program.py").stdout.strip() == str(preprocessing)
+    assert run_python("program.py").stdout.strip() == str(file)
 
 
 def test_on_windows_the_command_waits_for_the_script():

@@ -6,29 +6,35 @@ import random
 import shutil
 import signal
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torchvision import transforms
 from torchvision.models import VisionTransformer
 from torchvision.models.resnet import BasicBlock, ResNet
+from torchvision.transforms import v2
+from torchvision.transforms.functional import normalize
 
-from tools.models import import_onnxruntime
+from tools.models import View, import_onnxruntime
+from tools.reader import images
 
-from image_files import Preprocessing, load_image
-from support import ROOT, STORED, assert_identical, load_script, refusal
+from support import ROOT, assert_identical, load_script, refusal
 from support.shipping import (
+    ARGS,
     CLASSES,
+    EXPORT,
     PREPROCESSING,
     manual_snippet,
     run_snippet,
     ship,
     small_model,
+    stored_model,
     torchvision_logits,
     write_noise,
 )
@@ -42,11 +48,9 @@ def files():
     return {str(path): path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
-@pytest.fixture(scope="module")
-def exported(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("exported")
-    export(folder / "model.onnx")
-    return folder
+@pytest.fixture
+def earlier_export():
+    shutil.copytree(EXPORT, ".", dirs_exist_ok=True)
 
 
 def resnet():
@@ -60,12 +64,12 @@ def vit():
 
 
 @pytest.mark.parametrize("network", [resnet, vit])
-def test_onnx_gives_pytorch_s_answers_at_any_batch_size(network, capfd, recwarn):
+def test_onnx_gives_pytorch_s_answers_at_any_batch_size(network, capfd):
     torch.manual_seed(0)
     model = network()
     export("out/v1.2.onnx", model)
     printed = capfd.readouterr()
-    assert (len(printed.out.splitlines()), printed.err, recwarn.list) == (2, "", [])
+    assert (len(printed.out.splitlines()), printed.err) == (1, "")
     assert sorted(files()) == ["out/v1.2.json", "out/v1.2.onnx"]
     content = Path("out/v1.2.onnx").read_bytes()
     onnx.checker.check_model(content)
@@ -79,7 +83,7 @@ def test_onnx_gives_pytorch_s_answers_at_any_batch_size(network, capfd, recwarn)
         ("probabilities", "tensor(float)", ["batch", 3]),
     ]
     paths = [write_noise(f"{seed}.png", 16, 16, seed) for seed in range(5)]
-    pixels = np.stack([load_image(path) for path in paths])
+    pixels = np.stack([images.load_image(path) for path in paths])
     expected = torchvision_logits(model, paths, PREPROCESSING._replace(resize=16))[:, :3]
     for count in (1, 5):
         logits, probabilities = session.run(None, {"pixels": pixels[:count]})
@@ -87,17 +91,16 @@ def test_onnx_gives_pytorch_s_answers_at_any_batch_size(network, capfd, recwarn)
         np.testing.assert_allclose(probabilities, expected[:count].softmax(1), atol=1e-5)
 
 
-def test_safetensors_holds_every_weight_beside_the_same_json(exported):
+def test_safetensors_holds_every_weight_beside_the_same_json():
     model = small_model().to(memory_format=torch.channels_last)
     model[4].twin = model[0].weight  # one tensor under two names
     export("model.safetensors", model)
     assert_identical(load_file("model.safetensors"), dict(model.state_dict()))
-    assert Path("model.json").read_bytes() == (exported / "model.json").read_bytes()
+    assert Path("model.json").read_bytes() == (EXPORT / "model.json").read_bytes()
 
 
-def test_version_1_is_what_is_written_and_the_snippet_reads_it(exported):
-    stored = STORED / "v1/export"
-    assert json.loads((stored / "model.json").read_text()) == {
+def test_version_1_is_what_is_written_and_the_snippet_reads_it(earlier_export):
+    assert json.loads(Path("model.json").read_text()) == {
         "format_version": 1,
         "classes": ["ant", "bee", "cat"],
         "image_size": 16,
@@ -106,19 +109,21 @@ def test_version_1_is_what_is_written_and_the_snippet_reads_it(exported):
         "mean": [0.5, 0.4, 0.3],
         "std": [0.2, 0.3, 0.4],
     }
-    assert (exported / "model.json").read_text() == (stored / "model.json").read_text()
-    shutil.copytree(stored, ".", dirs_exist_ok=True)
-    model, image = small_model(), write_noise("image.png")
-    model.load_state_dict(load_file("model.safetensors"))
-    expected = torchvision_logits(model, [image]).softmax(1)[0]
+    image = write_noise("image.png")
+    expected = torchvision_logits(stored_model(), [image]).softmax(1)[0]
     np.testing.assert_allclose(run_snippet(image)["probabilities"], expected, atol=1e-5)
-    export("model.safetensors")  # each is known as an export, which may be replaced
-    export("model.onnx")
+    for name in ("model.safetensors", "model.onnx"):  # each is known as an export, and replaced
+        export(name)
+        assert Path("model.json").read_text() == (EXPORT / "model.json").read_text()
 
 
-def test_the_manual_s_snippet_has_the_validation_s_pixels_and_answers(exported, capsys):
-    shutil.copytree(exported, ".", dirs_exist_ok=True)
-    about, model = json.loads(Path("model.json").read_text()), small_model().eval()
+def validation_pixels(image, **view):
+    args = Namespace(**vars(ARGS) | view)
+    return load_script("imagenet_elastic/train.py").validation_transform(args)(image)
+
+
+def test_the_manual_s_snippet_has_the_validation_s_pixels_and_answers(earlier_export, capsys):
+    about, model = json.loads(Path("model.json").read_text()), stored_model().eval()
     kinds = [("RGB", "jpg"), ("L", "jpg"), ("CMYK", "jpg"), ("RGBA", "png"), ("P", "png")]
     draws = random.Random(0)
     for seed in range(120):
@@ -130,15 +135,41 @@ def test_the_manual_s_snippet_has_the_validation_s_pixels_and_answers(exported, 
             "interpolation": draws.choice(["bilinear", "bicubic", "nearest", "lanczos"]),
         }
         Path("model.json").write_text(json.dumps({**about, **view}))
-        preprocessing = Preprocessing(16, mean=about["mean"], std=about["std"], **view)
-        crop = preprocessing.crop(load_image(image))
-        normalised = transforms.Normalize(about["mean"], about["std"])(transforms.ToTensor()(crop))
+        crop = validation_pixels(images.load_image(image), **view)
+        normalised = normalize(crop / 255, about["mean"], about["std"])
         expected = model(normalised[None]).softmax(1)[0].detach()
 
         variables = run_snippet(image)
-        np.testing.assert_array_equal(variables["pixels"], np.asarray(crop)[None])
+        np.testing.assert_array_equal(variables["pixels"][0], crop.permute(1, 2, 0))
         np.testing.assert_allclose(variables["probabilities"], expected, atol=1e-5)
         assert capsys.readouterr().out.split()[0] == CLASSES[expected.argmax()]
+
+
+def test_without_torch_an_image_gets_the_validation_s_pixels():
+    """Also a long strip, and a resize below the crop, which is padded."""
+    draws, noise = random.Random(0), np.random.default_rng(0)
+    for _ in range(300):
+        shape = [draws.randint(1, 40), draws.randint(1, draws.choice([40, 400]))]
+        draws.shuffle(shape)
+        image = Image.fromarray(noise.integers(256, size=(*shape, 3), dtype=np.uint8))
+        view = View(
+            image_size=draws.choice([15, 16]),
+            resize=draws.choice([None, 13, 14, 16, 17, 18, 19, 23]),
+            interpolation=draws.choice(["bilinear", "bicubic", "nearest-exact", "lanczos"]),
+        )
+        expected = validation_pixels(image, **view._asdict()).permute(1, 2, 0)
+        np.testing.assert_array_equal(view.pixels(image), expected)
+
+
+@pytest.mark.parametrize(
+    "more", [v2.Grayscale(3), v2.RandomHorizontalFlip(1), v2.ToDtype(torch.float32)]
+)
+def test_a_transform_that_the_json_file_cannot_state_is_refused(more, monkeypatch, capsys):
+    train = load_script("imagenet_elastic/train.py")
+    own = v2.Compose([train.validation_transform(ARGS), more])
+    monkeypatch.setattr(train, "validation_transform", lambda args: own)
+    assert "validation_transform does more" in refusal(capsys, export, "model.onnx")
+    assert files() == {}
 
 
 def test_the_manual_s_snippet_imports_only_what_it_says():
@@ -161,18 +192,19 @@ def test_the_manual_s_snippet_imports_only_what_it_says():
         ("result.onnx", "a run's results"),
         ("config.onnx", "config.json exists"),
         ("backbone.safetensors", "backbone.safetensors exists"),
-        ("config.json/model.onnx", "config.json"),
+        ("config.json/model.safetensors", "config.json"),
     ],
 )
 def test_nothing_but_an_export_is_replaced(output, cause, capsys):
     torch.save({"weight": torch.ones(1)}, "checkpoint.pt")
     os.link("checkpoint.pt", "link.onnx")
     Path("empty.onnx").touch()
-    other = onnx.load(STORED / "v1/export/model.onnx")
-    other.graph.input[0].name = "input"
+    other = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 18]> other (float[3] x) => (float[3] y) { y = Relu(x) }'
+    )
     for name in ("other.onnx", "beside.onnx"):
         onnx.save(other, name)
-    shutil.copy(STORED / "v1/export/model.json", "beside.json")
+    shutil.copy(EXPORT / "model.json", "beside.json")
     save_file({"weight": torch.ones(1)}, "backbone.safetensors", {"format": "pt"})
     Path("config.json").write_text('{"format_version": 1, "classes": []}')
     Path("folder.onnx").mkdir()
@@ -181,8 +213,7 @@ def test_nothing_but_an_export_is_replaced(output, cause, capsys):
     assert files() == before
 
 
-def test_a_shared_json_file_stays_true_of_both_models(exported, capsys):
-    shutil.copytree(exported, ".", dirs_exist_ok=True)
+def test_a_shared_json_file_stays_true_of_both_models(earlier_export, capsys):
     export("model.safetensors")
     assert "model.onnx" in refusal(capsys, export, "model.safetensors", classes=CLASSES[::-1])
     Path("model.onnx").unlink()
@@ -209,13 +240,13 @@ class FixesTheBatchSize(nn.Module):
     ("model", "cause"),
     [
         (Branches(), "cannot be written as ONNX"),
-        (DiffersWhenExported(), "off PyTorch's"),
+        (DiffersWhenExported(), "differ from PyTorch's"),
         (FixesTheBatchSize(), "cannot be written as ONNX"),
         (nn.Sequential(small_model(), nn.Threshold(1e9, torch.nan)), "not finite"),
     ],
 )
-def test_a_failed_export_leaves_the_earlier_one(model, cause, exported, capsys):
-    shutil.copytree(exported, ".", dirs_exist_ok=True)
+def test_a_failed_export_leaves_the_earlier_one(model, cause, earlier_export, capsys):
+    Path("model.safetensors").unlink()
     before = files()
     assert cause in refusal(capsys, export, "model.onnx", model, classes=CLASSES[::-1])
     assert files() == before
@@ -236,17 +267,16 @@ def test_a_full_disk_leaves_the_earlier_export(whole_files, monkeypatch, capsys)
     assert files() == before
 
 
-def test_sigterm_leaves_a_whole_export_and_no_hidden_file(exported, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM))
-    with pytest.raises(SystemExit, match="143"):
-        export("model.safetensors")
-    assert sorted(files()) == ["model.json", "model.safetensors"]
-    assert_identical(load_file("model.safetensors"), dict(small_model().state_dict()))
+def test_ctrl_c_leaves_the_earlier_export_and_no_hidden_file(earlier_export, monkeypatch):
+    Path("model.onnx").unlink()
+    before = files()
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(SystemExit, match="130"):
+        export("model.safetensors", small_model(2), CLASSES[:2])
+    assert files() == before
 
 
-def test_a_missing_library_and_too_large_a_model_are_named(monkeypatch, capsys):
-    monkeypatch.setattr(load_script("imagenet_elastic/export.py"), "MAX_ONNX_BYTES", 1000)
-    assert "2 GB" in refusal(capsys, export, "model.onnx")
+def test_a_missing_library_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert "pip install onnx onnxscript onnxruntime" in refusal(capsys, export, "model.onnx")
     export("model.safetensors")

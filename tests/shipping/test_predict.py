@@ -13,26 +13,41 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torchvision
 from PIL import Image
 from torch import nn
 
 from tools.cli import main
 
-from support import ROOT, STORED, environment, refusal, words
-from support.shipping import CLASSES, ship, small_model, torchvision_logits, write_noise
+from support import ROOT, environment, load_script, refusal, words
+from support.shipping import (
+    CLASSES,
+    EXPORT,
+    Preprocessing,
+    ship,
+    small_model,
+    torchvision_logits,
+    write_noise,
+)
+from support.tiny_model import tiny_model
 
 # A train.py that prints as it is imported, as it loads, and as its model runs.
 NOISY_TRAIN = """
 import logging, sys
-from support.shipping import CLASSES, PREPROCESSING, small_model
+from support.shipping import ARGS, CLASSES, small_model
+from torchvision.transforms import v2
 print("by an import")
 logging.basicConfig(stream=sys.stdout)
-def load_classifier(checkpoint, typed):
+def validation_transform(args):
+    return v2.Resize((16, 16))
+def to_probabilities(logits):
+    return logits.softmax(1)
+def load_classifier(checkpoint, device):
     print("by print")
     logging.warning("by a logger")
     model = small_model()
     model.register_forward_hook(lambda *_: print("by the model"))
-    return model, ["\\u8702", *CLASSES[1:]], PREPROCESSING
+    return model, ["\\u8702", *CLASSES[1:]], ARGS
 """
 
 
@@ -94,13 +109,24 @@ def test_half_precision_is_close_to_the_default_and_not_equal(precision, photos,
     torch.testing.assert_close(half.sum(1), torch.ones(7))  # the softmax is in float32
 
 
-@pytest.mark.parametrize(("classes", "names"), [(CLASSES, CLASSES), (None, "01234"), ([], "01234")])
-def test_spare_outputs_are_dropped_and_nameless_ones_numbered(classes, names, photos, capsys):
-    label(photos[0], model=small_model(5), classes=classes)
+def test_spare_outputs_are_dropped(photos, capsys):
+    label(photos[0], model=small_model(5))
     (line,) = json_lines(capsys.readouterr().out)
-    expected = torchvision_logits(small_model(5), photos[:1])[0, : len(names)].softmax(0)
+    expected = torchvision_logits(small_model(5), photos[:1])[0, :3].softmax(0)
     answers = dict(zip(line["classes"], line["probabilities"]))
-    assert answers == pytest.approx(dict(zip(names, expected.tolist())), abs=1e-5)
+    assert answers == pytest.approx(dict(zip(CLASSES, expected.tolist())), abs=1e-5)
+
+
+def test_nameless_outputs_are_numbered(photos, monkeypatch, capsys):
+    """The original example's checkpoints name no classes, and always have 1,000 outputs."""
+    monkeypatch.setattr(torchvision.models, "get_model", tiny_model)
+    model = tiny_model("resnet18", 1000)
+    content = {"arch": "resnet18", "state_dict": model.state_dict(), "epoch": 0, "best_acc1": 0}
+    torch.save(content, "original.pth.tar")
+    load_script("imagenet_elastic/predict.py").main(words("original.pth.tar", photos[0]))
+    (line,) = json_lines(capsys.readouterr().out)
+    expected = torchvision_logits(model, photos[:1], Preprocessing(224, 256))[0].topk(5)
+    assert line["classes"] == [str(output) for output in expected.indices.tolist()]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
@@ -153,16 +179,15 @@ def test_answers_that_mean_nothing_are_refused(photos, capsys):
     diverged = small_model()
     diverged[0].weight.data[0] = torch.nan
     assert "diverged" in refusal(capsys, label, "photos", model=diverged)
-    assert "0.png are not finite" in refusal(capsys, label, "photos", model=FailsOnRealImages())
+    assert "not finite" in refusal(capsys, label, "photos", model=FailsOnRealImages())
     overflowing = small_model()
     overflowing[0].weight.data *= 1e6
     message = refusal(capsys, label, "photos --precision fp16", model=overflowing)
     assert "--precision fp32" in message
-    assert "2 outputs for 3 classes" in refusal(capsys, label, "photos", model=small_model(2))
     assert "no image at absent" in refusal(capsys, label, "absent")
 
 
-@pytest.mark.parametrize(("outputs", "classes"), [(1, None), (1, ["bee"]), (3, ["bee"])])
+@pytest.mark.parametrize(("outputs", "classes"), [(1, ["0"]), (3, ["bee"])])
 def test_a_lone_class_is_never_given_a_probability_of_1(outputs, classes, photos, capsys):
     assert "one class" in refusal(
         capsys, label, "photos", model=small_model(outputs), classes=classes
@@ -171,7 +196,7 @@ def test_a_lone_class_is_never_given_a_probability_of_1(outputs, classes, photos
 
 @pytest.mark.parametrize("suffix", [".onnx", ".safetensors"])
 def test_an_export_is_named_as_what_it_is(suffix, photos, capsys):
-    message = refusal(capsys, label, "photos", checkpoint=STORED / f"v1/export/model{suffix}")
+    message = refusal(capsys, label, "photos", checkpoint=EXPORT / f"model{suffix}")
     assert "export" in message and "give the run's checkpoint" in message
 
 
@@ -218,4 +243,4 @@ def test_a_closed_pipe_ends_quietly_and_early(photos):
     os.close(writer)
     told = script.communicate(timeout=300)[1].decode()
     assert script.returncode == 0 and "error" not in told.lower(), told
-    assert told.count("by the model") == 2  # the trial on a blank image, and the first batch
+    assert told.count("by the model") == 1  # for the first batch

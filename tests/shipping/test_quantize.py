@@ -86,6 +86,17 @@ def test_an_int8_model_is_smaller_and_answers_alike(kind, here, capfd):
         assert ours.probabilities == pytest.approx(alone.probabilities, abs=1e-5)
 
 
+def test_a_copy_of_a_training_image_is_not_scored(here, capsys):
+    shutil.copytree("data", "split/train")
+    shutil.copytree("data/ant", "split/val/Ant")
+    assert "is a copy" in refusal(capsys, main, words("quantize linear.onnx split int8.onnx"))
+    Path("split/train/ant/0.png").rename("split/val/Ant/0.png")
+    main(words("quantize linear.onnx split int8.onnx"))
+    printed = capsys.readouterr().out
+    assert "19 validation images are in the training set" in printed
+    assert "of 1 validation images" in printed and printed.count("100.00%") == 2
+
+
 def test_a_model_that_loses_accuracy_is_written_only_when_asked_for(here, capsys):
     before, command = files(), words("quantize fragile.onnx data int8.onnx")
     assert "loses 66.67 points" in refusal(capsys, main, command)
@@ -107,6 +118,8 @@ def test_a_model_that_loses_accuracy_is_written_only_when_asked_for(here, capsys
         ("absent int8.onnx", "no data folder"),
         ("other int8.onnx", "the model lacks: dog"),
         ("damaged int8.onnx", "--skip-bad-images"),
+        ("data int8.onnx --val-fraction 0", "no validation image"),
+        ("data int8.onnx --val-fraction -1", "at least 0"),
     ],
 )
 def test_a_mistake_is_named_and_nothing_is_replaced(arguments, cause, here, capsys):

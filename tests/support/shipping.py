@@ -10,10 +10,11 @@ from unittest import mock
 import numpy as np
 import torch
 from PIL import Image, ImageOps
+from safetensors.torch import load_file
 from torch import nn
 from torchvision import transforms
 
-from support import ROOT, load_script, words
+from support import ROOT, STORED, load_script, words
 
 
 class Preprocessing(NamedTuple):
@@ -24,6 +25,7 @@ class Preprocessing(NamedTuple):
     std: tuple = (0.229, 0.224, 0.225)
 
 
+EXPORT = STORED / "v1/export"  # of small_model, as .onnx and as .safetensors
 CLASSES = ["ant", "bee", "cat"]
 PREPROCESSING = Preprocessing(16, 19, "bicubic", (0.5, 0.4, 0.3), (0.2, 0.3, 0.4))
 ARGS = Namespace(device="cpu", **PREPROCESSING._asdict())  # as load_classifier would give them
@@ -34,6 +36,12 @@ def small_model(outputs=3):
     torch.manual_seed(0)
     layers = [nn.Conv2d(3, 4, 4, stride=4), nn.BatchNorm2d(4), nn.Flatten(), nn.Dropout()]
     return nn.Sequential(*layers, nn.Linear(64, outputs))
+
+
+def stored_model():
+    model = small_model()
+    model.load_state_dict(load_file(EXPORT / "model.safetensors"))
+    return model
 
 
 def ship(script, *arguments, model=None, classes=CLASSES):

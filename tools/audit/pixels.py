@@ -34,8 +34,8 @@ class Miniatures:
             image = load_small(path, short_side=2 * SIDE)
             small = image.resize((SIDE, SIDE), Image.Resampling.BICUBIC)
             planes = small.convert("YCbCr").split()
-            self.grey[index] = planes[0]
-            self.colour[index] = [plane.reduce(SIDE // COLOUR_SIDE) for plane in planes]
+            self.grey[index] = np.asarray(planes[0])
+            self.colour[index] = np.array([plane.reduce(SIDE // COLOUR_SIDE) for plane in planes])
 
     def outlines(self) -> np.ndarray:
         """Points that are close for images with the same coarse layout of light and colour."""
