@@ -1,26 +1,38 @@
-"""What a checkpoint holds, how older ones and Caffe2's are read, and how the files are named."""
+"""What a checkpoint holds, how older ones and Caffe2's are read, and which a run starts from."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
-from functools import partial
+from argparse import Namespace
+from contextlib import ExitStack
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from filelock import FileLock, Timeout
+from torch import GradScaler, Tensor, nn
+from torch.optim import Optimizer
 
-from common.locking import atomic_write, read_result
-from common.meters import log_from_folder
+from common.locking import (
+    atomic_write,
+    checked_load,
+    folder_lock,
+    newest_run,
+    on_cpu,
+    refuse_results,
+    run_folder,
+)
+from common.meters import log_from_folder, read_result, say
 
-from flags import SHORT_SIDE, Config
+import flags
+from flags import MAY_CHANGE, RUNS, SCORING, UsageError, Values
 from mdl import read_mdl
+from model import NETWORK_FLAGS
 from optimizer import state_from_momentum
-from plumbing import on_cpu, read_checkpoint
 
 EXAMPLE = "caffe2_port"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FILE_NAME = re.compile(r"(?P<stem>.*)_(?P<epochs>\d+)(_step(?P<step>\d+))?\.pt")
 
 
@@ -28,22 +40,33 @@ FILE_NAME = re.compile(r"(?P<stem>.*)_(?P<epochs>\d+)(_step(?P<step>\d+))?\.pt")
 class Checkpoint:
     """The run's whole state. The file holds these fields, `example` and `format_version`."""
 
-    network: dict[str, Any]  # the flags that shape the model; of a .mdl, as its tensors tell them
-    settings: dict[str, Any]  # the other fields of Config that are saved; a .mdl has none
-    classes: list[str] | None  # only make_db.py's databases name them
-    trained_on: dict[str, Any]  # enough about the training database to notice a change
-    num_shards: int
-    state_dict: dict[str, Tensor]
-    optimizer: dict[str, Any] | None
-    step: int  # optimizer steps taken: the only position
-    epochs_done: int  # trained and validated
+    # The model
+    network: Values = field(default_factory=dict)  # the flags that shape it
+    settings: Values = field(default_factory=dict)  # the other saved flags; a .mdl has none
+    classes: list[str] | None = None  # only make_db.py's databases name them
+    state_dict: dict[str, Tensor] = field(default_factory=dict)
+    fingerprint: dict[str, Tensor] = field(default_factory=dict)  # see fingerprint.py
+
+    # The data
+    trained_on: dict[str, Any] = field(default_factory=dict)  # enough to notice a change
+    seen_digests: str = ""  # of the images that it or a parent has trained on, joined by spaces
+    num_shards: int = 1
+
+    # How far it has come
+    step: int = 0  # optimizer steps taken: the only position
+    epochs_done: int = 0  # trained and validated
+    optimizer: dict[str, Any] | None = None
     scaler: dict[str, Any] = field(default_factory=dict)  # fp16's loss scale
-    train_sums: list[float] | None = None  # the ScoreMeter of an epoch under way
+    train_sums: list[float] = field(default_factory=list)  # the ScoreMeter of an epoch under way
     log: dict[str, Any] = field(default_factory=dict)  # the rows of metrics.jsonl, and the time
 
     @property
-    def flags(self) -> dict[str, Any]:
+    def flags(self) -> Values:
         return self.network | self.settings
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.settings["epoch_size"] // (self.settings["batch_size"] * self.num_shards)
 
 
 def read(path: Path, run_folder: Path | None = None) -> Checkpoint:
@@ -52,93 +75,204 @@ def read(path: Path, run_folder: Path | None = None) -> Checkpoint:
         raise FileNotFoundError(f"there is no checkpoint file at {path}")
     with path.open("rb") as file:
         if file.read(4) != b"PK\3\4":
-            return _from_caffe2(path)
-    from_older = partial(upgrade, run_folder=run_folder or path.parent)
-    return read_checkpoint(Checkpoint, path, EXAMPLE, FORMAT_VERSION, from_older)
+            network, state_dict, momentum, step = read_mdl(path)
+            optimizer = state_from_momentum(momentum) if momentum else None
+            return Checkpoint(network, state_dict=state_dict, step=step, optimizer=optimizer)
+    content = checked_load(path)
+    if content.get("example") != EXAMPLE:
+        raise UsageError(f"{path} is not a checkpoint of {EXAMPLE}")
+    try:
+        if content["format_version"] > FORMAT_VERSION:
+            raise UsageError(f"{path} has format {content['format_version']}, from a newer release")
+        if content["format_version"] < FORMAT_VERSION:
+            content = upgrade(content, run_folder or path.parent)
+        # A field that you add needs a default, which earlier checkpoints then take.
+        names = {each.name for each in fields(Checkpoint)} & content.keys()
+        names |= {"network", "settings", "state_dict", "trained_on", "step", "optimizer"}
+        return Checkpoint(**{name: content[name] for name in names})
+    except KeyError as error:
+        raise UsageError(f"{path} is no whole checkpoint of {EXAMPLE}: it lacks {error}") from None
 
 
-def _from_caffe2(path: Path) -> Checkpoint:
-    mdl = read_mdl(path)
-    return Checkpoint(
-        network=mdl.network,
-        settings={},
-        classes=None,
-        trained_on={},
-        num_shards=1,
-        state_dict=mdl.state_dict,
-        optimizer=state_from_momentum(mdl.momentum) if mdl.momentum else None,
-        step=mdl.step,
-        epochs_done=0,
-    )
-
-
-def upgrade(old: dict[str, Any], _path: Path, run_folder: Path) -> dict[str, Any]:
-    """Give any older checkpoint today's fields. No other code knows that there are older ones."""
-    settings = {**old["settings"], "shuffle": False}  # every database was read in its own order
-    if old["format_version"] == 1:  # three flags stood only in a stopped run's result.json
-        stopped = read_result(run_folder).get("flags", {})
-        names = stopped.keys() & {"num_epochs", "test_epoch_size", "eval_batch_stats"}
-        settings |= {"resize": SHORT_SIDE, **{name: stopped[name] for name in names}}
-
-    log = log_from_folder(run_folder, old["step"])
-    log["seconds"] = max(log["seconds"], old.get("seconds", 0))
-    steps_per_epoch = Config(**settings, num_shards=old["num_shards"]).steps_per_epoch
-    # An epoch whose validation was interrupted has no row, and is not done.
-    is_logged = any(row["step"] == old["step"] for row in log["rows"])
-    epochs_done = (old["step"] if is_logged else old["step"] - 1) // steps_per_epoch
-    if "optimizer_class" in old:
-        optimizer = {"class": old["optimizer_class"], **old["optimizer"]}
-    else:
-        optimizer = state_from_momentum(old["momentum"])
-    return {
-        **old,
-        "settings": settings,
-        "trained_on": {
+def upgrade(old: dict[str, Any], run_folder: Path) -> dict[str, Any]:
+    """Give an older checkpoint today's fields. No other code knows that there are older ones."""
+    new, step = {**old, "train_sums": old["train_sums"] or []}, old["step"]
+    if old["format_version"] <= 2:
+        new["settings"] = settings = {**old["settings"], "shuffle": False}
+        new["trained_on"] = {
             "count": old["train_count"],
             "checksums": old.get("train_checksums", []),
             "digest": old.get("train_digest"),
-        },
-        "optimizer": optimizer,
-        "epochs_done": epochs_done,
-        "train_sums": old["train_sums"] if old["step"] > epochs_done * steps_per_epoch else None,
-        "log": log,
-    }
-
-
-class CheckpointFolder:
-    """Holds `<stem>_<epochs trained>.pt`. Each save replaces the last one that this process made.
-
-    The `source`, --load-model-path's file, is never replaced.
-    """
-
-    def __init__(self, folder: Path, stem: str, source: Path | None) -> None:
-        self.folder, self.stem, self.source = folder, stem, source
-        self.last: Path | None = None
-
-    def positions(self) -> dict[tuple[int, int], Path]:
-        """The files, by the epochs and the step in their names."""
-        matches = {path: FILE_NAME.fullmatch(path.name) for path in self.folder.glob("*.pt")}
-        return {
-            (int(match["epochs"]), int(match["step"] or 0)): path
-            for path, match in matches.items()
-            if match and match["stem"] == self.stem
         }
+        if "optimizer_class" in old:
+            new["optimizer"] = {"class": old["optimizer_class"], **old["optimizer"]}
+        else:
+            new["optimizer"] = state_from_momentum(old["momentum"])
+        new["log"] = log = log_from_folder(run_folder, step)
+        log["seconds"] = max(log["seconds"], old.get("seconds", 0))
+        # An epoch whose validation was interrupted has no row, and is not done.
+        length = settings["epoch_size"] // (settings["batch_size"] * old["num_shards"])
+        is_logged = any(row["step"] == step for row in log["rows"])
+        new["epochs_done"] = (step if is_logged else step - 1) // length
+        if step == new["epochs_done"] * length:
+            new["train_sums"] = []
+    if old["format_version"] == 1:  # three flags stood only in a stopped run's result.json
+        stopped = read_result(run_folder).get("flags", {})
+        names = stopped.keys() & {"num_epochs", "test_epoch_size", "eval_batch_stats"}
+        new["settings"] |= {name: stopped[name] for name in names}
+    # Up to format 3, a run noted its unreadable records, which could then be mended or removed.
+    if unreadable := len(list(run_folder.glob("unreadable/*.json"))):
+        new["trained_on"] |= {"may_lack": unreadable, "checksums": [], "digest": None}
+    return new
 
-    def newest(self) -> Path | None:
-        files = self.positions()
-        return files[max(files)] if files else None
 
-    def is_source(self, path: Path) -> bool:
-        return self.source is not None and path.resolve() == self.source.resolve()
+def load_weights(model: nn.Module, state: Checkpoint) -> None:
+    try:
+        model.load_state_dict(state.state_dict)
+    except RuntimeError as error:
+        cause = str(error).strip().splitlines()[-1].strip()[:160]
+        raise UsageError(f"the checkpoint does not fit create_model's model: {cause}") from error
 
-    def write(self, state: Checkpoint, epochs: int) -> None:
-        path = self.folder / f"{self.stem}_{epochs}.pt"
-        has_rival = any(epochs == theirs and step for theirs, step in self.positions())
-        if self.is_source(path) or has_rival:  # that file must stay, and must sort as older
-            path = path.with_stem(f"{path.stem}_step{state.step}")
-        content = {"example": EXAMPLE, "format_version": FORMAT_VERSION, **on_cpu(vars(state))}
+
+def restore_optimizer(run: Run, optimizer: Optimizer, scaler: GradScaler) -> None:
+    """A resume takes the saved optimizer whole. A new run takes its state, but not its settings."""
+    saved, kind, groups = run.state.optimizer, type(optimizer).__name__, optimizer.param_groups
+    if run.state.scaler:
+        scaler.load_state_dict(run.state.scaler)
+    if not saved:
+        return
+    sizes, saved_sizes = ([len(g["params"]) for g in gs] for gs in (groups, saved["param_groups"]))
+    if (kind, sizes) != (saved["class"], saved_sizes):
+        if run.is_resume:
+            raise UsageError(
+                f"cannot resume: create_optimizer no longer gives the run's {saved['class']} with "
+                "its groups of weights.\nUndo the edit, or start anew with --load-model-path."
+            )
+        say(f"note: the checkpoint's {saved['class']} does not fit, so {kind} starts afresh")
+        return
+    groups = [
+        own | (theirs if run.is_resume else {"params": theirs["params"]})
+        for own, theirs in zip(groups, saved["param_groups"])
+    ]
+    optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})
+    # A fast optimizer needs its state in the weight's memory layout, which a .mdl's is not in.
+    for weight, values in optimizer.state.items():
+        for name, value in values.items():
+            if torch.is_tensor(value) and value.ndim == 4 and value.shape == weight.shape:
+                values[name] = torch.empty_like(weight).copy_(value)
+
+
+# A run's files are named <stem>_<epochs trained>.pt
+
+
+@dataclass
+class Run:
+    """What a command starts from, and where it saves."""
+
+    output: Path  # the run folder
+    store: Path  # the checkpoints' folder: that one, or --file-store-path
+    stem: str
+    state: Checkpoint
+    path: Path | None  # the file that holds `state`, if there is one yet
+    is_resume: bool
+    has_written: bool = False
+
+    def inherited_flags(self, typed: Values) -> Values:
+        """The checkpoint's flags that this command takes, if it contradicts none that must stay."""
+        state = self.state
+        if not self.is_resume:
+            flags.refuse_changes(typed, state.network, "the checkpoint", "Leave that flag out.")
+            left_behind = MAY_CHANGE - SCORING if "evaluate" in typed else {*MAY_CHANGE, "shuffle"}
+            return flags.without(state.flags, left_behind)
+        if not state.settings:
+            raise UsageError(f"{self.path} is Caffe2's; start from it with --load-model-path")
+        # A flag that is newer than the checkpoint counts as saved with its default.
+        before = flags.to_save(flags.parse({}, state.flags)) | {"num_shards": state.num_shards}
+        is_finished = state.epochs_done >= (before | typed)["num_epochs"]
+        # A finished run's result stays, and must not pass for that of other flags.
+        free = MAY_CHANGE - {"load_model_path", *SCORING} if is_finished else MAY_CHANGE
+        whose = f"cannot resume: the {'finished ' if is_finished else ''}run"
+        advice = "Resume with its own value, or choose another --output for a new run."
+        flags.refuse_changes(typed, flags.without(before, free), whose, advice)
+        return state.flags | {"save_model_name": self.stem}
+
+    def adopt(self, args: Namespace, trained_on: dict[str, Any]) -> None:
+        """Put this command's flags and data into the state."""
+        state = self.state
+        before = state.steps_per_epoch if state.settings else None
+        state.settings = flags.to_save(args)
+        state.network = {name: state.settings.pop(name) for name in NETWORK_FLAGS}
+        state.trained_on, state.num_shards = trained_on, args.num_shards
+        if self.is_resume:
+            return
+        # A new run has curves of its own, but carries on in the same epoch of the schedule.
+        if before and before != state.steps_per_epoch:
+            say(f"note: an epoch had {before:,} steps and now has {state.steps_per_epoch:,}")
+            state.step = state.step * state.steps_per_epoch // before
+        state.epochs_done, state.train_sums, state.log = state.step // state.steps_per_epoch, [], {}
+
+    def write(self) -> None:
+        """Each save replaces this process's last one. The file that was loaded always stays."""
+        epochs = self.state.step // self.state.steps_per_epoch
+        path = self.store / f"{self.stem}_{epochs}.pt"
+        has_rival = any(name[0].startswith(f"{path.stem}_step") for name in names_in(self.store))
+        if has_rival or is_loaded(path, self.state.settings["load_model_path"]):
+            path = path.with_stem(f"{path.stem}_step{self.state.step}")  # which sorts as newer
+        content = {"example": EXAMPLE, "format_version": FORMAT_VERSION, **vars(self.state)}
         with atomic_write(path) as file:
-            torch.save(content, file)
-        if self.last and self.last != path:
-            self.last.unlink(missing_ok=True)
-        self.last = path
+            torch.save(on_cpu(content), file)
+        if self.has_written and self.path and self.path != path:
+            self.path.unlink(missing_ok=True)
+        self.path, self.has_written = path, True
+
+
+def open_run(typed: Values, locks: ExitStack) -> Run:
+    """Lock the run folder. --resume loads its newest checkpoint, or else --load-model-path's."""
+    args = flags.parse(typed)
+    if args.resume:
+        output = args.output or newest_run(RUNS, "*.pt")
+        locks.enter_context(folder_lock(output))
+    else:
+        output = locks.enter_context(run_folder(args.output, RUNS, "*.pt", resume=False))
+    store, stem = args.file_store_path or output, args.save_model_name
+    if args.evaluate:
+        return Run(output, store, stem, read(find(args.evaluate)), find(args.evaluate), False)
+
+    if args.file_store_path:  # other jobs may keep their checkpoints there, under other names
+        store.mkdir(parents=True, exist_ok=True)
+        try:
+            locks.enter_context(FileLock(store / f".{stem}.lock", timeout=6))
+        except Timeout:
+            raise OSError(f"{store / stem} is in use; choose another --save-model-name") from None
+    elif typed.keys().isdisjoint({"save_model_name", "load_model_path"}):
+        stems = {name["stem"] for name in names_in(store)}  # no other job's files lie there
+        stem = stems.pop() if len(stems) == 1 else stem
+    own = next((store / name[0] for name in names_in(store)[::-1] if name["stem"] == stem), None)
+    if own and args.resume:
+        return Run(output, store, stem, read(own, output), own, is_resume=True)
+    if own and not is_loaded(own, args.load_model_path):
+        raise FileExistsError(f"{own} is there; use --resume, or another --save-model-name")
+    if args.resume and not args.load_model_path:
+        raise FileNotFoundError(
+            f"--resume found no checkpoint {stem}_<epochs>.pt in {store}; "
+            "check --output, --file-store-path and --save-model-name"
+        )
+    refuse_results(output)
+    path = find(args.load_model_path) if args.load_model_path else None
+    return Run(output, store, stem, read(path) if path else Checkpoint(), path, is_resume=False)
+
+
+def names_in(folder: Path) -> list[re.Match[str]]:
+    """The checkpoints' names, oldest first."""
+    names = filter(None, (FILE_NAME.fullmatch(path.name) for path in folder.glob("*.pt")))
+    return sorted(names, key=lambda name: (int(name["epochs"]), int(name["step"] or 0)))
+
+
+def find(path: Path) -> Path:
+    """A run folder stands for its newest checkpoint."""
+    names = names_in(path)
+    return path / names[-1][0] if len({name["stem"] for name in names}) == 1 else path
+
+
+def is_loaded(path: Path, load_model_path: Path | str | None) -> bool:
+    return load_model_path is not None and path.resolve() == find(Path(load_model_path)).resolve()

@@ -27,7 +27,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from common.meters import gather, progress, rank, say, world_size
 
-from databases import Database, spread
+from databases import Database, data_digest, describe_data, spread
 from flags import UsageError
 from formats import Datum
 from shards import local_processes
@@ -218,7 +218,8 @@ def is_sorted_by_class(database: Database, num_shards: int) -> bool:
     runs = 1 + np.count_nonzero(np.diff(labels))
     if 1 < runs == len(sizes) <= len(labels) / 2:  # each class comes all at once
         return True
-    chance = (sizes * (sizes - 1)).sum() / (len(labels) * (len(labels) - 1))  # of equal labels
+    pairs = max(1, len(labels) * (len(labels) - 1))
+    chance = (sizes * (sizes - 1)).sum() / pairs  # of two equal labels
     for reach in (2, 16):  # the first notices short runs, and the second a narrow choice of classes
         alike = np.concatenate([labels[gap:] == labels[:-gap] for gap in range(1, reach + 1)])
         expected = chance * len(alike)
@@ -264,8 +265,9 @@ class Data:
             return []
         return image_digests(self.train_set.database, len(self.train_set))
 
-    def leave_out(self, seen: set[str]) -> None:
+    def leave_out(self, seen_digests: str) -> None:
         """Score only the test records whose images the model has not trained on."""
+        seen = set(seen_digests.split())
         if not self.val_set or not seen or self.args.score_copies:
             return
         digests = image_digests(self.val_set.database, len(self.val_indices))
@@ -275,6 +277,12 @@ class Data:
             raise UsageError("every test record was trained on; --score-copies scores them")
         if self.unscored_copies:
             say(f"note: {self.unscored_copies:,} images are not scored, as they were trained on")
+
+    def val_digest(self) -> str | None:
+        """One short string that is equal for runs that score the same images."""
+        about = describe_data(self.val_set.database if self.val_set else None)
+        is_whole = len(self.val_indices) == about["count"]
+        return data_digest(about if is_whole else about | {"scored": self.val_indices})
 
     def training_batches(self, steps: range) -> Any:
         """A generator of (images, labels) for these steps, however many epochs they span."""

@@ -5,25 +5,26 @@ from __future__ import annotations
 import time
 from argparse import Namespace
 
-from common.accuracy import Scores
+from common.accuracy import Scorecard, Scores
 
-from flags import Config
-from plumbing import values_of
+from flags import plain
+from model import network_name
 
 
 class ExperimentLog:
-    def __init__(self, args: Config, step: int) -> None:
-        model = "shufflenet" if args.model == "shufflenet" else f"resnext{args.num_layers}"
-        rate = args.base_learning_rate
+    def __init__(self, args: Namespace, step: int) -> None:
+        model, rate = network_name(args), args.base_learning_rate
         rate_text = f"{rate:.2f}" if round(rate, 2) == rate else f"{rate:g}"  # never a false 0.00
         name = f"{model}_gpu{args.num_gpus}_b{args.batch_size}_L{args.num_labels}_lr{rate_text}"
         self.path = args.output / f"{name}_v2_{time.strftime('%Y%m%d_%H%M%S')}.log"
-        self.flags = f"# {Namespace(**values_of(args))}"  # as Caffe2 printed them
-        self.global_batch_size = args.global_batch_size
+        self.flags = f"# {Namespace(**plain(vars(args)))}"  # as Caffe2 printed them
+        self.global_batch_size = args.batch_size * args.num_shards
         self.step = step
         self.opened = self.logged = time.monotonic()
 
-    def add(self, epoch: int, step: int, rate: float, train: Scores, test: Scores | None) -> None:
+    def add(
+        self, epoch: int, step: int, rate: float, train: Scores, test: Scorecard | None
+    ) -> None:
         now, inputs = time.monotonic(), (step - self.step) * self.global_batch_size
         row = {
             "time_spent": now - self.logged,
@@ -36,8 +37,8 @@ class ExperimentLog:
             "epoch": epoch - 1,
             "learning_rate": rate,
             "loss": train.loss,
-            "top1_test_accuracy": test.top1 / 100 if test else -1,
-            "top5_test_accuracy": test.top5 / 100 if test else -1,
+            "top1_test_accuracy": test.scores.top1 / 100 if test else -1,
+            "top5_test_accuracy": test.scores.top5 / 100 if test else -1,
         }
         self.step, self.logged = step, now
         with self.path.open("a", encoding="utf-8") as file:

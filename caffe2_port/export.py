@@ -10,7 +10,6 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -26,13 +25,9 @@ from torch import Tensor, nn
 
 from common.locking import atomic_write
 
-import checkpoint
-import plumbing
-import start
-from flags import SIDE
-from plumbing import UsageError
-from ranks import SIGTERM_STATUS, Sigterm
-from train import create_model
+import flags
+from flags import Argv, UsageError
+from train import load_classifier
 
 INPUTS, OUTPUTS = ["data"], ["logits", "softmax"]
 TOLERANCE = 1e-3  # between onnxruntime and PyTorch, as a fraction of the largest logit
@@ -85,35 +80,27 @@ def is_exported(path: Path) -> bool:
     return [end.name for end in (*graph.input, *graph.output)] == INPUTS + OUTPUTS
 
 
-def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+@flags.short_errors()
+def main(argv: Argv = None) -> None:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+        description=__doc__, formatter_class=flags.HelpWithDefaults, allow_abbrev=False
     )
-    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a .mdl or a .pt")
-    parser.add_argument("output", type=Path, metavar="OUT.onnx", help="the file to write")
-    size = "side of the input images, in px (default: a .pt's own, or 224)"
-    parser.add_argument("--image-size", "--image_size", type=SIDE, metavar="N", help=size)
-    return parser.parse_args(argv)
-
-
-@plumbing.short_errors()
-@plumbing.safe_printing()
-def main(argv: Sequence[str] | None = None) -> None:
-    command = parse_args(argv)
-    output = command.output
+    add = parser.add_argument
+    add("checkpoint", type=flags.path, metavar="CHECKPOINT", help="a .mdl, a .pt or a run folder")
+    add("output", type=flags.path, metavar="OUT.onnx", help="the file to write")
+    add("--image-size", type=flags.side, help="side of the input; by default a .pt's own, or 224")
+    options = parser.parse_args(flags.as_declared(argv, parser))
+    output = options.output
     if output.exists() and not is_exported(output):
         raise UsageError(f"{output} exists, and is not from an export; choose another name")
-    saved = checkpoint.read(command.checkpoint)
-    args = start.loaded_config({}, saved)
-    model = WithSoftmax(start.build_model(create_model, args, saved)).eval()
-    size = command.image_size or args.image_size
-    content = to_onnx(model, torch.randn(3, args.num_channels, size, size))
+
+    model, _, args = load_classifier(options.checkpoint)
+    size = options.image_size or args.image_size
+    content = to_onnx(WithSoftmax(model).eval(), torch.randn(3, args.num_channels, size, size))
     output.parent.mkdir(parents=True, exist_ok=True)
-    with Sigterm() as sigterm, atomic_write(output) as file:  # SIGTERM waits for the whole file
+    with atomic_write(output) as file:
         file.write(content)
     print(f"wrote {output}")
-    if sigterm.received:
-        raise SystemExit(SIGTERM_STATUS)
 
 
 if __name__ == "__main__":

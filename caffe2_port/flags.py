@@ -185,7 +185,7 @@ def parse(typed: Values, defaults: Values | None = None) -> Namespace:
     channels = (defaults | typed).get("num_channels", parser.get_default("num_channels"))
     for name in ("image_mean_per_channel", "image_std_per_channel"):
         defaults.setdefault(name, parser.get_default(name) or [128.0] * channels)
-        if len(typed.get(name, defaults[name])) != channels:
+        if len((defaults | typed)[name]) != channels:
             raise UsageError(f"{as_flag(name)} needs a value for each of {channels} channels")
     parser.set_defaults(**defaults)
     return parser.parse_args([], Namespace(**typed))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from argparse import Namespace
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,10 +14,9 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
-from flags import Config
+from flags import UsageError
 from formats import Blob, minidb_spans, read_span
 from model import BLOCKS, blob_names, caffe2_network
-from plumbing import UsageError
 
 FLOAT16 = 12  # stored as one bit pattern per integer
 DATA_TYPES = {
@@ -80,7 +80,7 @@ def _translate(blobs: dict[str, Tensor]) -> Mdl:
     """Put each blob under PyTorch's name for it."""
     network = _infer_network(blobs)
     with torch.device("meta"):  # only its names and shapes are wanted
-        model = caffe2_network(Config(**network), network["num_labels"])
+        model = caffe2_network(Namespace(**network, device="meta"), network["num_labels"])
     names, expected = blob_names(model), model.state_dict()
     weights = {key: _full_precision(blobs, name) for key, name in names.items()}
     momentum, step = {}, int(blobs.get("optimizer_iteration", 0))

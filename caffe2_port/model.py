@@ -5,11 +5,16 @@ Each layer with weights carries its Caffe2 name, which is all that loading a .md
 
 from __future__ import annotations
 
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flags import Config
+from common.meters import gather
 
 BLOCKS = {
     18: (2, 2, 2, 2),
@@ -147,7 +152,7 @@ class ShuffleUnit(nn.Module):
         # does that in one copy, and leaves the result channels-last.
         branches = [each.permute(0, 2, 3, 1) for each in (self.right(right), self.left(left))]
         shuffled = torch.stack(branches, dim=4).flatten(3).permute(0, 3, 1, 2)
-        return shuffled.contiguous() if shuffled.is_mps else shuffled  # see harness.py on MPS
+        return shuffled.contiguous() if shuffled.is_mps else shuffled  # see caffe2_network
 
 
 def shufflenet(channels: int, labels: int) -> nn.Sequential:
@@ -164,12 +169,19 @@ def shufflenet(channels: int, labels: int) -> nn.Sequential:
     return nn.Sequential(first, nn.MaxPool2d(3, stride=2), units, last, Head(1024, labels))
 
 
-def caffe2_network(args: Config, num_labels: int) -> nn.Module:
+def caffe2_network(args: Namespace, num_labels: int) -> nn.Module:
     """The network that --model and its flags describe."""
     if args.model == "shufflenet":
-        return shufflenet(args.num_channels, num_labels)
-    groups, width = args.resnext_num_groups, args.resnext_width_per_group
-    return resnext(args.num_layers, groups, width, args.num_channels, num_labels)
+        network = shufflenet(args.num_channels, num_labels)
+    else:
+        groups, width = args.resnext_num_groups, args.resnext_width_per_group
+        network = resnext(args.num_layers, groups, width, args.num_channels, num_labels)
+    # Channels-last is faster, but on MPS PyTorch gets BatchNorm's gradients wrong in it.
+    return network if args.device == "mps" else network.to(memory_format=torch.channels_last)
+
+
+def network_name(args: Namespace) -> str:
+    return f"resnext{args.num_layers}" if args.model == "resnext" else args.model
 
 
 def blob_names(network: nn.Module) -> dict[str, str]:
@@ -183,3 +195,34 @@ def blob_names(network: nn.Module) -> dict[str, str]:
                 if getattr(layer, kind, None) is not None:
                     names[f"{path}.{kind}"] = f"{layer.blob}_{suffix}"
     return names
+
+
+def choose_precision(model: nn.Module, args: Namespace) -> str:
+    """Train in half precision where it pays. All ranks call this together."""
+    precision = args.precision
+    if precision == "auto" and args.device == "cuda":
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        # cuDNN takes BatchNorm in fp16, but not in bf16.
+        has_norms = any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
+        precision = "bf16" if has_bf16 and not has_norms else "fp16"
+    elif precision == "auto":
+        cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # in recent PyTorch
+        has_bf16 = args.device == "cpu" and any(map(cpu.get, ["avx512_bf16", "amx_bf16"]))
+        # Depthwise convolutions do too little arithmetic to repay a CPU for the casts.
+        convolutions = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+        is_depthwise = any(layer.groups == layer.in_channels for layer in convolutions)
+        precision = "bf16" if has_bf16 and not is_depthwise else "fp32"
+    # fp16's gradients are scaled up, and must not be averaged with another rank's plain ones.
+    return precision if set(gather(precision)) == {precision} else "fp32"
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for a while. Then each layer has its own mode back, so a frozen one stays so."""
+    modes = [(layer, layer.training) for layer in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes:  # parents come first
+            layer.train(training)

@@ -227,9 +227,7 @@ def _spawned(index: int, work: Callable[[int], Any], threads: int, reports: Any)
     except Exception as error:
         if explain(error) is None:
             raise
-        reports.put(
-            explain(error)
-        )  # so that a mistake is told once, and not by each device
+        reports.put(explain(error))  # so that a mistake is told once, and not by each device
         sys.exit(2)
 
 
@@ -237,9 +235,7 @@ def set_up_device(device: str, gpu: int) -> None:
     """From here on, "cuda" means this process's own GPU."""
     gpus = torch.cuda.device_count() if device == "cuda" else 1
     if device != "cpu" and gpu >= gpus:
-        raise UsageError(
-            f"there is no GPU {gpu}, as this machine has {gpus}; try --use-cpu"
-        )
+        raise UsageError(f"there is no GPU {gpu}, as this machine has {gpus}; try --use-cpu")
     if device == "cuda":
         torch.cuda.set_device(gpu)
         torch.backends.cudnn.benchmark = True

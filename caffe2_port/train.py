@@ -15,9 +15,11 @@ import faulthandler
 import math
 import statistics
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,26 +30,33 @@ sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from common.accuracy import Predictions, Scorecard, ScoreMeter
-from common.locking import read_result
-from common.meters import Log, code_digest, progress, say
+from common.accuracy import Scorecard, ScoreMeter, Scores, score_batch
+from common.meters import (
+    Log,
+    code_digest,
+    finished_result,
+    gather,
+    progress,
+    rank,
+    read_result,
+    say,
+    world_size,
+)
 
+import checkpoint
+import fingerprint
 import flags
-import harness
-import plumbing
-import ranks
 import shards
-import start
-from checkpoint import EXAMPLE, CheckpointFolder
-from data import Data, Records, Transform, crop, mirror, resize
-from databases import Database, data_digest, describe_data
+from checkpoint import EXAMPLE, Checkpoint, Run
+from data import Data, Records, Transform, crop, is_sorted_by_class, mirror, resize, seed_everything
+from databases import Database, check_same_data, data_digest, describe_data
 from experiment_log import ExperimentLog
-from flags import Config
-from model import TINY_SIZE, caffe2_network
+from flags import Argv, UsageError, Values
+from model import TINY_SIZE, caffe2_network, choose_precision, evaluating, network_name
 from optimizer import Caffe2SGD
-from start import Plan
 
 MAX_LOSS = 40  # Caffe2's sign of divergence, at an epoch's last step
 
@@ -55,16 +64,13 @@ MAX_LOSS = 40  # Caffe2's sign of divergence, at an epoch's last step
 # --evaluate and export.py all go through them. EDITS.md has worked examples.
 
 
-def create_datasets(args: Config) -> tuple[Records | None, Records | None]:
+def create_datasets(args: Namespace) -> tuple[Records | None, Records | None]:
     """The records to train on and those to score. Null input and --evaluate have none to train on.
 
-    A transform takes an image (H, W, blue-green-red) and its random generator. For a test record
-    that is None, and the crop is the centre's.
+    A transform takes a uint8 image (H, W, blue-green-red) and its random generator. For a test
+    record that is None, and the crop is the centre's.
     """
-    view: list[Transform] = [
-        partial(resize, short_side=max(args.resize, args.image_size)),
-        partial(crop, size=args.image_size),
-    ]
+    view = validation_transform(args)
     train_set = val_set = None
     if not args.evaluate and str(args.train_data) != "null":
         train_set = Records(Database(args.train_data, args.db_type), [*view, mirror], args.seed)
@@ -73,17 +79,28 @@ def create_datasets(args: Config) -> tuple[Records | None, Records | None]:
     return train_set, val_set
 
 
-def create_model(args: Config, num_classes: int) -> nn.Module:
+def validation_transform(args: Namespace) -> list[Transform]:
+    """How an image is prepared for scoring. Training begins with the same transforms."""
+    short_side = max(args.resize, args.image_size)
+    return [partial(resize, short_side=short_side), partial(crop, size=args.image_size)]
+
+
+def create_model(args: Namespace, num_classes: int) -> nn.Module:
     """Any module from normalised images (N, blue-green-red, H, W) to logits (N, num_classes)."""
     return caffe2_network(args, num_classes)
 
 
-def create_optimizer(model: nn.Module, args: Config) -> Optimizer:
+def create_optimizer(model: nn.Module, args: Namespace) -> Optimizer:
     """Any optimizer. Each group follows the schedule, from its own learning rate or from --lr."""
     return Caffe2SGD(model, args.weight_decay)
 
 
-def compute_loss(logits: Tensor, labels: Tensor, args: Config) -> Tensor:
+def learning_rate(args: Namespace, step: int, steps_per_epoch: int) -> float:
+    """At step 0, 1, 2... Caffe2 counts from 1, so the first drop is on the 30th epoch's last."""
+    return args.base_learning_rate * 0.1 ** ((step + 1) // (30 * steps_per_epoch))
+
+
+def compute_loss(logits: Tensor, labels: Tensor, args: Namespace) -> Tensor:
     """The batch's mean."""
     return F.cross_entropy(logits, labels)
 
@@ -93,11 +110,6 @@ def extra_metrics(scorecard: Scorecard) -> dict[str, Any]:
     return {}
 
 
-def learning_rate(args: Config, step: int, steps_per_epoch: int) -> float:
-    """At step 0, 1, 2... Caffe2 counts from 1, so the first drop is on the 30th epoch's last."""
-    return args.base_learning_rate * 0.1 ** ((step + 1) // (30 * steps_per_epoch))
-
-
 class Trainer:
     """The training loop, from one `step` up to the whole run in `fit`.
 
@@ -105,33 +117,43 @@ class Trainer:
     Rank 0 writes the files.
     """
 
-    def __init__(self, args: Config, model: nn.Module, data: Data, plan: Plan, log: Log) -> None:
-        self.args, self.model, self.data, self.device = args, model, data, data.device
-        self.state, self.log = plan.state, log  # `state.step` is the position
-        self.steps_per_epoch = args.steps_per_epoch
-        self.batches = data.training_batches(range(self.state.step, args.last_step))
-        # Each epoch renews these two. With several ranks, the first is the model inside
-        # DistributedDataParallel (DDP), whose backward pass averages the ranks' gradients.
-        self.ddp_model: Any = model
-        self.meter = ScoreMeter(self.device)
-        self.sigterm = ranks.Sigterm()
+    def __init__(self, model: nn.Module, data: Data, run: Run, log: Log, precision: str) -> None:
+        self.args = args = data.args
+        self.model, self.data, self.run, self.log, self.precision = model, data, run, log, precision
+        self.state = run.state  # `state.step` is the position
+        self.batches = data.training_batches(range(self.state.step, data.last_step))
+        # If an epoch was stopped midway, one rank carries its sums on.
+        self.meter = ScoreMeter(args.device, self.state.train_sums if rank() == 0 else None)
         self.experiment_log = ExperimentLog(args, self.state.step)
-        folder = args.file_store_path or args.output
-        self.checkpoints = CheckpointFolder(folder, args.save_model_name, args.load_model_path)
+        self.sigterm = threading.Event()
         self.saved_at = time.monotonic()
 
         self.optimizer = create_optimizer(model, args)
-        saved = start.optimizer_to_load(plan, self.optimizer)
-        harness.adopt_optimizer(self.optimizer, model, args.base_learning_rate, saved)
+        base, groups = args.base_learning_rate, self.optimizer.param_groups
+        self.lr_factors = [group["lr"] / base if group["lr"] and base else 1 for group in groups]
         # In fp16, small gradients would round to zero unless the loss is scaled up first.
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=args.precision == "fp16")
-        self.scaler.load_state_dict(self.state.scaler or self.scaler.state_dict())
-        say(f"optimizer: {harness.describe_optimizer(self.optimizer, args.base_learning_rate)}")
+        self.scaler = torch.GradScaler(args.device, enabled=precision == "fp16")
+        checkpoint.restore_optimizer(run, self.optimizer, self.scaler)
+
+        # DistributedDataParallel (DDP) averages the ranks' gradients in the backward pass.
+        self.ddp_model: Any = model
+        if world_size() > 1:
+            self.ddp_model = DistributedDataParallel(model)
+            # DDP sums in another order in its first pass. Spending that one keeps a resume exact.
+            with evaluating(model):
+                self.ddp_model(self.state.fingerprint["input"].to(args.device)).sum().backward()
+        if args.compile:
+            self.ddp_model = torch.compile(self.ddp_model)
 
     def step(self, images: Tensor, labels: Tensor) -> Tensor:
         """Update the weights once, and return this rank's loss."""
+        rate = learning_rate(self.args, self.state.step, self.data.steps_per_epoch)
+        for group, factor in zip(self.optimizer.param_groups, self.lr_factors):
+            group["lr"] = rate * factor
+
         self.optimizer.zero_grad()
-        with plumbing.autocast(self.device, self.args.precision):
+        half = torch.bfloat16 if self.precision == "bf16" else torch.float16
+        with torch.autocast(self.args.device, half, enabled=self.precision != "fp32"):
             logits = self.ddp_model(images)
         loss = compute_loss(logits.float(), labels, self.args)
         self.scaler.scale(loss).backward()
@@ -142,110 +164,91 @@ class Trainer:
         return loss.detach()
 
     def train_epoch(self, epoch: int, steps: range) -> None:
-        """Take these steps of an epoch, and save whenever that is due."""
-        args, throughput = self.args, self.log.throughput
-        self.ddp_model = harness.replicate(self.model, self.data.sample)
-        # If the epoch was stopped midway, one rank carries its sums on.
-        self.meter = ScoreMeter(self.device, self.state.train_sums if ranks.rank() == 0 else None)
-
-        throughput.start()
+        """Take these steps of an epoch. Save after the last one, and whenever else that is due."""
+        args, speed = self.args, self.log.throughput
+        speed.start()
         for step in self.with_progress(epoch, steps):
             with watchdog(args.first_iter_timeout if step == steps.start else args.timeout):
                 images, labels = next(self.batches)
-                plumbing.seed_everything(args.seed, step, ranks.rank())  # for dropout
-                rate = learning_rate(args, step, self.steps_per_epoch)
-                harness.set_learning_rate(self.optimizer, rate)
+                seed_everything(args.seed, step, rank())  # for dropout
                 loss = self.step(images, labels)
-                self.state.step = step + 1
-                throughput.step(args.global_batch_size)
+                self.state.step += 1
+                speed.step(self.data.global_batch_size)
 
-                if step % plumbing.CHECK_EVERY == 0:
-                    plumbing.check_finite(self.meter.total().scores().loss, step + 1)
+                if step % 50 == 0:  # not more often, since reading the loss waits for the GPU
+                    self.train_scores()
                 if step == steps[-1]:
-                    check_last_loss(loss, step + 1)
-                is_due = time.monotonic() - self.saved_at > args.checkpoint_seconds
-                stop, due = ranks.anyone(self.sigterm.received, is_due)
-            if stop or due:
-                throughput.stop()
-                self.save_midway(then_exit=stop)
-                throughput.start()
-        throughput.stop()
+                    check_last_loss(loss, self.state.step)
+                is_late = time.monotonic() - self.saved_at > args.checkpoint_seconds
+                stop, due = shards.anyone(self.sigterm.is_set(), is_late)
+            if stop or due or step == steps[-1]:
+                speed.stop()
+                self.save()
+                speed.start()
+            if stop:
+                say(f"SIGTERM: saved at step {self.state.step}")
+                raise SystemExit(shards.SIGTERM_STATUS)
 
     def with_progress(self, epoch: int, steps: range) -> Iterator[int]:
-        """Yield the steps under a progress bar, or between the lines of a log."""
-        return progress(
-            steps,
-            f"epoch {epoch}/{self.args.num_epochs}",
-            self.steps_per_epoch,
-            done=steps.start % self.steps_per_epoch,
-            status=lambda: self.meter.scores().describe(self.args.num_labels),
-        )
+        def status() -> str:
+            return self.meter.scores().describe(self.args.num_labels)
+
+        title, length = f"epoch {epoch}/{self.args.num_epochs}", self.data.steps_per_epoch
+        return progress(steps, title, length, done=steps.start % length, status=status)
 
     def fit(self) -> Scorecard | None:
         """Take the run's remaining steps, validate after each epoch, and return the last scores."""
-        args, state, scorecard = self.args, self.state, None
-        if state.step >= args.last_step and not state.train_sums:  # no epoch is under way
-            return validate(self.model, self.data, args, state.classes)
-        last_epoch = math.ceil(max(args.last_step, state.step) / self.steps_per_epoch)
-        with self.sigterm:
+        data, state, scorecard = self.data, self.state, None
+        if state.step >= data.last_step and not any(state.train_sums):  # no epoch is under way
+            say(f"note: no step is left after step {state.step}; raise --num-epochs or --max-steps")
+            return validate(self.model, data, state.classes)
+        last_epoch = math.ceil(max(data.last_step, state.step) / data.steps_per_epoch)
+        with shards.noting_sigterm(self.sigterm), closing(self.batches):
             for epoch in range(state.epochs_done + 1, last_epoch + 1):
-                end = min(epoch * self.steps_per_epoch, args.last_step)
+                end = min(epoch * data.steps_per_epoch, data.last_step)
                 self.train_epoch(epoch, range(state.step, end))
-                scorecard = self.end_epoch(epoch)
+                scorecard = validate(self.model, data, state.classes, self.sigterm)
+                self.end_epoch(epoch, scorecard)
         return scorecard
 
-    def end_epoch(self, epoch: int) -> Scorecard | None:
-        """Validate, log and save an epoch, or the part of one that --max-steps left."""
-        args, state = self.args, self.state
-        self.agree_on_state()
-        try:
-            scorecard = validate(
-                self.model, self.data, args, state.classes, lambda: self.sigterm.received
-            )
-        except BaseException:  # a bad record, a lost peer or Ctrl-C must not cost the epoch
-            self.write_checkpoint()
-            raise
-        if ranks.anyone(self.sigterm.received)[0]:
-            self.save_midway(then_exit=True)  # the resume validates this epoch again
-        if scorecard:
-            plumbing.check_scores(scorecard.scores)
-
-        rate = learning_rate(args, state.step - 1, self.steps_per_epoch)
-        rate = harness.logged_learning_rate(self.optimizer, rate)
-        train = self.meter.total().scores()
+    def end_epoch(self, epoch: int, scorecard: Scorecard | None) -> None:
+        """Log and save an epoch, or the part of one that --max-steps left."""
+        args, state, train = self.args, self.state, self.train_scores()
+        rate = learning_rate(args, state.step - 1, self.data.steps_per_epoch) * self.lr_factors[0]
         self.log.add_epoch(epoch, args.num_epochs, state.step, rate, train, scorecard)
-        if state.step == epoch * self.steps_per_epoch:
-            state.epochs_done, state.train_sums = epoch, None
-        self.write_checkpoint()
-        if ranks.rank() == 0:
-            test = scorecard.scores if scorecard else None
-            self.experiment_log.add(epoch, state.step, rate, train, test)
-        return scorecard
+        if state.step == epoch * self.data.steps_per_epoch:
+            state.epochs_done, self.meter = epoch, ScoreMeter(args.device)
+        self.save()
+        if rank() == 0:
+            self.experiment_log.add(epoch, state.step, rate, train, scorecard)
 
-    def save_midway(self, then_exit: bool) -> None:
-        """Save in mid-epoch. All ranks call this together."""
-        self.agree_on_state()
-        self.write_checkpoint()
-        if then_exit:
-            ranks.exit_after_saving(self.state.step)
-        ranks.anyone(True)  # wait for a slow disk here, where no watchdog is running
+    def train_sums(self) -> list[float]:
+        """The meters of all ranks, added up."""
+        return [sum(column) for column in zip(*gather(self.meter.sums.tolist()))]
 
-    def agree_on_state(self) -> None:
-        """Give every rank the same state to save. A run that has diverged stops here, unsaved."""
-        ranks.sync_buffers(self.model)
-        total = self.meter.total()
-        plumbing.check_finite(total.scores().loss, self.state.step, self.model)
-        self.state.train_sums = total.sums.tolist()
+    def train_scores(self) -> Scores:
+        """Of this epoch so far, over all ranks. A run that has diverged stops here."""
+        scores = Scores.from_sums(*self.train_sums())
+        if not math.isfinite(scores.loss):
+            raise UsageError(f"the loss is not finite by step {self.state.step}; lower --lr")
+        return scores
 
-    def write_checkpoint(self) -> None:
-        """That needs no other rank, so it outlasts a lost one."""
-        if ranks.rank() == 0:
-            self.state.state_dict = self.model.state_dict()
-            self.state.optimizer = harness.optimizer_state(self.optimizer)
-            self.state.scaler = self.scaler.state_dict()
-            self.state.log = self.log.state()
-            self.checkpoints.write(self.state, self.state.step // self.steps_per_epoch)
+    def save(self) -> None:
+        """Write a checkpoint. All ranks call this together."""
+        state = self.state
+        shards.sync_buffers(self.model)
+        self.train_scores()  # a diverged run must not replace its last good checkpoint
+        state.state_dict = self.model.state_dict()
+        state.fingerprint = fingerprint.take(self.model, state.fingerprint["input"])
+        state.optimizer = {"class": type(self.optimizer).__name__, **self.optimizer.state_dict()}
+        state.scaler = self.scaler.state_dict()
+        state.train_sums = self.train_sums()
+        state.log = self.log.state()
+        if rank() == 0:
+            self.log.remove_result()
+            self.run.write()
             self.log.write_metrics()
+        shards.anyone(True)  # all wait for a slow disk here, where no watchdog is running
         self.saved_at = time.monotonic()
 
 
@@ -261,10 +264,9 @@ def watchdog(seconds: int) -> Iterator[None]:
 
 def check_last_loss(loss: Tensor, step: int) -> None:
     """All ranks look at the same mean, so they stop together."""
-    mean = statistics.mean(ranks.gather(loss.item()))
-    plumbing.check_finite(mean, step)
+    mean = statistics.mean(gather(loss.item()))
     if mean >= MAX_LOSS:
-        raise plumbing.UsageError(
+        raise UsageError(
             f"training diverged: the loss is {mean:.4g}, over Caffe2's limit of {MAX_LOSS}, "
             f"at step {step}, which was not saved; lower --lr"
         )
@@ -272,112 +274,213 @@ def check_last_loss(loss: Tensor, step: int) -> None:
 
 @torch.no_grad()
 def validate(
-    model: nn.Module,
-    data: Data,
-    args: Config,
-    classes: list[str] | None,
-    interrupted: Callable[[], bool] = lambda: False,
+    model: nn.Module, data: Data, classes: list[str] | None, sigterm: threading.Event | None = None
 ) -> Scorecard | None:
-    """Score every test record once. The ranks share the batches, and merge their answers."""
+    """Score every test record once. The ranks share the batches, and merge their answers.
+
+    This runs in fp32, so that a score is the same on any machine. Besides, early in a run
+    BatchNorm's running statistics can overflow fp16.
+    """
     if data.val_set is None:
         return None
+    args, keys, rows, sigterm = data.args, data.validation_keys(), [], sigterm or threading.Event()
     if args.eval_batch_stats:
         model = copy.deepcopy(model)  # Caffe2 let the test set into the saved statistics
-    names = classes or [str(label) for label in range(args.num_labels)]
-    predictions = Predictions(names, data.device)
-    batches = progress(data.validation_batches(), "validation", len(data.val_keys))
-    for indices, images, labels in batches:
-        by_batch = args.eval_batch_stats and (len(labels) > 1 or args.image_size > TINY_SIZE)
-        mode = nullcontext() if by_batch else harness.evaluating(model)
-        with mode, plumbing.autocast(data.device, args.precision):
-            logits = model(images)
-        predictions.add(indices, logits, labels)
-        if interrupted():
-            break
-    return predictions.scorecard(ranks.gather)
+    with closing(data.load(data.val_set, keys)) as batches:
+        for own, (images, labels) in progress(zip(keys, batches), "validation", len(keys)):
+            if sigterm.is_set():
+                break
+            by_batch = args.eval_batch_stats and (len(labels) > 1 or args.image_size > TINY_SIZE)
+            with nullcontext() if by_batch else evaluating(model):
+                rows += score_batch([index for _, index in own], model(images), labels)
+    if any(shards.anyone(sigterm.is_set())):
+        say("SIGTERM: the epoch is saved, and a resume validates it")
+        raise SystemExit(shards.SIGTERM_STATUS)
+    rows = [row for part in gather(rows) for row in part]
+    scorecard = Scorecard(classes or [str(label) for label in range(args.num_labels)], rows)
+    if not math.isfinite(scorecard.scores.loss):
+        raise UsageError("the validation loss is not finite: the weights diverged; lower --lr")
+    return scorecard
 
 
-def run_on_device(typed: dict[str, Any], own_plan: Plan | None, token: str, index: int) -> None:
-    """The part of this shard's device number `index`, from start to end."""
-    with ExitStack() as stack:
-        device = stack.enter_context(shards.joined(Config(**typed), index, token))
-        plan = ranks.broadcast(own_plan)
-        assert plan
-        args = start.config_of_this_rank(plan, typed, device)
-        train_set, val_set = stack.enter_context(start.opened(create_datasets, args))
-        val_digest = data_digest(describe_data(val_set.database if val_set else None))
-        if start.result_if_finished(plan, code_digest(HERE), val_digest):
-            return
-        data = stack.enter_context(Data(train_set, val_set, args, device))
-        model = start.build_model(create_model, args, plan.state)
-        args = start.fit_to_machine(model, args, data)
-
-        start.announce(plan, args, typed, data)
-        if args.evaluate:
-            log = open_log(args, device, {"code": plan.state.log.get("code", [])})
-            scorecard, path = validate(model, data, args, plan.state.classes), plan.source
-        else:
-            log = stack.enter_context(open_log(args, device, plan.state.log))
-            trainer = Trainer(args, model, data, plan, log)
-            scorecard, path = trainer.fit(), trainer.checkpoints.last or plan.source
-            del trainer  # its DDP wrapper must not outlive the process group
-        if ranks.rank() == 0 and path:
-            finish(log, scorecard, args, plan, path, val_digest)
+# A command trains, from nothing or from a checkpoint, or it evaluates a checkpoint.
 
 
-def open_log(args: Config, device: torch.device, saved: dict[str, Any]) -> Log:
-    folder = args.output if ranks.rank() == 0 else None
-    return Log(EXAMPLE, folder, plumbing.values_of(args), code_digest(HERE), device, saved)
+def train(run: Run, data: Data) -> None:
+    args, state = data.args, run.state
+    trained_on = describe_data(data.train_set.database if data.train_set else None)
+    if data.steps_per_epoch == 0:
+        raise UsageError("the batch is larger than an epoch; lower it, or raise --epoch-size")
+    if data.device_batch_size == 1 and args.image_size <= TINY_SIZE:
+        raise UsageError("BatchNorm needs two images or more per device; raise --batch-size")
+    if run.is_resume:
+        check_same_data(state.trained_on, trained_on)
+        if state.step > args.num_epochs * data.steps_per_epoch:
+            raise UsageError(f"cannot resume: step {state.step} is past these epochs; give more")
+    if not (run.is_resume and state.seen_digests):  # only the first start reads every record
+        digests = {*state.seen_digests.split(), *data.training_digests()}
+        state.seen_digests = " ".join(sorted(digests))
+    data.leave_out(state.seen_digests)
+    has_ended = run.is_resume and state.step >= data.last_step
+    if has_ended and finished_result(args.output, state.step, code_digest(HERE), data.val_digest()):
+        return
+
+    model = open_model(args, state)
+    run.adopt(args, trained_on)
+    transforms = data.val_set.transforms if data.val_set else validation_transform(args)
+    state.fingerprint = fingerprint.take(model, fingerprint.drawn_input(transforms, args))
+    precision = choose_precision(model, args)
+    with open_log(args, precision, state.log) as log:
+        trainer = Trainer(model, data, run, log, precision)
+        announce(trainer)
+        finish(trainer.fit(), data, run, log)
 
 
-def finish(
-    log: Log,
-    scorecard: Scorecard | None,
-    args: Config,
-    plan: Plan,
-    path: Path,
-    val_digest: str | None,
-) -> None:
-    """Write predictions.csv and result.json for the checkpoint at `path`."""
-    if scorecard:
-        plumbing.check_scores(scorecard.scores)
-    else:
+def evaluate(run: Run, data: Data) -> None:
+    args, state = data.args, run.state
+    model = open_model(args, state)
+    check_input(state, data)
+    data.leave_out(state.seen_digests)
+    log = open_log(args, "fp32", {"code": state.log.get("code", [])})
+    say(f"evaluating {run.path} on {len(data.val_indices):,} images")
+    finish(validate(model, data, state.classes), data, run, log)
+
+
+def load_classifier(path: Path, device: str = "cpu") -> tuple[nn.Module, list[str], Namespace]:
+    """The model of a .pt, a .mdl or a run folder, ready to predict, with its classes and flags."""
+    state = checkpoint.read(checkpoint.find(Path(path)))
+    args = flags.parse({"device": device}, state.flags)
+    model = open_model(args, state).eval()
+    check_input(state)
+    return model, state.classes or [str(label) for label in range(args.num_labels)], args
+
+
+# Their parts
+
+
+def open_data(typed: Values, run: Run, stack: ExitStack) -> Data:
+    """Open the databases and settle the flags: typed, or else saved, or else told by the data."""
+    state, saved = run.state, run.inherited_flags(typed)
+    args = flags.parse(typed, saved)
+    flags.check_required(args)
+    train_set, val_set = create_datasets(args)
+    databases = [stack.enter_context(closing(r.database)) for r in (train_set, val_set) if r]
+
+    named = [names for names in (state.classes, *(each.classes for each in databases)) if names]
+    if any(names != named[0] for names in named):
+        raise UsageError("--train-data, --test-data and the checkpoint name different classes")
+    state.classes = named[0] if named else None  # Caffe2's own files name none
+
+    is_sorted = train_set is not None and is_sorted_by_class(train_set.database, args.num_shards)
+    told: Values = {"shuffle": is_sorted, "epoch_size": flags.CAFFE2_EPOCH_SIZE}
+    if state.classes:
+        told["num_labels"] = len(state.classes)
+    if train_set and not run.path:  # a .pt has its own, and a .mdl counted in Caffe2's epochs
+        told["epoch_size"] = len(train_set)
+    elif not args.epoch_size and not args.evaluate:
+        say(f"note: --epoch-size is Caffe2's {told['epoch_size']:,}, and the schedule follows it")
+    args = flags.parse(typed, told | saved)
+
+    # All shards take the recipe of the first, and keep their own paths and devices.
+    first = shards.broadcast(flags.without(vars(args), flags.PER_COMMAND - {"max_steps"}))
+    fixed = flags.without(first, {"load_model_path"})
+    flags.refuse_changes(typed, fixed, "shard 0", "Give all shards the same flags.")
+    args = flags.parse(typed, saved | first)
+
+    if is_sorted and args.shuffle:
+        say(f"note: {args.train_data} is sorted by class, and is shuffled; Caffe2 did not do that")
+    elif is_sorted:
+        say(f"note: {args.train_data} is sorted by class and read so: the model will learn badly")
+    if state.classes and len(state.classes) < args.num_labels:
+        say(f"note: the database's classes are taken for the first of {args.num_labels} outputs")
+    return Data(train_set, val_set, args)
+
+
+def open_model(args: Namespace, state: Checkpoint) -> nn.Module:
+    """With new weights, or with the checkpoint's if this code still gives its outputs."""
+    seed_everything(args.seed)
+    model = create_model(args, args.num_labels).to(args.device)
+    if not model.training:  # as some libraries return it
+        model.train()
+    if state.network:
+        checkpoint.load_weights(model, state)
+    if state.fingerprint:
+        fingerprint.check_model(state.fingerprint, model)
+    return model
+
+
+def check_input(state: Checkpoint, data: Data | None = None) -> None:
+    """With the run's flags, this code must prepare an image as the run's validation did."""
+    if state.fingerprint:
+        as_trained = flags.parse({"device": "cpu"}, state.flags)
+        ways = [validation_transform(as_trained)]
+        if data and data.val_set:  # create_datasets may have added to it
+            ways.append(list(data.val_set.transforms))
+        fingerprint.check_input(state.fingerprint, ways, as_trained)
+
+
+def open_log(args: Namespace, precision: str, saved: dict[str, Any]) -> Log:
+    folder, values = args.output if rank() == 0 else None, vars(args) | {"precision": precision}
+    return Log(EXAMPLE, folder, flags.plain(values), code_digest(HERE), args.device, saved)
+
+
+def announce(trainer: Trainer) -> None:
+    args, data = trainer.args, trainer.data
+    peaks = sorted({args.base_learning_rate * factor for factor in trainer.lr_factors})
+    rates = " and ".join(f"{peak:g}" for peak in peaks)
+    training = f"{len(data.train_set):,}" if data.train_set else "synthetic"
+    say(
+        f"device {args.device}, precision {trainer.precision}, processes {world_size()}\n"
+        f"{network_name(args)}: epochs {args.num_epochs}, global batch {data.global_batch_size}, "
+        f"{type(trainer.optimizer).__name__} at learning rate {rates}\n"
+        f"{training} training and {len(data.val_indices):,} validation images "
+        f"in {args.num_labels} classes"
+    )
+    if trainer.run.path:
+        say(f"resuming {trainer.run.path} at step {trainer.state.step}")
+
+
+def finish(scorecard: Scorecard | None, data: Data, run: Run, log: Log) -> None:
+    """Write predictions.csv and result.json."""
+    if not scorecard:
         say("result: not scored, as there is no --test-data")
-    loaded = plan.state.settings.get("load_model_path")
-    name = f"resnext{args.num_layers}" if args.model == "resnext" else args.model
+    name, loaded = network_name(data.args), run.state.settings.get("load_model_path")
     details = {
         **(extra_metrics(scorecard) if scorecard else {}),
         "model": f"{name} from {Path(loaded).name}" if loaded else name,
-        "step": plan.state.step,
-        "data_digest": data_digest(plan.state.trained_on),
-        "val_digest": val_digest,
+        "step": run.state.step,
+        "data_digest": data_digest(run.state.trained_on),
+        "val_digest": data.val_digest(),
+        "unscored_copies": data.unscored_copies,
     }
-    log.finish(scorecard, path, details)
+    if run.path:  # only rank 0 knows it, and writes
+        log.finish(scorecard, run.path, details)
 
 
-def parse_args(argv: Sequence[str] | None = None) -> dict[str, Any]:
-    """The flags that were typed, with this shard's place in the job."""
-    words = [flags.with_hyphens(word) for word in (sys.argv[1:] if argv is None else argv)]
-    typed = plumbing.typed_flags(Config, __doc__, words, usage="--train-data DB [flags]")
-    typed = flags.translated(typed) | shards.place_in_job(Config(**typed))
-    flags.check_command(Config(**typed))
-    return typed
-
-
-@plumbing.short_errors()
-@plumbing.safe_printing()
-def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
-    """Train or evaluate. On shard 0, return what result.json holds, and the `run_folder`."""
-    typed = parse_args(argv)
-    command = Config(**typed)
-    with ExitStack() as locks:
-        plan = start.make_plan(create_datasets, typed, locks) if command.shard_id == 0 else None
-        work = partial(run_on_device, typed, plan, shards.meet(command))
-        if command.num_gpus == 1:
-            work(0)
+def run_on_device(typed: Values, token: str, index: int) -> Path | None:
+    """The part of this shard's device number `index`. Rank 0 returns the run folder."""
+    with shards.joined(flags.parse(typed), index, token), ExitStack() as stack:
+        # Rank 0 sends the checkpoint to all, so the shards need no disk in common.
+        run = shards.broadcast(checkpoint.open_run(typed, stack) if rank() == 0 else None)
+        for name in sorted(typed.keys() & flags.NO_EFFECT):
+            say(f"note: {flags.as_flag(name)} has no effect: {flags.NO_EFFECT[name]}")
+        data = open_data(typed | {"output": run.output}, run, stack)
+        if data.args.evaluate:
+            evaluate(run, data)
         else:
-            shards.spawn(work, command.num_gpus)
-    return {**read_result(plan.args.output), "run_folder": str(plan.args.output)} if plan else {}
+            train(run, data)
+        return run.output if rank() == 0 else None
+
+
+@flags.short_errors()
+def main(argv: Argv = None) -> dict[str, Any]:
+    """Train or evaluate. On shard 0, return what result.json holds, and the `run_folder`."""
+    typed = flags.typed_flags(argv, __doc__)
+    typed |= shards.place_in_job(flags.parse(typed))
+    args = flags.parse(typed)
+    flags.check_command(args)
+    output = shards.on_each_device(partial(run_on_device, typed, shards.meet(args)), args.num_gpus)
+    return {**read_result(output), "run_folder": str(output)} if output else {}
 
 
 if __name__ == "__main__":
