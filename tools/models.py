@@ -20,6 +20,7 @@ from PIL import Image
 
 from . import reader
 from .door import find_run
+from .isolation import example_module
 
 FORMAT_VERSION = 1  # the newest JSON file of an export that this reads
 ImageOrPath = Image.Image | str | os.PathLike
@@ -98,8 +99,11 @@ def load_checkpoint(run: Path, device: str, flags: dict[str, Any]) -> Model:
         raise ValueError(f"{example} takes no {min(unknown)} here; it takes {list(known)}")
     given = as_if_typed(predict.flags, {"device": device, **flags})
     # Building a model prints notes, and seeds the generators. Neither is the caller's business.
-    with redirect_stdout(sys.stderr), keeping_random_state():
-        classifier = predict.Classifier(checkpoint, **given)
+    try:
+        with redirect_stdout(sys.stderr), keeping_random_state():
+            classifier = predict.Classifier(checkpoint, **given)
+    except example_module("common", "locking").DamagedFile as error:  # it is there, so no OSError
+        raise ValueError(str(error)) from error
 
     def transform(image: Image.Image) -> np.ndarray:
         return predict.to_tensor(classifier.transform(image)).numpy()

@@ -260,6 +260,14 @@ def test_a_mistake_in_python_raises_and_ends_no_program(given, cause, run_of):
         vision_recipes.load(run_of("imagenet_elastic"), **given)
 
 
+def test_load_notices_a_changed_byte(run_of):
+    content = bytearray(find_checkpoint(run_of("imagenet_elastic")).read_bytes())
+    content[len(content) // 2] ^= 1
+    Path("changed.pth").write_bytes(content)
+    with pytest.raises(ValueError, match="damaged"):
+        vision_recipes.load("changed.pth")
+
+
 def test_an_unknown_example_is_named():
     with pytest.raises(ValueError, match="no example resnet"):
         vision_recipes.example("resnet")

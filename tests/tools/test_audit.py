@@ -108,6 +108,14 @@ def test_the_audit_finds_what_was_planted_and_changes_nothing(backbone, capsys):
     assert rows("out/labels.csv") == labels
 
 
+def test_a_device_that_is_not_there_is_named(capsys, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    for name in "ab":
+        save(texture(0), f"data/{name}/0.png")
+    message = refusal(capsys, main, words("audit data --device cuda"))
+    assert message.startswith("error: ") and "--device" in message
+
+
 def test_what_would_change_the_data_or_lose_a_file_is_refused(capsys):
     save(texture(0), "data/a/0.png")
     Path("labels.csv").write_text("id,label\n")
@@ -209,3 +217,15 @@ def test_every_split_is_listed_with_the_labels_that_it_has():
     assert [(each.split, each.label) for each in list_entries(Path("data"))] == [
         *[("train", "cat"), ("val", "cat"), ("valid", "cat"), ("valid", "dog"), ("test", "")]
     ]
+
+
+def test_a_label_file_that_lacks_an_image_is_named_unless_that_is_a_test_image(capsys):
+    for name in ("train/cat/0.png", "val/1.png", "test/2.png"):
+        save(texture(0), f"data/{name}")
+    table = Path("data/LOC_val_solution.csv")
+    table.write_text("ImageId,PredictionString\n1,cat 1 2 3 4\n")
+    assert [each.label for each in list_entries(Path("data"))] == ["cat", "cat", ""]
+    assert capsys.readouterr().out == ""
+    table.write_text("ImageId,PredictionString\n")
+    assert [each.label for each in list_entries(Path("data"))] == ["cat", "", ""]
+    assert "has no label for 1.png" in capsys.readouterr().out

@@ -73,6 +73,13 @@ def test_a_mean_counts_no_run_twice_and_no_other_examples(capsys):
     assert rows[3]["example"] == "dino_linear"
 
 
+def test_a_folder_named_as_dir_or_by_data_is_one_experiment(capsys):
+    write_run("a", 50, "imagenet_elastic", seed=0, data="photos", dir="photos")
+    write_run("b", 70, "imagenet_elastic", seed=1, data="photos", dir=None)
+    rows = compare(capsys, "a", "b")
+    assert list(rows[0])[:3] == ["run", "seed", "top-1"] and rows[2]["run"] == "mean of 2"
+
+
 def test_unfinished_runs_show_their_last_epoch_and_stay_out_of_the_mean(capsys):
     write_run("done", 50, seed=0)
     write_run("resumed", 20, seed=1)  # it has since trained on past this result

@@ -65,6 +65,11 @@ def test_an_unreadable_file_moves_no_other_across_the_split(capsys):
     assert "a/cut3.jpg: " in printed and "b/empty.jpg: empty" in printed
 
 
+def test_a_strip_that_the_examples_refuse_is_left_out():
+    prepare(source=write("src", {**UNSPLIT, "a/strip.png": image(200, size=(1001, 1))}))
+    assert "1000 to 1" in manifest()["a/strip.png"]["note"] and len(files("out")) == 20
+
+
 @pytest.mark.parametrize(
     "state",
     ["clean", "macosx", "class_case_differs", "flat_val_tiny", "flat_val_kaggle", "named_test"],
@@ -351,6 +356,16 @@ def test_a_signal_leaves_nothing(number, monkeypatch):
     with pytest.raises(SystemExit) as ended:
         prepare()
     assert ended.value.code == 128 + number
+    assert listing() == ["src"]
+
+
+def test_a_lack_of_file_handles_is_not_blamed_on_the_images(monkeypatch, capsys):
+    def exhausted(*_, **__):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    write("src", UNSPLIT)
+    monkeypatch.setattr(Image, "open", exhausted)
+    assert "could not write out: Too many open files" in refusal(capsys, prepare)
     assert listing() == ["src"]
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from .. import reader
 from ..examples import require
 from ..isolation import example_module
+from ..models import as_if_typed
 from ..output import write_whole
 from ..page import render, thumbnail
 from ..run_files import printable
@@ -73,6 +74,7 @@ def extract(
     values = {name: getattr(args, flag) for flag, name in FEATURE_FLAGS.items()}
     given = {name: value for name, value in values.items() if value is not None}
     dino = example_module("dino_linear", "train")
+    given |= as_if_typed(dino.flags, {"device": args.device})  # it may not be usable here
     features, readable = dino.cached_features(paths, data_path=root, **given)
     return features.numpy(), [listed[index] for index in readable]
 
