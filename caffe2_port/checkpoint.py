@@ -15,6 +15,7 @@ from torch import GradScaler, Tensor, nn
 from torch.optim import Optimizer
 
 from common.locking import (
+    PATIENCE,
     atomic_write,
     checked_load,
     folder_lock,
@@ -241,7 +242,7 @@ def open_run(typed: Values, locks: ExitStack) -> Run:
     if args.file_store_path:  # other jobs may keep their checkpoints there, under other names
         store.mkdir(parents=True, exist_ok=True)
         try:
-            locks.enter_context(FileLock(store / f".{stem}.lock", timeout=6))
+            locks.enter_context(FileLock(store / f".{stem}.lock", timeout=PATIENCE))
         except Timeout:
             raise OSError(f"{store / stem} is in use; choose another --save-model-name") from None
     elif typed.keys().isdisjoint({"save_model_name", "load_model_path"}):

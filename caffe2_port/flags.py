@@ -61,7 +61,7 @@ def build_parser(description: str | None = None) -> ArgumentParser:
     add("--train-data", "--data", type=path, help="a database, or null for synthetic input")
     add("--test-data", type=path, help="a database to score after each epoch")
     add("--db-type", choices=["lmdb", "minidb", "leveldb"], default="lmdb", help="their format")
-    add("--shuffle", action=switch, help="by default, only a database that is sorted by class")
+    add("--shuffle", action=switch, help="reorder each pass; by default if it is sorted by class")
     add("--epoch-size", type=count, help="images in an epoch; by default the database's")
     add("--test-epoch-size", type=count, help="score only this many test records, the first")
     add("--score-copies", action=switch, default=False, help="also score images it has trained on")
@@ -81,14 +81,14 @@ def build_parser(description: str | None = None) -> ArgumentParser:
     add("--resnext-num-groups", type=count, default=1, help="groups in each 3 x 3 convolution")
     add("--resnext-width-per-group", type=count, default=64, help="channels, in the first stage")
     add("--num-channels", type=between(1, 10_000), default=3, help="of the input; 1 is grey")
-    add("--num-labels", type=between(2), default=1000, help="unless the database names its classes")
+    add("--num-labels", type=between(2), default=1000, help="classes, if no database names them")
 
     add = parser.add_argument_group("training").add_argument
-    add("--num-epochs", "--epochs", type=count, default=1000, help="with those that were loaded")
+    add("--num-epochs", "--epochs", type=count, default=1000, help="counting the loaded ones")
     add("--batch-size", type=count, default=32, help="images in a step, on each shard")
-    add("--base-learning-rate", "--lr", type=amount, default=0.1, help="falls every 30 epochs")
+    add("--base-learning-rate", "--lr", type=amount, default=0.1, help="until the 30th epoch")
     add("--weight-decay", type=amount, default=1e-4, help="of weights and BatchNorm's scales")
-    add("--eval-batch-stats", action=switch, default=False, help="score with BatchNorm as Caffe2")
+    add("--eval-batch-stats", action=switch, default=False, help="validate as Caffe2 did")
     add("--seed", type=whole, default=0, help="for the weights, the order and the augmentation")
 
     add = parser.add_argument_group("the run").add_argument
@@ -101,13 +101,13 @@ def build_parser(description: str | None = None) -> ArgumentParser:
     add("--file-store-path", type=path, help="a folder for checkpoints, and for shards to meet in")
     add("--checkpoint-seconds", type=amount, default=300, help="most seconds between saves")
     add("--timeout", type=seconds, default=60, help="seconds for a step, and for shards to meet")
-    add("--first-iter-timeout", type=seconds, default=1200, help="for an epoch's first step")
+    add("--first-iter-timeout", type=seconds, default=1200, help="seconds for an epoch's first")
     add("--tensorboard", action=switch, default=False, help="also log for TensorBoard")
     add("--wandb", action=switch, default=False, help="also log to Weights & Biases")
 
     add = parser.add_argument_group("the machine").add_argument
     add("--device", type=device, default="auto", help="auto, cpu, cuda or mps")
-    add("--use-cpu", dest="device", action="store_const", const="cpu", help="is --device cpu")
+    add("--use-cpu", dest="device", action="store_const", const="cpu", help="as --device cpu")
     add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="in training")
     add("--dtype", choices=["float", "float16"], help="Caffe2's names for fp32 and fp16")
     add("--compile", action=switch, default=False, help="use torch.compile")

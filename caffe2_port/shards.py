@@ -12,6 +12,7 @@ from __future__ import annotations
 import ctypes
 import gc
 import getpass
+import logging
 import os
 import platform
 import re
@@ -197,6 +198,7 @@ def on_each_device(work: Callable[[int], Any], devices: int) -> Any:
         return work(0)
     reports = mp.get_context("spawn").SimpleQueue()
     threads = max(1, torch.get_num_threads() // devices)  # the devices split the cores
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # on ending the rest
     job = mp.spawn(_spawned, (work, threads, reports), devices, join=False)
     try:
         with noting_sigterm(sigterm := threading.Event()):

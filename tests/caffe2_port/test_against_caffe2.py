@@ -53,17 +53,18 @@ def assert_gives_logits_after(path, meta, arrays):
 
 def test_all_39_flags_parse_in_both_spellings_and_keep_their_defaults():
     flags = json.loads((RECORDED / "flags.json").read_text())
-    defaults = vars(script.Config())
-    changed = {"train_data", "epoch_size", "test_epoch_size", "file_store_path", "dtype", "gpus"}
+    defaults = vars(script.flags.build_parser().parse_args([]))
+    changed = {"train_data", "epoch_size", "test_epoch_size", "file_store_path"}
+    other_names = {"use_cpu": "device", "dtype": "precision"}
     assert len(flags) == 39
     for flag, about in flags.items():
-        assert defaults[flag[2:]] == about["default"] or flag[2:] in changed
+        assert flag[2:] in (*changed, *other_names) or defaults[flag[2:]] == about["default"]
         value = (
             [] if about["type"] == "switch" else [str(about["default"] or int("shard" not in flag))]
         )
         for spelling in (flag, flag.replace("_", "-")):
-            typed = script.parse_args(["--train_data", "null", spelling, *value])
-            assert flag[2:] in typed
+            typed = script.flags.typed_flags([spelling, *value])
+            assert typed.keys() == {other_names.get(flag[2:], flag[2:])}
 
 
 @pytest.mark.parametrize("case", LAYOUTS)
@@ -130,12 +131,12 @@ def test_five_steps_across_a_drop_of_the_rate(case, monkeypatch):
     monkeypatch.setenv("CASE", case)
     monkeypatch.setattr(data.Data, "training_batches", recorded_batches)
 
-    for moment, epochs in (("first", 28), ("last", 32)):
-        if case.endswith("2dev"):
-            run_python(ROOT / "tests/support/caffe2_worker.py", *flags, "--num_epochs", epochs)
-        else:
-            script.main(words(*flags, "--num_epochs", epochs))
-        path = Path(f"{case[6:]}_{epochs}.pt")
+    if case.endswith("2dev"):
+        run_python(ROOT / "tests/support/caffe2_worker.py", *flags, "--num_epochs 32")
+    else:
+        script.main(words(*flags, "--num_epochs 32"))
+
+    for moment, path in (("first", Path("first.pt")), ("last", Path(f"{case[6:]}_32.pt"))):
         ours = as_blobs(path)
         before, after = (
             np.concatenate([sample(source[name]) for name, _ in meta["sampled"]])
@@ -215,8 +216,8 @@ def test_decoding_crops_and_normalising():
     ):
         flags = ["--image_mean_per_channel", *mean, "--image_std_per_channel", *std]
         args = config("--test_data", RECORDED / "datums_lmdb", "--image_size", size, *flags)
-        with data.Data(*script.create_datasets(args), args, torch.device("cpu")) as loaded:
-            ((_, images, labels),) = loaded.validation_batches()
+        loaded = data.Data(*script.create_datasets(args), args)
+        ((images, labels),) = loaded.load(loaded.val_set, loaded.validation_keys())
         assert np.abs(images.numpy() - expected).max() <= 1.001 / min(std)
         assert labels.tolist() == arrays["labels"].ravel().tolist()
 

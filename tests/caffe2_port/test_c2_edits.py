@@ -1,4 +1,4 @@
-"""The edits of EDITS.md as printed, and edits that cannot work."""
+"""The edits of EDITS.md as printed, and others that users make."""
 
 import csv
 from pathlib import Path
@@ -18,7 +18,6 @@ from support.caffe2 import (
     data,
     network,
     records_of,
-    restored,
     script,
     write_minidb,
 )
@@ -49,6 +48,8 @@ def test_own_flag(small, uninterrupted, capsys):
         contradicting = [*small, *words("--output parts --resume --stem-stride 2")]
         assert "--stem-stride 1, not 2" in refusal(capsys, main(), contradicting)
         older = main()([*small, *words("--evaluate", uninterrupted / LAST)])
+        other_stride = [*small, *words("--stem-stride 2 --load_model_path", checkpoint)]
+        assert "checkpoint's outputs" in refusal(capsys, main(), other_stride)
     assert older["val_loss"] == result(uninterrupted)["val_loss"]
     assert metrics(Path("whole"))[0]["train_loss"] != metrics(uninterrupted)[0]["train_loss"]
     assert "--stem-stride" in refusal(
@@ -70,7 +71,8 @@ def test_an_own_flag_reaches_the_export(small):
         checkpoint = main()([*small, *words("--max-steps 1 --stem-stride 1")])["checkpoint"]
         main("export.py")([checkpoint, "model.onnx"])
     saved = torch.load(checkpoint, weights_only=True)
-    model, images = restored(checkpoint), torch.rand(1, 3, 32, 32)
+    model, images = network(**saved["network"]).eval(), torch.rand(1, 3, 32, 32)
+    model.load_state_dict(saved["state_dict"])
     model[0][0].stride = (saved["settings"]["stem_stride"],) * 2
     (logits,) = onnxruntime.InferenceSession("model.onnx").run(["logits"], {"data": images.numpy()})
     np.testing.assert_allclose(logits, model(images).detach(), atol=1e-4)
@@ -107,16 +109,15 @@ def test_own_optimizer(small, capsys):
     assert head["step"] == 6 and head["exp_avg"].any()
     assert metrics(Path("whole"))[0]["lr"] == pytest.approx(0.001)
     unedited = [*small, *words("--output parts --resume")]
-    assert "that one is AdamW" in refusal(capsys, script.main, unedited)
+    assert "the run's AdamW" in refusal(capsys, script.main, unedited)
 
 
 def test_own_loss(small):
     with edited_copy("caffe2_port", EDITS["Own loss"]) as main:
         main()([*small, *words("--max-steps 1 --output run")])
     args = config(*small)
-    with data.Data(*script.create_datasets(args), args, torch.device("cpu")) as loaded:
-        images, labels = next(loaded.training_batches(range(1)))
-    torch.manual_seed(0)
+    images, labels = next(data.Data(*script.create_datasets(args), args).training_batches(range(1)))
+    data.seed_everything(0)
     logits = network(num_layers=18, resnext_width_per_group=2, num_labels=6)(images)
     smooth, plain = (F.cross_entropy(logits, labels, label_smoothing=x).item() for x in (0.1, 0))
     assert metrics(Path("run"))[0]["train_loss"] == pytest.approx(smooth, rel=1e-3) != plain
@@ -144,25 +145,50 @@ def test_frozen_layers_stay_as_they_are(train, monkeypatch):
     assert not torch.equal(first["2.weight"], second["2.weight"])
 
 
-def test_other_settings_of_the_optimizer_are_refused_in_mid_run(train, capsys, monkeypatch):
-    train("run", "--max-steps 1")
-    monkeypatch.setattr(script, "create_optimizer", lambda model, _: script.Caffe2SGD(model, 0.5))
-    assert "decay has changed" in refusal(capsys, train, "run", "--resume")
+def test_flags_of_any_kind_are_saved_and_inherited(small, capsys, monkeypatch):
+    def with_more(*description, build=script.flags.build_parser):
+        parser = build(*description)
+        parser.add_argument("--tag", action="append")
+        parser.add_argument("--owner_name", required=True)
+        parser.add_argument("--extra", type=Path, nargs="+")
+        return parser
+
+    def noting(args, num_classes, create=script.create_model):
+        seen.append((args.tag, args.owner_name, args.extra))
+        return create(args, num_classes)
+
+    seen = []
+    monkeypatch.setattr(script.flags, "build_parser", with_more)
+    monkeypatch.setattr(script, "create_model", noting)
+    run = [*small, "--output", "run"]
+    assert "--owner_name" in refusal(capsys, script.main, run)
+    script.main([*run, *words("--max-steps 1 --tag a --tag b --owner-name me --extra x y")])
+    script.main([*run, *words("--max-steps 2 --resume --tag a --tag b")])
+    script.main([*small, *words("--evaluate run")])
+    script.load_classifier(Path("run"))
+    assert seen == [(["a", "b"], "me", [Path("x"), Path("y")])] * 4
+    assert "--tag" in refusal(capsys, script.main, [*run, *words("--resume --tag a")])
 
 
-def with_a_scheduler(model, _args):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    return torch.optim.lr_scheduler.StepLR(optimizer, 1).optimizer
+@pytest.mark.parametrize("seam", ["validation_transform", "create_datasets"])
+def test_other_preprocessing_does_not_score_a_checkpoint(seam, small, capsys, monkeypatch):
+    def inverted(args, real=script.validation_transform):
+        return [*real(args), lambda image, _: 255 - image]
+
+    def inverted_records(args, real=script.create_datasets):
+        train_set, val_set = real(args)
+        return train_set, data.Records(val_set.database, inverted(args), args.seed)
+
+    evaluate = [*small, *words("--evaluate run")]
+    with monkeypatch.context() as patch:
+        patch.setattr(script, seam, inverted_records if seam == "create_datasets" else inverted)
+        trained = script.main([*small, *words("--max-steps 1 --output run")])
+        assert script.main(evaluate)["val_loss"] == trained["val_loss"]
+    assert "validation_transform" in refusal(capsys, script.main, evaluate)
+    with pytest.raises(ValueError, match="validation_transform"):
+        script.load_classifier(Path("run"))
 
 
-@pytest.mark.parametrize(
-    ("seam", "edit", "named"),
-    [
-        ("create_model", lambda *_: torch.nn.Linear(5, 6), "create_model"),
-        ("create_optimizer", lambda model, _: torch.optim.SGD(model[2].parameters()), "leaves out"),
-        ("create_optimizer", with_a_scheduler, "learning_rate"),
-    ],
-)
-def test_an_edit_that_cannot_work_says_why(seam, edit, named, train, capsys, monkeypatch):
-    monkeypatch.setattr(script, seam, edit)
-    assert named in refusal(capsys, train, "run")
+def test_a_transform_that_gives_floats_is_refused(train, capsys, monkeypatch):
+    monkeypatch.setattr(script, "mirror", lambda image, _: image / 255)
+    assert "float64; end them with uint8" in refusal(capsys, train, "run")

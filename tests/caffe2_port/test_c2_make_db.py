@@ -1,14 +1,20 @@
 """From image folders, as people have them, to databases."""
 
+import gzip
+import io
+import json
 import shutil
 import signal
 from pathlib import Path
 
 import cv2
+import numpy as np
 import pytest
-from PIL import Image
+import torch
+from PIL import Image, ImageOps
+from torchvision.datasets import ImageFolder
 
-from support import load_script, messy_folder, refusal, words
+from support import STORED, load_script, messy_folder, refusal, words
 from support.caffe2 import Database, data, records_of
 
 make_db = load_script("caffe2_port/make_db.py")
@@ -122,3 +128,96 @@ def test_the_lmdb_map_grows_with_the_records():
     make_db.write_lmdb(Path("db"), ((b"%010d" % index, each) for index, each in enumerate(values)))
     database = Database(Path("db"), "lmdb")
     assert [database[index] for index in range(len(database))] == values
+
+
+def test_the_order_and_the_labels_are_torchvisions():
+    random = np.random.default_rng(0)
+    for number in range(60):
+        parts = random.choice(["10", "7", "B", "a", "é"], random.integers(1, 3))
+        messy_folder.put(Path("data/train", *parts, f"{number}.png"), Image.new("L", (1, 1)))
+    ours, theirs = make_db.list_one(Path("data/train")), ImageFolder("data/train")
+    assert [(f"data/train/{name}", label) for name, label in ours.files] == theirs.samples
+    assert ours.classes == theirs.classes
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        *("ds_store", "thumbs_db", "apple_double", "macosx", "stray_image", "class_case_differs"),
+        *("ipynb_empty", "ipynb_as_class", "ipynb_in_class", "named_validation", "named_test"),
+    ],
+)
+def test_junk_and_other_names_give_the_clean_databases(state):
+    for name in ("clean", state):
+        root = messy_folder.write(Path(name), name)
+        make_db.main(words(root, f"{name}_train --val-db {name}_val"))
+    for split in ("train", "val"):
+        assert sorted(records_of(f"{state}_{split}")) == sorted(records_of(f"clean_{split}"))
+
+
+def test_a_link_that_loops_repeats_no_image():
+    train = messy_folder.write(Path("data")) / "train"
+    (train / "cat" / "up").symlink_to("..")
+    assert len(make_db.list_one(train).files) == 24
+
+
+@pytest.mark.parametrize(
+    "state", ["cmyk", "png_named_jpeg", "grey_16_bit", "alpha", "exif_rotated", "exif_corrupt"]
+)
+def test_pixels_are_those_that_a_viewer_shows(state):
+    (path,) = messy_folder.write(Path("data"), state).glob("train/cat/cat_train_0.*")
+    expected = np.array(messy_folder.CAT)
+    if state == "grey_16_bit":
+        expected = np.array(ImageOps.grayscale(messy_folder.CAT).convert("RGB"))
+    if state == "alpha":
+        expected[:, :24] = 255
+    stored = data.decode(data.parse(make_db.to_datum(path, 0, raw=True)))[:, :, ::-1]
+    assert np.abs(stored.astype(int) - expected).mean() < 8  # JPEG smooths the noise
+
+
+@pytest.mark.parametrize(
+    ("state", "cause"),
+    [
+        ("class_only_in_val", "'bee', which is no training class"),
+        ("empty_class_in_train", "'bee', which is no training class"),
+        ("flat_val_kaggle", "vision-recipes prepare"),
+        ("flat_val_tiny", "vision-recipes prepare"),
+        ("empty_file", "cat_train_0.jpg"),
+        ("web_page_named_jpg", "cat_train_0.jpg"),
+        ("broken_link", "link.jpg"),
+    ],
+)
+def test_a_folder_that_would_give_wrong_records_is_refused(state, cause, capsys):
+    root = messy_folder.write(Path("data"), state)
+    assert cause in refusal(capsys, make_db.main, words(root, "train --val-db val"))
+    assert files_here() == ["data"]
+
+
+def test_splits_under_other_names_are_not_taken_for_classes(capsys):
+    root = messy_folder.write(Path("data"))
+    for split in ("train", "val"):
+        (root / split).rename(root / f"seg_{split}")
+    assert "are splits" in refusal(capsys, make_db.main, words(root, "db"))
+
+
+def test_the_working_directory_finds_the_train_beside_it(monkeypatch, tmp_path):
+    monkeypatch.chdir(messy_folder.write(Path("data"), "class_missing_in_val") / "val")
+    make_db.main(words(".", tmp_path / "db"))
+    assert labels(tmp_path / "db") == [0, 0, 2, 2, 3, 3, 4, 4, 5, 5]
+
+
+def test_other_class_numbers_are_named_and_never_scored(train, capsys):
+    apart = (messy_folder.write(Path("data"), "class_missing_in_val") / "val").rename("apart")
+    make_db.main(words(apart, "db"))
+    assert "its own classes alone decide the class numbers" in capsys.readouterr().out
+    assert "different classes" in refusal(capsys, train, "run", "--test_data db")
+
+
+def test_a_tidy_folder_has_the_digest_that_a_stored_run_knows(databases):
+    stored = gzip.decompress((STORED / "v3/caffe2_port/resnext_model_1.pt.gz").read_bytes())
+    trained_on = torch.load(io.BytesIO(stored), weights_only=True)["trained_on"]
+    assert json.loads(Path(databases[1], "classes.json").read_text()) == {
+        "format_version": 1,
+        "classes": list(messy_folder.CLASSES),
+        "digest": trained_on["digest"],
+    }

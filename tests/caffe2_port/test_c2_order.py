@@ -10,7 +10,7 @@ from support import assert_identical, refusal, result, weights
 from support.caffe2 import Datum, config, data, records_of, script, write_minidb
 
 LAST = "resnext_model_2.pt"
-SORTED = "--db_type minidb --train_data sorted --test_data sorted --num_labels 6"
+SORTED = "--db_type minidb --train_data sorted --test_data sorted --num_labels 6 --score-copies"
 
 
 class Labelled:
@@ -26,8 +26,8 @@ class Labelled:
         return Datum(label=self.labels[index], data=b"?").SerializeToString()
 
 
-def is_sorted(labels, flags=""):
-    return data.is_sorted_by_class(Labelled(labels), config(flags))
+def is_sorted(labels, shards=1):
+    return data.is_sorted_by_class(Labelled(labels), shards)
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_other_orders_that_starve_a_batch_of_classes():
     assert is_sorted(np.concatenate([shuffled % 5, 5 + shuffled % 5]))  # two databases, joined
     assert is_sorted(np.concatenate([shuffled, np.full(600, 10)]))  # a class that came later
     in_turn = np.arange(600) % 2
-    assert is_sorted(in_turn, "--num_shards 2") and not is_sorted(in_turn)
+    assert is_sorted(in_turn, shards=2) and not is_sorted(in_turn)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -113,10 +113,12 @@ def test_a_version_2_run_resumes_in_the_order_that_it_began_with(
     path = Path(result(train("run", SORTED, "--no-shuffle --max-steps 2"))["checkpoint"])
     new = torch.load(path, weights_only=True)
     names = [key for key in new["state_dict"] if key.endswith(("weight", "bias"))]
-    old = {key: new[key] for key in new.keys() - {"optimizer", "trained_on", "epochs_done", "log"}}
+    since = {"optimizer", "trained_on", "epochs_done", "log", "fingerprint", "seen_digests"}
+    old = {key: new[key] for key in new.keys() - since}
     old |= {"format_version": 2, "train_count": 24}
     old["momentum"] = {key: torch.zeros_like(new["state_dict"][key]) for key in names}
     del old["settings"]["shuffle"]
     torch.save(old, path)
+    Path("run/result.json").unlink()  # it has a run's id, which version 2 did not know
     seen = labels_seen(train, monkeypatch, "run", SORTED, "--resume --max-steps 6")
     assert seen == [label for label in range(2, 6) for _ in range(4)]

@@ -3,11 +3,13 @@
 import errno
 import gzip
 import shutil
+import signal
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import torch
+from filelock import FileLock
 
 from support import (
     STORED,
@@ -30,11 +32,9 @@ MINIDB = "--db_type minidb --train_data train --test_data test"
 
 @pytest.fixture
 def values(databases):
-    """The 24 training records, which are also written as the minidbs `train` and `test`."""
-    records = records_of(databases[1])
-    for name in ("train", "test"):
-        write_minidb(Path(name), records)
-    return records
+    """The 24 training records. It also writes the minidbs `train` and `test`."""
+    write_minidb(Path("test"), records_of(databases[3]))
+    return records_of(write_minidb(Path("train"), records_of(databases[1])), "minidb")
 
 
 def saved_steps(folder):
@@ -49,7 +49,7 @@ def test_resume_alone_keeps_every_setting(small):
     assert Path(resumed["checkpoint"]).name == "own_2.pt"
     assert_identical(weights(resumed["checkpoint"]), weights(whole["checkpoint"]))
     changed = {name for name, value in whole["flags"].items() if resumed["flags"][name] != value}
-    assert changed == {"dtype", "output", "resume"}
+    assert changed == {"output", "resume"}
     assert resumed["val_loss"] == whole["val_loss"]
 
 
@@ -87,7 +87,7 @@ def test_a_first_save_that_fails_does_not_block_the_rerun(train, capsys, monkeyp
 def test_loading_under_resume_leaves_another_runs_folder_alone(flags, train, uninterrupted, capsys):
     shutil.copytree(STORED / "v1" / "cifar_resnet", "run")
     load = [flags, "--resume --load_model_path", uninterrupted / LAST]
-    assert "another run" in refusal(capsys, train, "run", *load)
+    assert "already holds a metrics.jsonl" in refusal(capsys, train, "run", *load)
 
 
 def test_a_checkpoint_that_lacks_one_momentum(train, capsys):
@@ -99,25 +99,28 @@ def test_a_checkpoint_that_lacks_one_momentum(train, capsys):
 
 
 def test_a_bad_test_record_does_not_cost_the_epoch(train, values, uninterrupted, capsys):
-    write_minidb(Path("test"), [values[0], UNREADABLE, *values])
+    test = records_of("test", "minidb")
+    write_minidb(Path("test"), [test[0], UNREADABLE, *test, *test])
     assert "test, record 1" in refusal(capsys, train, "run", MINIDB, "--num_labels 6")
     assert saved_steps("run") == [6] and Path("run/resnext_model_1.pt").exists()
-    write_minidb(Path("test"), values)
+    write_minidb(Path("test"), test)
     assert_identical(
         weights(train("run", MINIDB, "--resume") / LAST), weights(uninterrupted / LAST)
     )
 
 
 def test_a_kill_costs_only_the_time_since_the_last_save(train, uninterrupted, monkeypatch):
-    def copy_what_a_kill_would_leave(*_):
-        shutil.copytree("run", "killed")
-        raise KeyboardInterrupt
+    def copy_what_a_kill_would_leave(args, step, length, real=script.learning_rate):
+        if step == 2:
+            shutil.copytree("run", "killed")
+            raise KeyboardInterrupt
+        return real(args, step, length)
 
     with monkeypatch.context() as patch:
-        patch.setattr(script, "validate", copy_what_a_kill_would_leave)
+        patch.setattr(script, "learning_rate", copy_what_a_kill_would_leave)
         with pytest.raises(SystemExit):
             train("run", "--checkpoint-seconds 0")
-    assert saved_steps("killed") == [6]
+    assert saved_steps("killed") == [2]
     assert_identical(weights(train("killed", "--resume") / LAST), weights(uninterrupted / LAST))
 
 
@@ -130,14 +133,6 @@ def test_ctrl_c_in_a_validation_costs_no_row(epochs, train, uninterrupted, monke
     assert ended.value.code == 130 and saved_steps("run") == [6]
     resumed = train("run", "--resume --num_epochs", epochs)
     assert untimed_metrics(resumed) == untimed_metrics(uninterrupted)[:epochs]
-
-
-def test_a_diverged_validation_leaves_the_last_good_checkpoint(train, capsys, monkeypatch):
-    train("run", "--max-steps 7")
-    diverged = Mock(scores=Mock(loss=float("nan"), samples=13))
-    monkeypatch.setattr(script, "validate", lambda *_: diverged)
-    assert "not finite" in refusal(capsys, train, "run", "--resume --max-steps 8")
-    assert saved_steps("run") == [7]
 
 
 def test_a_finished_run_is_never_rewritten_or_taken_for_another(
@@ -181,13 +176,44 @@ def test_make_dbs_digest_sees_a_change_that_the_sample_misses(train, folder, cap
     assert "has changed" in refusal(capsys, train, "run", "--resume --train_data swapped")
 
 
-@pytest.mark.parametrize("remedy", ["mend", "remove"])
-def test_the_record_that_stopped_a_run_may_be_mended_or_removed(remedy, train, values, capsys):
-    write_minidb(Path("train"), [*values[:9], UNREADABLE, *values[10:]])
-    train("run", MINIDB, "--num_labels 6 --max-steps 1")
-    assert "train, record 9" in refusal(capsys, train, "run", MINIDB, "--resume")
-    records = values if remedy == "mend" else [*values[:9], *values[10:]]
-    write_minidb(Path("train"), [*records[:-2], records[-1], records[-2]])
+def test_weights_whose_outputs_overflow_leave_the_last_good_checkpoint(train, capsys, monkeypatch):
+    train("run", "--max-steps 7")
+    monkeypatch.setattr(script, "learning_rate", lambda *_: 1e20)  # the step's own loss is finite
+    assert "not finite" in refusal(capsys, train, "run", "--resume --max-steps 8")
+    assert saved_steps("run") == [7]
+
+
+def test_sigterm_in_a_validation_costs_no_row(train, uninterrupted, monkeypatch):
+    def signalling(*batch, real=script.score_batch):
+        signal.raise_signal(signal.SIGTERM)
+        return real(*batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(script, "score_batch", signalling)
+        with pytest.raises(SystemExit) as ended:
+            train("run")
+    assert ended.value.code == 143 and metrics(Path("run")) == []
+    assert untimed_metrics(train("run", "--resume")) == untimed_metrics(uninterrupted)
+
+
+def test_an_older_run_resumes_without_the_record_that_it_found_unreadable(train, values, capsys):
+    path = result(train("run", MINIDB, "--num_labels 6 --max-steps 1"))["checkpoint"]
+    older = torch.load(path, weights_only=True) | {"format_version": 3}
+    del older["fingerprint"], older["seen_digests"], older["settings"]["score_copies"]
+    torch.save(older, path)
+    Path("run/unreadable").mkdir()
+    Path("run/unreadable/9.json").write_text('{"name": "9 of 24", "problem": "undecodable"}')
+    write_minidb(Path("train"), [*values[:9], *values[11:]])
     assert "has changed" in refusal(capsys, train, "run", MINIDB, "--resume")
-    write_minidb(Path("train"), records)
-    assert Path(result(train("run", MINIDB, "--resume"))["checkpoint"]).name == LAST
+    write_minidb(Path("train"), [*values[:9], *values[10:]])
+    assert result(train("run", MINIDB, "--resume --max-steps 3"))["step"] == 3
+
+
+def test_two_jobs_share_a_store_only_under_different_names(train, capsys, monkeypatch):
+    Path("store").mkdir()
+    monkeypatch.setattr(script.checkpoint, "PATIENCE", 0)
+    flags = "--file_store_path store --max-steps 1"
+    with FileLock("store/.resnext_model.lock"):
+        assert "in use" in refusal(capsys, train, "run", flags)
+        train("run", flags, "--save_model_name other")
+    assert [path.name for path in Path("store").glob("*.pt")] == ["other_0.pt"]

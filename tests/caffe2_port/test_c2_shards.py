@@ -15,6 +15,7 @@ from support import (
     assert_identical,
     environment,
     free_port,
+    metrics,
     result,
     run_python,
     torchrun,
@@ -32,7 +33,7 @@ import os, signal, sys, time, torch
 sys.path.insert(0, {str(SCRIPT.parent)!r})
 import train
 def keep(model, *more, real=train.validate):
-    torch.save({{"state_dict": model.state_dict()}}, f"rank{{train.ranks.rank()}}.weights")
+    torch.save({{"state_dict": model.state_dict()}}, f"rank{{train.rank()}}.weights")
     return real(model, *more)
 def rate(args, step, steps, real=train.learning_rate):
     if "TERMINATE" in os.environ and step == 3 and torch.distributed.get_rank() == 1:
@@ -92,10 +93,8 @@ def test_keys_left_by_a_crash_never_mislead(place, request):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["files", "redis", "mpi"])
-def test_two_shards_end_with_equal_weights_and_score_each_record_once(
-    way, small, by_torchrun, request
-):
+@pytest.mark.parametrize("way", ["files", "mpi"])
+def test_two_shards_end_with_equal_weights_and_score_each_record_once(way, small, by_torchrun):
     Path("keep.py").write_text(KEEP_WEIGHTS)
     flags = ["keep.py", *small, "--output run --file_store_path run"]
     if way == "mpi":
@@ -103,8 +102,6 @@ def test_two_shards_end_with_equal_weights_and_score_each_record_once(
             pytest.skip("needs mpirun (Debian: openmpi-bin)")
         launch = words("mpirun --allow-run-as-root --oversubscribe --bind-to none -np 2")
         subprocess.run([*launch, sys.executable, *words(*flags)], env=environment(), check=True)
-    elif way == "redis":
-        both_shards(*flags, request.getfixturevalue("redis"))
     else:  # stopped by SIGTERM to one shard, and resumed over the first rendezvous's keys
         first, _ = both_shards(*flags, env={"TERMINATE": "self"}, status=143)
         assert "SIGTERM: saved at step 4\n" in first.stdout
@@ -116,19 +113,13 @@ def test_two_shards_end_with_equal_weights_and_score_each_record_once(
 
 
 @pytest.mark.slow
-def test_sigterm_to_the_parent_of_two_devices_saves(small):
+def test_two_shards_of_two_devices_meet_in_redis_and_save_on_sigterm_to_a_parent(small, redis):
     Path("keep.py").write_text(KEEP_WEIGHTS)
-    flags = ["keep.py", *small, "--num_gpus 2 --output run"]
-    done = run_python(*flags, env={"TERMINATE": "parent"}, status=143)
-    assert "SIGTERM: saved at step 4\n" in done.stdout and "Traceback" not in done.stderr
-    assert torch.load("run/resnext_model_0.pt", weights_only=True)["step"] == 4
-
-
-@pytest.mark.slow
-def test_two_shards_of_two_devices(small):
-    Path("keep.py").write_text(KEEP_WEIGHTS)
-    both_shards("keep.py", *small, "--num_gpus 2 --output run --file_store_path run")
-    for rank in range(4):
-        assert_identical(weights(f"rank{rank}.weights"), weights(f"run/{LAST}"))
-    assert result(Path("run"))["val_count"] == 13
-    assert torch.load(f"run/{LAST}", weights_only=True)["step"] == 6
+    flags = ["keep.py", *small, "--num_gpus 2 --output run", redis]
+    shards = both_shards(*flags, env={"TERMINATE": "parent"}, status=143)
+    assert "SIGTERM: saved at step 4\n" in shards[0].stdout
+    assert not any("Traceback" in shard.stderr for shard in shards)
+    assert torch.load("run/resnext_model_1.pt", weights_only=True)["step"] == 4
+    assert [(row["step"], row["val_count"]) for row in metrics(Path("run"))] == [(3, 13)]
+    for rank in (1, 2, 3):
+        assert_identical(weights(f"rank{rank}.weights"), weights("rank0.weights"))

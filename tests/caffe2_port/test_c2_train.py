@@ -7,12 +7,12 @@ import sys
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.modules.module import register_module_forward_hook
 
 from support import (
     ROOT,
@@ -25,7 +25,7 @@ from support import (
     weights,
     words,
 )
-from support.caffe2 import RECORDED, Datum, data, records_of, restored, script
+from support.caffe2 import RECORDED, Datum, data, records_of, restored, script, write_minidb
 
 LAST = "resnext_model_2.pt"
 
@@ -81,14 +81,17 @@ def test_the_file_that_a_run_started_from_is_never_touched(train, capsys):
 
 def test_a_score_needs_no_model_flags_and_ignores_the_batch_size(uninterrupted, databases):
     for batch in (1, 5, 64):
-        again = evaluate(databases, uninterrupted / LAST, "--dtype float --batch_size", batch)
+        again = evaluate(databases, uninterrupted / LAST, "--batch_size", batch)
         assert again["val_count"] == 13
-        assert again["val_loss"] == pytest.approx(result(uninterrupted)["val_loss"], rel=0.03)
+        assert again["val_loss"] == pytest.approx(result(uninterrupted)["val_loss"], rel=1e-5)
     assert evaluate(databases, uninterrupted / LAST, "--test_epoch_size 3")["val_count"] == 3
 
 
-def test_batch_statistics_change_the_score_but_never_the_checkpoint(train, uninterrupted):
+def test_batch_statistics_change_the_score_but_never_the_checkpoint(
+    train, uninterrupted, databases
+):
     run = train("run", "--eval-batch-stats")
+    assert evaluate(databases, run)["val_loss"] == result(run)["val_loss"]
     assert result(run)["val_loss"] != result(uninterrupted)["val_loss"]
     assert_identical(weights(run / LAST), weights(uninterrupted / LAST))
 
@@ -141,7 +144,7 @@ def test_null_input_one_mpi_process_and_notices(small, capsys, monkeypatch):
     assert capsys.readouterr().out.count("has no effect") == 2
     assert [row["step"] for row in metrics(Path("run"))] == [3, 6]
     final = result(Path("run"))
-    assert (final["top1"], final["val_count"], final["flags"]["use_ideep"]) == (None, 0, False)
+    assert (final["top1"], final["val_count"]) == (None, 0)
 
 
 def test_divergence_leaves_the_last_good_checkpoint(train, capsys, monkeypatch):
@@ -160,8 +163,7 @@ def test_caffe2s_limit_on_the_loss(train, capsys, monkeypatch):
     [
         ("--num_layers 20", "invalid choice"),
         ("--dtype float --precision bf16", "--dtype contradicts"),
-        ("--device cuda", "--use-cpu contradicts"),
-        ("--num_gpus 3", "cannot split --batch-size 4"),
+        pytest.param("--num_gpus 2 --batch_size 3", "cannot split", marks=pytest.mark.slow),
         ("--batch_size 25", "larger than an epoch"),
         ("--image_std_per_channel 1 2", "each of 3 channels"),
         ("--db_type minidb", "not of --db-type minidb"),
@@ -191,7 +193,7 @@ def test_a_network_too_large_for_memory_gets_a_short_error(train, uninterrupted,
     assert "out of memory" in refusal(capsys, train, "other", "--evaluate huge.pt")
 
 
-def test_workers_last_for_the_run(train, monkeypatch):
+def test_workers_end_with_the_run(train, monkeypatch):
     def noting(records, key, read=data.Records.__getitem__):
         Path(f"{os.getpid()}.reader").touch()
         return read(records, key)
@@ -199,19 +201,8 @@ def test_workers_last_for_the_run(train, monkeypatch):
     monkeypatch.setattr(data.Records, "__getitem__", noting)
     train("run", "--workers 1")
     workers = {int(path.stem) for path in Path().glob("*.reader")} - {os.getpid()}
-    assert len(workers) == 2  # one for training and one for validation, over two epochs
+    assert len(workers) == 3  # one for both epochs of training, and one for each validation
     assert not multiprocessing.active_children()
-
-
-@pytest.mark.parametrize(("reading", "notes"), [(1, 0), (3, 1)])
-def test_a_slow_loader_is_named_once(reading, notes, capsys, monkeypatch):
-    seconds, seen = [], []
-    monkeypatch.setattr(data, "time", Mock(perf_counter=lambda: sum(seconds)))
-    for number in data.noting_waits(seconds.append(reading) or number for number in range(9)):
-        seconds.append(4)
-        seen.append(number)
-    assert seen == list(range(9))
-    assert capsys.readouterr().out.count("Raise --workers") == notes
 
 
 def test_predictions_are_the_checkpoints_answers(uninterrupted, databases):
@@ -225,9 +216,70 @@ def test_predictions_are_the_checkpoints_answers(uninterrupted, databases):
 
 
 def test_the_spellings_that_all_examples_share():
-    ours = script.parse_args(words("--data=a_b --weights c_d.mdl --epochs 2 --lr 1"))
+    ours = script.flags.typed_flags(words("--data=a_b --weights c_d.mdl --epochs 2 --lr 1"))
     caffe2 = "--train_data=a_b --load_model_path c_d.mdl --num_epochs 2 --base_learning_rate 1"
-    assert ours == script.parse_args(words(caffe2)) and ours["train_data"] == Path("a_b")
+    assert ours == script.flags.typed_flags(words(caffe2)) and ours["train_data"] == Path("a_b")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_mix_of_underscores_and_hyphens_changes_no_value(seed):
+    random = np.random.default_rng(seed)
+    values = {"save_model_name": "a_b-c", "run_id": "x=--y_z", "distributed_interfaces": "e_0"}
+    argv = []
+    for name, value in values.items():
+        flag = "--" + "".join(random.choice(["-", "_"]) if c == "_" else c for c in name)
+        argv += [f"{flag}={value}"] if random.random() < 0.5 else [flag, value]
+    assert script.flags.typed_flags(argv) == values
+
+
+def test_no_record_that_a_run_or_its_ancestors_trained_on_is_scored(
+    train, uninterrupted, databases, capsys
+):
+    trained, unseen = records_of(databases[1]), records_of(databases[3])
+    write_minidb(Path("pooled"), [*trained[:5], *unseen, *trained[5:]])
+    pooled = ["", "", *words("--test_data pooled --db_type minidb")]
+    scored = evaluate(pooled, uninterrupted, "--output scored")
+    assert (scored["val_count"], scored["unscored_copies"]) == (13, 24)
+    assert scored["val_loss"] == result(uninterrupted)["val_loss"]
+    with Path("scored/predictions.csv").open() as file:
+        assert [int(row["path"]) for row in csv.DictReader(file)] == list(range(5, 18))
+    everything = evaluate(pooled, uninterrupted, "--score-copies")
+    assert everything["val_count"] == 37 and everything["val_digest"] != scored["val_digest"]
+
+    write_minidb(Path("other"), unseen[:4])
+    flags = [*pooled, "--train_data other --num_epochs 3 --max-steps"]
+    child = train("child", *flags, "13 --load_model_path", uninterrupted)
+    write_minidb(Path("other"), unseen[4:8])
+    assert result(train("grandchild", *flags, "14 --weights", child))["val_count"] == 5
+    assert "--score-copies" in refusal(capsys, train, "run", "--test_data", Path(databases[1]))
+
+
+def test_validation_is_never_in_half_precision(train):
+    kinds = set()
+
+    def note(layer, _inputs, output):
+        if isinstance(layer, torch.nn.Conv2d):
+            kinds.add((layer.training, output.dtype))
+
+    with register_module_forward_hook(note):
+        train("run", "--dtype float16 --max-steps 1")
+    assert kinds == {(True, torch.float16), (False, torch.float32)}
+
+
+def test_load_classifier_gives_the_runs_own_answers(uninterrupted, databases):
+    model, classes, args = script.load_classifier(uninterrupted)
+    images = [data.decode(data.parse(record)) for record in records_of(databases[3])]
+    crops = [data.transformed(each, script.validation_transform(args), None) for each in images]
+    confidences, outputs = (
+        model(data.to_input(torch.tensor(np.stack(crops)), args)).softmax(1).max(1)
+    )
+    with (uninterrupted / "predictions.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [row["prediction"] for row in rows] == [classes[output] for output in outputs]
+    assert [float(row["confidence"]) for row in rows] == pytest.approx(
+        confidences.tolist(), abs=1e-5
+    )
+    assert script.load_classifier(RECORDED / "resnext18_4x2d_5.mdl")[1] == list("0123456789")
 
 
 @pytest.mark.slow

@@ -23,20 +23,18 @@ FIELDS = {
 
 
 def config(*flags):
-    """The Config of a command, before any database or checkpoint has had its say."""
-    return script.flags.resolve(script.parse_args(words("--train_data null", *flags)), {})
+    """The `args` of a command, before any database or checkpoint has had its say."""
+    typed = script.flags.typed_flags(words("--train_data null --use_cpu", *flags))
+    return script.flags.parse(typed, {"epoch_size": 1000})
 
 
 def network(**flags):
-    args = script.Config(**flags)
+    args = script.flags.parse({**flags, "device": "cpu"})
     return models.caffe2_network(args, args.num_labels)
 
 
 def restored(path):
-    saved = checkpoints.read(Path(path))
-    model = network(**saved.network)
-    model.load_state_dict(saved.state_dict)
-    return model.eval()
+    return script.load_classifier(Path(path))[0]
 
 
 def records_of(path, kind="lmdb"):
