@@ -20,8 +20,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.dest.exists():
         parser.error(f"{args.dest} is already there; name another folder")
-    load_cifar = example_module("cifar_resnet", "cifar_files").load_cifar
-    for name, split in zip(("train", "val"), load_cifar(args.data_dir, "train", "test")):
+    load_dataset = example_module("cifar_resnet", "readers").load_dataset
+    for name, split in zip(("train", "val"), load_dataset("cifar10", args.data_dir.expanduser())):
         images = split.images.permute(0, 2, 3, 1).numpy()
         write_image_folder(args.dest / name, (images, split.labels.numpy()), split.classes)
 

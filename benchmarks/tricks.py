@@ -48,9 +48,9 @@ def variants() -> dict[str, tuple[list[str], Any]]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data_dir", type=Path, metavar="DATA_DIR", help="as train.py's --data-dir")
-    data_dir = parser.parse_args(argv).data_dir
+    data_dir = parser.parse_args(argv).data_dir.expanduser()
     train = example_module("cifar_resnet", "train").main
-    (data,) = example_module("cifar_resnet", "cifar_files").load_cifar(data_dir, "train")
+    data, _ = example_module("cifar_resnet", "readers").load_dataset("cifar10", data_dir)
     images, labels = data.images.permute(0, 2, 3, 1).numpy(), data.labels.numpy()
 
     print(machine())

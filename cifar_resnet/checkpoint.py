@@ -1,22 +1,26 @@
-"""What a checkpoint holds, how older ones are read, and how to save safely."""
+"""What a checkpoint holds, and how its weights and its optimizer come back."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from common.locking import atomic_write, read_result
-from common.meters import log_from_folder
+from common.accuracy import same_outputs
+from common.locking import atomic_write, checked_load, on_cpu
+from common.meters import log_from_folder, read_result
 
-from flags import recipe_values
-from plumbing import UsageError, on_cpu, read_checkpoint
+from data import normalise
+from flags import UsageError
+from model import evaluating
 
 EXAMPLE = "cifar_resnet"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 NAME = "checkpoint-instance-{}.pt"  # each rank writes its own, and a resume reads rank 0's
 IPU_OPTIMIZER = "PopTorch's SGD"
 
@@ -25,46 +29,112 @@ IPU_OPTIMIZER = "PopTorch's SGD"
 class Checkpoint:
     """The run's whole state. The file holds these fields, `example` and `format_version`."""
 
-    settings: dict[str, Any]  # the fields of Config that are saved
+    settings: dict[str, Any]  # the saved flags
     classes: list[str]
     widths: list[int]  # of the model's stages, for other programs to read
     train_count: int
     train_digest: str | None  # of the training images and labels, to notice a change
-    state_dict: dict[str, Tensor]
-    optimizer: dict[str, Any]
-    step: int  # optimizer steps taken: the only position
+    step: int = 0  # optimizer steps taken: the only position
+    state_dict: dict[str, Tensor] = field(default_factory=dict)
+    fingerprint: dict[str, Tensor] | None = None  # drawn "images", and the model's "logits"
+    optimizer: dict[str, Any] = field(default_factory=dict)
     scaler: dict[str, Any] = field(default_factory=dict)  # fp16's loss scale
     train_sums: list[float] | None = None  # the ScoreMeter of the latest epoch
     log: dict[str, Any] = field(default_factory=dict)  # the rows of metrics.jsonl, and the time
 
 
+def write(state: Checkpoint, path: Path) -> None:
+    with atomic_write(path) as file:
+        content = {"example": EXAMPLE, "format_version": FORMAT_VERSION, **vars(state)}
+        torch.save(on_cpu(content), file)
+
+
 def read(path: Path) -> Checkpoint:
-    return read_checkpoint(Checkpoint, path, EXAMPLE, FORMAT_VERSION, upgrade)
+    content = checked_load(path)
+    if content.get("example") != EXAMPLE:
+        raise UsageError(f"{path} is not a checkpoint of {EXAMPLE}")
+    try:
+        if content["format_version"] > FORMAT_VERSION:
+            raise UsageError(f"{path} has format {content['format_version']}, from a newer release")
+        if content["format_version"] < FORMAT_VERSION:
+            content = upgrade(content, path)
+        # A field that you add needs a default, which earlier checkpoints then take.
+        names = {each.name for each in fields(Checkpoint)} & content.keys()
+        names |= {"settings", "classes", "step", "state_dict", "fingerprint", "optimizer"}
+        return Checkpoint(**{name: content[name] for name in names})
+    except KeyError as error:
+        raise UsageError(f"{path} is no whole checkpoint of {EXAMPLE}: it lacks {error}") from None
 
 
 def upgrade(old: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Give any older checkpoint today's fields. No other code knows that there are older ones."""
-    if "example" not in old:
-        raise UsageError(f"{path} is not a checkpoint of {EXAMPLE}")
-    saved = {"dataset": "cifar10", **old["settings"]}
+    """Give an older checkpoint today's fields. No other code knows that there are older ones."""
+    settings = {**old["settings"], "widths": list(old["widths"])}
+    settings.pop("device_iterations", None)
+    new = {"train_digest": None, **old, "settings": settings, "fingerprint": None}
+    if old["format_version"] <= 2:
+        settings["tta"] = old["tta"]
+        kind = IPU_OPTIMIZER if "ipu_state" in old["optimizer"] else "MuonSGD"
+        new["optimizer"] = {"class": old.get("optimizer_class", kind), **old["optimizer"]}
+        new["log"] = log_from_folder(path.parent, old["step"])
     stopped = read_result(path.parent)
-    if "epochs" not in saved and "flags" in stopped:  # version 1 has them only there
-        saved["epochs"] = stopped["flags"]["epochs"]
-    recipe = recipe_values(saved["recipe"], saved["dataset"])  # most of it was not saved
-    on_ipu = "ipu_state" in old["optimizer"]
-    optimizer_class = IPU_OPTIMIZER if on_ipu else old.get("optimizer_class", "MuonSGD")
-    log = log_from_folder(path.parent, old["step"])
-    log["seconds"] = max(log["seconds"], old.get("seconds", 0))
-    return {
-        **old,
-        "settings": {**recipe, **saved, "widths": tuple(old["widths"]), "tta": old["tta"]},
-        "train_digest": old.get("train_digest"),
-        "optimizer": {"class": optimizer_class, **old["optimizer"]},
-        "log": log,
-    }
+    if "epochs" not in settings and "flags" in stopped:  # format 1 has them only there
+        settings["epochs"] = stopped["flags"]["epochs"]
+    return new
 
 
-def write(state: Checkpoint, path: Path) -> None:
-    with atomic_write(path) as file:
-        content = {"example": EXAMPLE, "format_version": FORMAT_VERSION, **on_cpu(vars(state))}
-        torch.save(content, file)
+# A checkpoint holds no code, and its weights may fit a model that computes something else: one with
+# another stride, say. So it keeps a fingerprint, which whoever loads it must get again.
+
+
+def take_fingerprint(model: nn.Module) -> dict[str, Tensor]:
+    """The logits for two drawn images that are as smooth as photographs: in colour, and grey."""
+    patches = torch.rand(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    patches[1] = patches[1].mean(0)
+    images = (255 * F.interpolate(patches, 32, mode="bilinear")).byte()
+    return {"images": images, "logits": _logits(model, images)}
+
+
+def restore_weights(state: Checkpoint, model: nn.Module) -> None:
+    advice = "Use the scripts and model flags of the project that wrote it, without later edits."
+    try:
+        model.load_state_dict(state.state_dict)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[-1].strip()[:160]
+        raise UsageError(f"the checkpoint does not fit create_model: {cause}\n{advice}") from error
+    if state.fingerprint:
+        logits = _logits(model, state.fingerprint["images"])
+        if not all(map(same_outputs, logits, state.fingerprint["logits"])):
+            raise UsageError(
+                f"create_model and normalise do not give the checkpoint's outputs.\n{advice}"
+            )
+
+
+@torch.no_grad()
+def _logits(model: nn.Module, images: Tensor) -> Tensor:
+    with evaluating(model):
+        logits = model(normalise(images.to(next(model.parameters()).device))).cpu()
+    if not all(tensor.isfinite().all() for tensor in [logits, *model.parameters()]):
+        raise UsageError("the weights or their outputs are not finite; lower --lr")
+    return logits
+
+
+def restore_optimizer(saved: dict[str, Any], optimizer: Optimizer) -> None:
+    own_groups, saved_groups = optimizer.param_groups, saved.get("param_groups", [])
+    own_sizes = [len(group["params"]) for group in own_groups]
+    saved_sizes = [len(group["params"]) for group in saved_groups]
+    if (type(optimizer).__name__, own_sizes) != (saved["class"], saved_sizes):
+        raise UsageError(
+            f"cannot resume: create_optimizer does not give the run's {saved['class']} with its "
+            "groups of weights.\nUndo the edit, or choose another --output for a new run."
+        )
+    of_this_process = {"lr", "fused", "capturable"}
+    groups = [
+        {**own, **{key: value for key, value in group.items() if key not in of_this_process}}
+        for own, group in zip(own_groups, saved_groups)
+    ]
+    optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})
+    # A fused optimizer needs its state in the weight's memory layout, which may have changed.
+    for weight, values in optimizer.state.items():
+        for name, value in values.items():
+            if torch.is_tensor(value) and value.ndim == 4 and value.shape == weight.shape:
+                values[name] = torch.empty_like(weight).copy_(value)

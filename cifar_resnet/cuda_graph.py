@@ -3,8 +3,6 @@
 A replay runs no Python. Whatever the step reads from Python, such as a loss weight, a host's
 random number or which layers are frozen, keeps the value that it had when it was recorded. That
 is why graphs are opt-in, and are recorded anew for each epoch.
-
-This is a shared file: it is the same in every example that has it.
 """
 
 from __future__ import annotations
@@ -18,22 +16,19 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from common.meters import say
+from common.locking import OUT_OF_MEMORY
+from common.meters import say, world_size
 
-from plumbing import UsageError, first_line, is_out_of_memory
-from ranks import world_size
+from flags import UsageError
 
 WARM_UP_CALLS = 2  # they allocate the optimizer's state, and let cuDNN choose its kernels
 
 
-def uses_graphs(asked: bool | None, device: torch.device, gain: str) -> bool:
-    """Whether to record. If neither flag was given, say on a GPU what graphs would `gain`."""
-    possible = device.type == "cuda" and world_size() == 1
-    if asked is None and possible:
-        say(f"note: --cuda-graphs can make training {gain}")
+def uses_graphs(asked: bool, device: str) -> bool:
+    possible = device == "cuda" and world_size() == 1
     if asked and not possible:
         say("note: --cuda-graphs has no effect, as it needs one process on an NVIDIA GPU")
-    return bool(asked) and possible
+    return asked and possible
 
 
 class Recording(NamedTuple):
@@ -88,10 +83,11 @@ class GraphedStep:
                 outputs = self.step(*recorded_inputs)
         except RuntimeError as error:
             cause = error.__context__ or error  # ending a failed recording raises a second error
-            if is_out_of_memory(cause):
+            if OUT_OF_MEMORY.search(str(cause)):
                 raise cause from None
+            reason = str(cause).partition("\n")[0]
             raise UsageError(
-                f"the step cannot be recorded as a CUDA graph: {first_line(cause)}\n"
+                f"the step cannot be recorded as a CUDA graph: {reason}\n"
                 "Leave out --cuda-graphs, or remove what waits for the GPU, as .item() does."
             ) from error
         return Recording(graph, recorded_inputs, outputs)

@@ -1,122 +1,40 @@
-"""The data sets, which are held whole on the device as uint8, and each epoch's batches.
+"""The data, which is held whole on the device as uint8, and each replica's part of a batch.
 
 A batch is cut out and augmented in a few tensor operations, so no DataLoader is needed.
 """
 
 from __future__ import annotations
 
-import gzip
+import random
 import zlib
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from argparse import Namespace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
 from torch import Tensor
 
-from cifar_files import CIFAR10, CIFAR100, Split, find_or_download, load_cifar
-from flags import Config
-from plumbing import UsageError
+from flags import UsageError
+from readers import Split
 
 SMALL_SIZE = 24  # px; 56% of the work of a full-sized image
-GARMENTS = [
-    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
-    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
-]
-
-# Reading
-
-
-def load_dataset(name: str, data_dir: Path, training: bool = True) -> tuple[Split | None, Split]:
-    """The training split, if it is wanted, and the test split. What is missing is downloaded."""
-    names = ["train", "test"] if training else ["test"]
-    if name.startswith("cifar"):
-        splits = load_cifar(data_dir, *names, edition=CIFAR10 if name == "cifar10" else CIFAR100)
-    else:
-        folder = _mnist_folder(name, data_dir.expanduser())
-        classes = list("0123456789") if name == "mnist" else GARMENTS
-        splits = [_read_mnist(folder, split, classes) for split in names]
-    return (splits[0] if training else None), splits[-1]
-
-
-def as_split(samples: Iterable[tuple[Image.Image, int]], classes: Sequence[str]) -> Split:
-    """Hold (PIL image, label) pairs, such as an ImageFolder's, as their centres at 32 px."""
-    images, labels = [], []
-    for image, label in samples:
-        images.append(np.asarray(ImageOps.fit(image.convert("RGB"), (32, 32))))
-        labels.append(label)
-    pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
-    return Split(pixels, torch.tensor(labels), list(classes))
-
-
-def _mnist_folder(name: str, data_dir: Path) -> Path:
-    title = "MNIST" if name == "mnist" else "FashionMNIST"
-    places = [data_dir / title / "raw", data_dir / name, data_dir]  # the first is torchvision's
-
-    def find() -> Path | None:
-        return next((place for place in places if any(place.glob("t10k-labels*"))), None)
-
-    def download() -> None:
-        from torchvision import datasets  # slow, and a local copy does without
-
-        getattr(datasets, title)(str(data_dir), download=True)
-
-    advice = "Point --data-dir at the publisher's four files."
-    return find_or_download(title, data_dir, find, download, advice)
-
-
-def _read_mnist(folder: Path, split: str, classes: list[str]) -> Split:
-    prefix = "train" if split == "train" else "t10k"
-    images = _read_idx(folder, f"{prefix}-images", dimensions=3)  # (N, 28, 28)
-    labels = _read_idx(folder, f"{prefix}-labels", dimensions=1)
-    padded = F.pad(images, [2] * 4)
-    return Split(padded[:, None].repeat(1, 3, 1, 1), labels.long(), classes)
-
-
-def _read_idx(folder: Path, stem: str, dimensions: int) -> Tensor:
-    """An IDX file holds a type code, each size as a big-endian int32, and then the bytes."""
-    paths = sorted(path for path in folder.glob(f"{stem}?idx*") if path.is_file())
-    if not paths:
-        raise FileNotFoundError(f"{folder} lacks {stem}-idx{dimensions}-ubyte; check --data-dir")
-    content = paths[0].read_bytes()
-    try:
-        if paths[0].suffix == ".gz":
-            content = gzip.decompress(content)
-        shape = np.frombuffer(content, ">u4", count=dimensions, offset=4)
-        values = np.frombuffer(content, np.uint8, offset=4 + shape.nbytes)
-        return torch.tensor(values.reshape(shape))
-    except (EOFError, OSError, ValueError, zlib.error) as error:
-        raise UsageError(f"{paths[0]} is cut short or not an IDX file; replace it") from error
 
 
 class Data:
     """What create_datasets gave, checked and on the device."""
 
-    def __init__(
-        self, splits: tuple[Split | None, Split], args: Config, device: torch.device
-    ) -> None:
-        train, test = splits
-        if train is None:  # under --evaluate
-            train = test
-        for split in (test, train):
-            _check_split(split, test)
-        self.device, self.classes, self.digest = device, test.classes, train.digest()
-        self.val_digest = test.digest()
-        self.train, self.test = train.to(device), test.to(device)
-        self.sample = normalise(self.test.images[:1])  # for trying the model out
+    def __init__(self, train: Split | None, test: Split, args: Namespace) -> None:
+        train = test if train is None else train  # --evaluate reads no training images
+        for split in test, train:
+            check_split(split, test)
+        self.classes = list(test.classes)
+        self.digest, self.val_digest = digest(train), digest(test)
+        self.train, self.test = train.to(args.device), test.to(args.device)
         # The few images beyond the last whole batch are different ones in each epoch.
-        at_once = args.global_batch_size * args.device_iterations  # only an IPU takes several steps
-        self.steps_per_epoch = len(train.labels) // at_once * args.device_iterations
-        if not args.evaluate and self.steps_per_epoch == 0:
-            raise UsageError(
-                f"a step of {at_once:,} images is larger than the "
-                f"{len(train.labels):,} training images; lower --batch-size"
-            )
-        if not args.evaluate and args.global_batch_size < 2 * args.num_replicas:
-            raise UsageError("BatchNorm needs two images or more per replica; raise --batch-size")
+        self.steps_per_epoch = len(train.labels) // args.global_batch_size
+        self.total_steps = args.epochs * self.steps_per_epoch
+        self.last_step = min(self.total_steps, args.max_steps or self.total_steps)
 
     def validation_chunks(self, rank: int, world_size: int) -> tuple[Tensor, ...]:
         """This rank's batches of test images, as indices. None is padded, and none left out.
@@ -124,14 +42,13 @@ class Data:
         The ranks take whole chunks. An image then has the same neighbours at any number of ranks,
         so that not even rounding can change a score.
         """
-        size = 100 if self.device.type == "cpu" else 1000  # 100 images fit a CPU's cache
-        chunks = torch.arange(len(self.test.labels), device=self.device).split(size)
-        return chunks[rank::world_size]
+        size = 100 if self.test.images.is_cpu else 1000  # 100 images fit a CPU's cache
+        return torch.arange(len(self.test.labels)).split(size)[rank::world_size]
 
 
-def _check_split(split: Split, test: Split) -> None:
+def check_split(split: Split, test: Split) -> None:
     if not isinstance(split, Split):
-        raise UsageError("create_datasets must return two Splits; as_split in data.py makes one")
+        raise UsageError("create_datasets must return two Splits; as_split in readers.py makes one")
     images, labels, classes = split
     if images.dtype != torch.uint8 or images.shape != (len(labels), 3, 32, 32):
         raise UsageError("create_datasets must give a uint8 image of 3 x 32 x 32 per label")
@@ -144,7 +61,12 @@ def _check_split(split: Split, test: Split) -> None:
         )
 
 
-# Batches
+def digest(split: Split) -> str:
+    """Changes with any pixel, label or class name, so that a resume can notice."""
+    checksum = zlib.crc32(repr(split.classes).encode())
+    for tensor in split.labels, split.images:
+        checksum = zlib.crc32(tensor.contiguous().numpy().data, checksum)
+    return f"{checksum:08x}"
 
 
 class Batch(NamedTuple):
@@ -160,9 +82,9 @@ class EpochPlan:
     An image gets the same treatment whichever rank takes it and wherever a run resumed.
     """
 
-    def __init__(self, data: Data, args: Config, epoch: int) -> None:
+    def __init__(self, data: Data, args: Namespace, epoch: int) -> None:
         self.data, self.size = data, args.global_batch_size
-        count, device = len(data.train.labels), data.device
+        count, device = len(data.train.labels), args.device
         draws = np.random.default_rng([args.seed, epoch])
         self.order = torch.tensor(draws.permutation(count), device=device)
         self.corners = torch.tensor(draws.integers(2 * args.shift + 1, size=(count, 2))).to(device)
@@ -180,9 +102,17 @@ class EpochPlan:
         return Batch(images, labels, self.flipped[indices], self.corners[indices])
 
 
+def seed_everything(*numbers: int) -> None:
+    """Seed each generator from a position, such as (seed, step, rank), which a resume repeats."""
+    seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
 def normalise(images: Tensor) -> Tensor:
-    """uint8 to floats from -1 to 1, in the memory layout that convolutions are fastest in."""
-    return (images / 127.5 - 1).contiguous(memory_format=torch.channels_last)
+    """uint8 to floats from -1 to 1."""
+    return images / 127.5 - 1
 
 
 def flip(images: Tensor, chosen: Tensor) -> Tensor:
@@ -195,7 +125,7 @@ def shift(images: Tensor, corners: Tensor, margin: int) -> Tensor:
     windows = padded.unfold(2, 32, 1).unfold(3, 32, 1)  # a view: (N, 3, top, left, 32, 32)
     each = torch.arange(len(images), device=images.device)
     tops, lefts = corners.T
-    return windows[each, :, tops, lefts].contiguous(memory_format=torch.channels_last)
+    return windows[each, :, tops, lefts]
 
 
 def shrink(images: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ scaled logits are ideas from Keller Jordan's airbench (arXiv 2404.00498).
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,30 @@ def build_model(widths: Sequence[int], classes: int) -> nn.Module:
     from torchvision.models import resnet18  # a slow import that the other recipes do without
 
     return resnet18(num_classes=classes)
+
+
+def with_fast_layout(model: nn.Module, device: str) -> nn.Module:
+    """Convolutions are fastest in channels-last memory, but PyTorch gets some gradients wrong.
+
+    On MPS those are BatchNorm's, and on CUDA before 2.14 those of padded average pooling.
+    """
+    pools_padded = any(isinstance(m, nn.AvgPool2d) and m.padding for m in model.modules())
+    is_wrong_on_cuda = pools_padded and torch.__version__ < "2.14"
+    if device == "cpu" or (device == "cuda" and not is_wrong_on_cuda):
+        model.to(memory_format=torch.channels_last)  # the activations follow the weights
+    return model
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for a while. Then each layer has its own mode back, so a frozen one stays so."""
+    modes = [(layer, layer.training) for layer in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes:  # parents come first
+            layer.train(training)
 
 
 class SmallResNet(nn.Module):

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+from argparse import Namespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from flags import Config
 
 BIAS_RATIO = 32  # BatchNorm's biases get tiny gradients, so their learning rate is this much higher
 MUON_RATIO = 0.25
@@ -15,10 +14,11 @@ MUON_MOMENTUM = 0.6
 WEIGHT_DECAY = 1e-4
 
 
-def parameter_groups(model: nn.Module, args: Config) -> list[dict[str, Any]]:
-    """SGD's settings for each kind of parameter. `ratio` is a group's learning rate over --lr."""
+def parameter_groups(model: nn.Module, args: Namespace) -> list[dict[str, Any]]:
+    """SGD's settings for each kind of parameter. A group's "lr" is its peak learning rate."""
+    lr = args.learning_rate
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    plain = {"ratio": 1, "momentum": args.momentum}
+    plain = {"lr": lr, "momentum": args.momentum}
     if args.recipe == "original":
         return [{**plain, "params": trained}]
     norm_biases = {layer.bias for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)}
@@ -27,9 +27,9 @@ def parameter_groups(model: nn.Module, args: Config) -> list[dict[str, Any]]:
     convolutions = [each for each in trained if each in conv_weights]
     others = [each for each in trained if each not in norm_biases | conv_weights]
     sgd = {**plain, "nesterov": args.momentum > 0, "weight_decay": WEIGHT_DECAY}
-    muon = {"ratio": MUON_RATIO, "momentum": MUON_MOMENTUM, "nesterov": True, "orthogonal": True}
+    muon = {"lr": lr * MUON_RATIO, "momentum": MUON_MOMENTUM, "nesterov": True, "orthogonal": True}
     return [
-        {**sgd, "params": biases, "ratio": BIAS_RATIO, "weight_decay": WEIGHT_DECAY / BIAS_RATIO},
+        {**sgd, "params": biases, "lr": lr * BIAS_RATIO, "weight_decay": WEIGHT_DECAY / BIAS_RATIO},
         {**sgd, "params": others},
         {**(muon if args.optimizer == "muon" else sgd), "params": convolutions},
     ]
@@ -45,7 +45,7 @@ class MuonSGD(torch.optim.Optimizer):
     graph_safe = True  # all that changes is in tensors, and the learning rate may be one
 
     def __init__(self, groups: list[dict[str, Any]]) -> None:
-        defaults = {"lr": 0.0, "nesterov": False, "weight_decay": 0.0, "orthogonal": False}
+        defaults = {"nesterov": False, "weight_decay": 0.0, "orthogonal": False}
         super().__init__(groups, defaults)
         for group in self.param_groups:
             for weight in group["params"]:

@@ -1,51 +1,119 @@
-"""Start the replicas of --num-replicas on this machine, as torchrun would, and watch over them."""
+"""Start a process for each replica, give it a device, and let it join the others."""
 
 from __future__ import annotations
 
-import os
+import ctypes
+import gc
+import json
+import logging
+import platform
+import re
 import signal
-import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, it would keep the process group alive past its end
 import torch.multiprocessing as mp
 
-from plumbing import UsageError
-from ranks import SIGTERM_STATUS, Sigterm
+from common.meters import gather, say, world_size
+
+from flags import UsageError, explanation
 
 
-def spawn(replica: Callable[..., Any], typed: dict[str, Any]) -> None:
-    """Call `replica(typed, rank, local_rank, store)` in a new process for each rank, and wait.
+def set_up_device(device: str, local_rank: int = 0) -> None:
+    """From here on, "cuda" means this process's own GPU. `local_rank` counts on one machine."""
+    if device == "cuda":
+        if local_rank >= torch.cuda.device_count():
+            raise UsageError("there are more replicas than GPUs; start fewer, or use --device cpu")
+        torch.cuda.set_device(local_rank)  # cuDNN's autotuning stays off: it would outlast a run
+        return
+    if local_rank == 0 and not torch.cuda.is_available() and torch.cuda.device_count():
+        say("note: there is a GPU, but PyTorch cannot use it; its driver may be too old")
+    if platform.libc_ver()[0] == "glibc":
+        # Or else glibc gives each step's activations back to the system, only to ask again.
+        ctypes.CDLL(None).mallopt(-3, 2**30)  # M_MMAP_THRESHOLD, in bytes
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD, in bytes
 
-    If one of them fails, the others are stopped, and this process ends with its status.
+
+def choose_precision(precision: str, device: str) -> str:
+    """Train in half precision where it pays. All ranks call this together."""
+    if precision == "auto" and device == "cuda":
+        has_bf16 = torch.cuda.get_device_capability()[0] >= 8  # Ampere or later
+        precision = "bf16" if has_bf16 else "fp16"
+    elif precision == "auto":
+        cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # in recent PyTorch
+        has_bf16 = device == "cpu" and any(map(cpu.get, ["avx512_bf16", "amx_bf16"]))
+        precision = "bf16" if has_bf16 else "fp32"
+    # fp16's gradients are scaled up, and must not be averaged with another rank's plain ones.
+    return precision if set(gather(precision)) == {precision} else "fp32"
+
+
+@contextmanager
+def process_group(device: str, **place: Any) -> Iterator[None]:
+    """Join the other ranks. Without a `place` to meet, torchrun's variables name one."""
+    if device == "mps":
+        raise UsageError("--device mps has one GPU, so it takes one replica; or use --device cpu")
+    has_nccl = device == "cuda" and dist.is_nccl_available()  # Windows has none
+    try:
+        dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", **place)
+        yield
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())
+        if re.search("gloo|pair closure|NCCL error", cause, re.IGNORECASE):
+            raise OSError(f"a replica lost a peer: {cause}") from error
+        raise
+    gc.collect()  # a DDP wrapper that outlived the group would keep its threads running
+    dist.destroy_process_group()  # not after an error: NCCL would wait for peers that wait for us
+
+
+def sync_buffers(model: torch.nn.Module) -> None:
+    """Each rank's BatchNorm statistics come from its own images. Score and save rank 0's."""
+    if world_size() > 1:
+        for buffer in model.buffers():
+            dist.broadcast(buffer, src=0)
+
+
+def spawn(job: Callable[[], dict[str, Any]], device: str, count: int) -> dict[str, Any]:
+    """Call `job` in `count` new processes, as torchrun would, and return rank 0's result.
+
+    If one of them fails, the others are stopped.
     """
-    count = typed["num_replicas"]
-    threads = max(1, torch.get_num_threads() // count)  # the replicas split the cores
-    with tempfile.TemporaryDirectory() as folder, Sigterm() as sigterm:
-        common = (replica, typed, str(Path(folder, "store")), threads)
-        processes = mp.spawn(_spawned, common, count, join=False, daemon=True)
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # of that stopping
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        replicas = mp.spawn(_replica, (job, device, count, folder), count, join=False, daemon=True)
         try:
-            while not processes.join(timeout=0.1):
-                if sigterm.received:
-                    sigterm.received = False
-                    with suppress(ProcessLookupError):  # the replicas vote, so tell one
-                        os.kill(processes.pids()[0], signal.SIGTERM)
+            while not replicas.join():
+                pass
         except mp.ProcessExitedException as ended:
-            if ended.exit_code == -signal.SIGTERM:  # outside the loop, with nothing to save
-                raise SystemExit(SIGTERM_STATUS) from None
-            if ended.exit_code < 0:
-                raise UsageError(f"lost a replica: {ended}") from ended
-            raise SystemExit(ended.exit_code) from None
+            if (folder / "mistake").exists():
+                raise UsageError(json.loads((folder / "mistake").read_text())) from None
+            raise UsageError(f"lost a replica: {ended}") from None
+        finally:
+            for process in replicas.processes:
+                process.terminate()
+                process.join()
+        return json.loads((folder / "result-0").read_text())
 
 
-def _spawned(
-    rank: int, replica: Callable[..., Any], typed: dict[str, Any], store: str, threads: int
-) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # on Ctrl-C, end quietly: the parent reports it
-    torch.set_num_threads(threads)
-    # The replicas find each other through a file, which needs no free port.
-    replica(typed, rank, rank, dist.FileStore(store, typed["num_replicas"]))
+def _replica(rank: int, job: Callable[[], Any], device: str, count: int, folder: Path) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # on Ctrl-C, end without a traceback
+    torch.set_num_threads(max(1, torch.get_num_threads() // count))  # the replicas split the cores
+    store = dist.FileStore(str(folder / "store"), count)  # to meet there needs no free port
+    try:
+        set_up_device(device, rank)
+        with process_group(device, store=store, rank=rank, world_size=count):
+            (folder / f"result-{rank}").write_text(json.dumps(job()))
+    except Exception as error:
+        if not explanation(error):
+            raise
+        # All replicas may make the same mistake, so the parent reports only the first.
+        with suppress(FileExistsError), (folder / "mistake").open("x") as file:
+            json.dump(explanation(error), file)
+        sys.exit(2)

@@ -6,7 +6,7 @@
   torchrun --standalone --nproc-per-node 2 train.py
   python train.py --evaluate runs/cifar_resnet/1/checkpoint-instance-0.pt
 
-A run saves after each epoch and on SIGTERM, and --resume continues it.
+A run saves after each epoch and at --max-steps, and --resume continues it from there.
 """
 
 from __future__ import annotations
@@ -14,48 +14,48 @@ from __future__ import annotations
 import math
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
 sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from common.accuracy import Predictions, Scorecard, ScoreMeter  # copy common/ with this folder
-from common.locking import read_result
-from common.meters import Log, progress, say
+from common.accuracy import Scorecard, ScoreMeter, Scores, score_batch  # copy common/ too
+from common.locking import run_folder
+from common.meters import Log, code_digest, finished_result, gather, progress, rank, say, world_size
 
 import checkpoint
-import harness
-import plumbing
-import ranks
+import flags
 import replicas
-import start
-from checkpoint import Checkpoint
-from cifar_files import Split
+from checkpoint import EXAMPLE, NAME, Checkpoint
 from cuda_graph import GraphedStep, uses_graphs
-from data import Batch, Data, EpochPlan, flip, load_dataset, normalise, shift, shrink
-from flags import Config, with_replicas
-from model import build_model
+from data import Batch, Data, EpochPlan, flip, normalise, seed_everything, shift, shrink
+from flags import UsageError
+from model import WhiteningStem, build_model, evaluating, with_fast_layout
 from optimizer import MuonSGD, parameter_groups
+from readers import Split, load_dataset
 from tta import logits_with_tta
 
 # The seams: the functions that you edit to make this example yours. Training, --resume,
-# --evaluate and the other back ends all go through them. EDITS.md has worked examples.
+# --evaluate and train_horovod.py all go through them. EDITS.md has worked examples.
 
 
-def create_datasets(args: Config) -> tuple[Split | None, Split]:
+def create_datasets(args: Namespace) -> tuple[Split | None, Split]:
     """The training and validation data, each with the class names. --evaluate needs the second."""
     return load_dataset(args.dataset, args.data_dir, training=not args.evaluate)
 
 
-def augment(batch: Batch, args: Config) -> Tensor:
+def augment(batch: Batch, args: Namespace) -> Tensor:
     """The training transform, for a whole batch on the device. Validation only normalises."""
     images = flip(batch.images, batch.flipped) if args.flip else batch.images
     images = normalise(images)
@@ -64,27 +64,18 @@ def augment(batch: Batch, args: Config) -> Tensor:
     return images
 
 
-def create_model(args: Config, num_classes: int) -> nn.Module:
+def create_model(args: Namespace, num_classes: int) -> nn.Module:
     """Any module from images (N, 3, 32, 32), scaled from -1 to 1, to logits (N, num_classes)."""
-    return build_model(args.widths, num_classes)
+    model = build_model(args.widths, num_classes)
+    return with_fast_layout(model, args.device)
 
 
-def create_optimizer(model: nn.Module, args: Config) -> Optimizer:
+def create_optimizer(model: nn.Module, args: Namespace) -> Optimizer:
     """Any optimizer. Each group follows the schedule, and peaks at its own learning rate."""
     return MuonSGD(parameter_groups(model, args))
 
 
-def compute_loss(logits: Tensor, labels: Tensor, args: Config) -> Tensor:
-    """The batch's mean."""
-    return F.cross_entropy(logits, labels, label_smoothing=args.smoothing)
-
-
-def extra_metrics(scorecard: Scorecard) -> dict[str, Any]:
-    """More numbers for result.json. `scorecard.rows` has each validation image's answer."""
-    return {}
-
-
-def learning_rate(args: Config, step: int, total_steps: int) -> float:
+def learning_rate(args: Namespace, step: int, total_steps: int) -> float:
     """The learning rate of step 0, 1, 2...: a line to zero, after a warm-up for plain SGD."""
     if args.recipe == "original":
         return args.learning_rate
@@ -94,257 +85,355 @@ def learning_rate(args: Config, step: int, total_steps: int) -> float:
     return args.learning_rate * min(rising, 1, falling)
 
 
+def compute_loss(logits: Tensor, labels: Tensor, args: Namespace) -> Tensor:
+    """The batch's mean."""
+    return F.cross_entropy(logits, labels, label_smoothing=args.smoothing)
+
+
+def extra_metrics(scorecard: Scorecard) -> dict[str, Any]:
+    """More numbers for result.json. `scorecard.rows` has each validation image's answer."""
+    return {}
+
+
 class Trainer:
     """The training loop, from one `step` up to the whole run in `fit`.
 
     Each process of the job, called a rank, has a Trainer with its own replica of the model. A step
-    trains on one global batch, of which each rank takes a shard. The ranks talk through `peers`.
+    trains on one global batch, of which each rank takes a shard.
     """
 
     def __init__(
-        self,
-        args: Config,
-        model: nn.Module,
-        data: Data,
-        state: Checkpoint,
-        log: Log,
-        peers: Any = ranks,
+        self, args: Namespace, model: nn.Module, data: Data, state: Checkpoint, log: Log
     ) -> None:
-        self.args, self.model, self.data, self.device = args, model, data, data.device
-        self.state, self.log = state, log  # `state.step` is the position
-        self.peers, self.rank, self.world_size = peers, peers.rank(), peers.world_size()
-        self.total_steps = args.epochs * data.steps_per_epoch
-        self.last_step = min(self.total_steps, args.max_steps or sys.maxsize)
-        # Each epoch renews these two. With several ranks, the first is the model inside
-        # DistributedDataParallel (DDP), whose backward pass averages the ranks' gradients.
-        self.ddp_model: Any = model
-        self.meter = ScoreMeter(self.device)
-        self.sigterm = ranks.Sigterm()
+        self.args, self.model, self.data, self.log = args, model, data, log
+        self.state = state  # `state.step` is the position
+        self.meter = ScoreMeter(args.device)
+        self.precision = replicas.choose_precision(args.precision, args.device)
 
-    def set_up(self) -> None:
-        """Make what only training needs."""
-        args, state = self.args, self.state
-        self.optimizer: Any = create_optimizer(self.model, args)
-        harness.adopt_optimizer(self.optimizer, self.model, args.learning_rate, state.optimizer)
-        # In fp16, small gradients would round to zero unless the loss is scaled up first.
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=args.precision == "fp16")
-        self.scaler.load_state_dict(state.scaler or self.scaler.state_dict())
-        self.graphs = False
-        if args.precision != "fp16":
-            self.graphs = uses_graphs(args.cuda_graphs, self.device, gain="up to 5 times as fast")
-        elif args.cuda_graphs:
+        self.optimizer: Any = create_optimizer(model, args)
+        # Each group's learning rate is a fixed multiple of the schedule's.
+        peaks = [group["lr"] for group in self.optimizer.param_groups]
+        self.ratios = [peak / args.learning_rate if args.learning_rate else 1 for peak in peaks]
+        self.scaler = self.create_scaler()
+        self.ddp_model = self.replicate()
+        if state.optimizer:
+            checkpoint.restore_optimizer(state.optimizer, self.optimizer)
+        if state.scaler:
+            self.scaler.load_state_dict(state.scaler)
+
+        if args.compile:
+            self.ddp_model = torch.compile(self.ddp_model, dynamic=False)
+        self.graphs = uses_graphs(args.cuda_graphs, args.device)
+        if self.graphs and self.precision == "fp16":
             say("note: --cuda-graphs has no effect in fp16, whose loss scaling waits for the GPU")
+            self.graphs = False
+        self.small_steps = args.small_share * data.total_steps  # the first ones run at 24 px
+        if self.small_steps and not takes_small_images(model, data):
+            say("note: create_model's model cannot take 24 px, so all steps use 32")
+            self.small_steps = 0
+
+    def create_scaler(self) -> Any:
+        """In fp16, small gradients would round to zero unless the loss is scaled up first."""
+        return torch.GradScaler(self.args.device, enabled=self.precision == "fp16")
+
+    def replicate(self) -> Any:
+        """The model in DistributedDataParallel (DDP), whose backward pass averages over ranks."""
+        if world_size() == 1:
+            return self.model
+        ddp_model = DistributedDataParallel(self.model)
+        # DDP sums in another order in its first pass. Spending that one keeps a resume exact.
+        with evaluating(self.model):
+            ddp_model(normalise(self.data.train.images[:1])).sum().backward()
+        return ddp_model
 
     def step(self, images: Tensor, labels: Tensor) -> None:
         """Update the weights once, from this rank's shard and those of the others.
 
         Under --cuda-graphs, Python runs this only for an epoch's first steps: see cuda_graph.py.
         """
+        args = self.args
         self.optimizer.zero_grad()
-        with plumbing.autocast(self.device, self.args.precision):
+        half = torch.bfloat16 if self.precision == "bf16" else torch.float16
+        with nullcontext() if self.precision == "fp32" else torch.autocast(args.device, half):
             logits = self.ddp_model(images)
-        loss = compute_loss(logits.float(), labels, self.args)
-        loss_sum = loss * len(labels)
+        loss_sum = compute_loss(logits.float(), labels, args) * len(labels)
         # DDP divides by the number of ranks. Undoing that gives each image the weight
         # 1 / global_batch_size, even if the shards differ in size.
-        self.scaler.scale(loss_sum * self.world_size / self.args.global_batch_size).backward()
+        self.scaler.scale(loss_sum * world_size() / args.global_batch_size).backward()
+        self.update_weights()
+        self.meter.add(logits, labels, loss_sum)
+
+    def update_weights(self) -> None:
         self.scaler.unscale_(self.optimizer)  # from here on, the gradients have their true size
         if self.args.clip_grad:
             nn.utils.clip_grad_norm_(self.model.parameters(), self.args.clip_grad)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        self.meter.add(logits, labels, loss_sum)
+
+    def set_learning_rates(self, rate: float) -> None:
+        for group, ratio in zip(self.optimizer.param_groups, self.ratios):
+            if torch.is_tensor(group["lr"]):  # a CUDA graph reads it from there
+                group["lr"].fill_(rate * ratio)
+            else:
+                group["lr"] = rate * ratio
 
     def train_epoch(self, epoch: int, steps: range) -> None:
         """Take these steps of an epoch."""
-        args = self.args
+        args, speed = self.args, self.log.throughput
         plan = EpochPlan(self.data, args, epoch)
-        self.ddp_model = harness.replicate(self.model, self.data.sample)
-        if args.compile:
-            self.ddp_model = torch.compile(self.ddp_model, dynamic=False)
         take_step = GraphedStep(self.step, self.optimizer) if self.graphs else self.step
 
+        speed.start()
         for step in self.with_progress(epoch, steps):
-            plumbing.seed_everything(args.seed, step, self.rank)  # for dropout and the like
-            harness.set_learning_rate(self.optimizer, learning_rate(args, step, self.total_steps))
-            batch = plan.batch(plan.shard(step, self.rank, self.world_size))
+            seed_everything(args.seed, step, rank())  # for dropout and the like
+            self.set_learning_rates(learning_rate(args, step, self.data.total_steps))
+            batch = plan.batch(plan.shard(step, rank(), world_size()))
             images = augment(batch, args)
-            if step < args.small_share * self.total_steps:
-                images = shrink(images)
-            take_step(images, batch.labels)
-            self.count_steps(1)
+            take_step(shrink(images) if step < self.small_steps else images, batch.labels)
+            self.state.step += 1
+            speed.step(args.global_batch_size)
+            if self.state.step % 50 == 0:  # not more often, as reading the loss waits for the GPU
+                self.train_sums()
+        speed.stop()
 
     def with_progress(self, epoch: int, steps: range) -> Iterator[int]:
-        """Yield the steps under a progress bar, or between the lines of a log."""
-
         def status() -> str:
             return self.meter.scores().describe(len(self.data.classes))
 
         title, length = f"epoch {epoch}/{self.args.epochs}", self.data.steps_per_epoch
-        self.log.throughput.start()
-        yield from progress(steps, title, length, done=steps.start % length, status=status)
-        self.log.throughput.stop()
-
-    def count_steps(self, taken: int) -> None:
-        """Move the position on. Stop if the loss has diverged, or if any rank has had SIGTERM."""
-        self.state.step += taken
-        self.log.throughput.step(taken * self.args.global_batch_size)
-        if self.state.step % plumbing.CHECK_EVERY < taken:
-            plumbing.check_finite(self.total().scores().loss, self.state.step)
-        if self.peers.anyone(self.sigterm.received)[0]:
-            self.log.throughput.stop()
-            self.agree_on_state()
-            self.write_checkpoint()
-            self.peers.exit_after_saving(self.state.step)
-
-    def total(self) -> ScoreMeter:
-        """The epoch's training scores so far, over all ranks."""
-        sums = np.sum(self.peers.gather(self.meter.sums.tolist()), axis=0)
-        return ScoreMeter(self.device, sums.tolist())
+        return progress(steps, title, length, done=steps.start % length, status=status)
 
     def fit(self) -> Scorecard:
         """Take the run's remaining steps, validate after each epoch, and return the last scores."""
-        self.set_up()
-        state, length, scorecard = self.state, self.data.steps_per_epoch, None
-        # An epoch is done once it has its row in the log: a stop may have come before that.
-        epochs_done = max(state.step - 1, self.log.logged_step) // length
-        last_epoch = math.ceil(max(self.last_step, state.step) / length)
-        with self.sigterm:
-            for epoch in range(epochs_done + 1, last_epoch + 1):
-                # If the epoch was stopped midway, one rank carries its sums on.
-                carries_on = state.step > (epoch - 1) * length and self.rank == 0
-                self.meter = ScoreMeter(self.device, state.train_sums if carries_on else None)
-                self.train_epoch(epoch, range(state.step, min(epoch * length, self.last_step)))
-                scorecard = self.end_epoch(epoch)
-        return scorecard or self.validate()
+        data, state, length, scorecard = self.data, self.state, self.data.steps_per_epoch, None
+        epochs_done = max(state.step - 1, self.log.logged_step) // length  # trained and logged
+        for epoch in range(epochs_done + 1, math.ceil(data.last_step / length) + 1):
+            # If the epoch was stopped midway, one rank carries its sums on.
+            carries_on = state.step > (epoch - 1) * length and rank() == 0
+            self.meter = ScoreMeter(self.args.device, state.train_sums if carries_on else None)
+            self.train_epoch(epoch, range(state.step, min(epoch * length, data.last_step)))
+            scorecard = self.end_epoch(epoch)
+        return scorecard or validate(self.model, data)
 
     def end_epoch(self, epoch: int) -> Scorecard | None:
         """Validate, log and save an epoch, or the part of one that --max-steps left."""
-        args, step = self.args, self.state.step
-        self.agree_on_state()
-        try:
-            scorecard = None if args.hurry and step < self.last_step else self.validate()
-        except BaseException:  # a lost peer, a full memory or Ctrl-C must not cost the epoch
-            self.write_checkpoint()
-            raise
-        if scorecard:
-            plumbing.check_scores(scorecard.scores)
-
-        rate = learning_rate(args, min(step, self.total_steps) - 1, self.total_steps)
-        rate = harness.logged_learning_rate(self.optimizer, rate)
-        self.log.add_epoch(epoch, args.epochs, step, rate, self.total().scores(), scorecard)
-        self.write_checkpoint()
-        if self.peers.anyone(self.sigterm.received)[0]:
-            self.peers.exit_after_saving(step)
+        args, data, step = self.args, self.data, self.state.step
+        train = Scores.from_sums(*self.train_sums())
+        replicas.sync_buffers(self.model)
+        scorecard = None if args.hurry and step < data.last_step else validate(self.model, data)
+        rate = learning_rate(args, step - 1, data.total_steps)
+        rate *= 1 if 1 in self.ratios else self.ratios[0]  # if no group follows --lr, the first's
+        self.log.add_epoch(epoch, args.epochs, step, rate, train, scorecard)
+        self.save()
         return scorecard
 
-    def agree_on_state(self) -> None:
-        """Give every rank the same state to save. A run that has diverged stops here, unsaved."""
-        self.peers.sync_buffers(self.model)
-        total = self.total()
-        plumbing.check_finite(total.scores().loss, self.state.step, self.model)
-        self.state.train_sums = total.sums.tolist()
-        self.note_tensors()
+    def train_sums(self) -> list[float]:
+        """The meters of all ranks, added up. A run that has diverged stops here."""
+        sums = [sum(column) for column in zip(*gather(self.meter.sums.tolist()))]
+        if not all(map(math.isfinite, sums)):
+            raise UsageError(f"the loss is not finite by step {self.state.step}; lower --lr")
+        return sums
 
-    def note_tensors(self) -> None:
-        """Put into the state all that training has changed. Add any tensors of your own here."""
-        self.state.state_dict = self.model.state_dict()
-        self.state.optimizer = harness.optimizer_state(self.optimizer)
-        self.state.scaler = self.scaler.state_dict()
-
-    def write_checkpoint(self) -> None:
-        """Write this rank's checkpoint. That needs no other rank, so it outlasts a lost one."""
-        self.state.log = self.log.state()
-        checkpoint.write(self.state, self.args.output / checkpoint.NAME.format(self.rank))
+    def save(self) -> None:
+        """Write each rank's checkpoint. If you train more tensors, add them to the state here."""
+        state = self.state
+        state.state_dict = self.model.state_dict()
+        state.fingerprint = checkpoint.take_fingerprint(self.model)
+        state.optimizer = {"class": type(self.optimizer).__name__, **self.optimizer.state_dict()}
+        state.scaler = self.scaler.state_dict()
+        state.train_sums = self.train_sums()
+        state.log = self.log.state()
+        self.log.remove_result()
+        checkpoint.write(state, self.args.output / NAME.format(rank()))
         self.log.write_metrics()
 
-    @torch.no_grad()
-    def validate(self, tta: bool = False) -> Scorecard:
-        """Score every validation image once. The ranks share them out, and merge their answers."""
-        predictions, test = Predictions(self.data.classes, self.device), self.data.test
-        with harness.evaluating(self.model):
-            for indices in self.data.validation_chunks(self.rank, self.world_size):
-                images = normalise(test.images[indices])
-                with plumbing.autocast(self.device, self.args.precision):
-                    if tta:
-                        logits = logits_with_tta(self.model, images, only_if_unsure=self.args.hurry)
-                    else:
-                        logits = self.model(images)
-                predictions.add(indices, logits, test.labels[indices])
-        return predictions.scorecard(self.peers.gather)
 
-    def run(self) -> dict[str, Any]:
-        """Train, or only validate under --evaluate. Then write predictions.csv and result.json."""
-        args = self.args
-        scorecard = self.validate() if args.evaluate else self.fit()
-        plumbing.check_scores(scorecard.scores)
-        details = {
-            **extra_metrics(scorecard),
-            "model": f"{type(self.model).__name__}, recipe {args.recipe}",
-            "step": self.state.step,
-            "data_digest": self.state.train_digest,
-            "val_digest": self.data.val_digest,
-        }
-        if args.tta:
-            scores = self.validate(tta=True).scores
-            details["top1_tta"] = scores.top1
-            say(f"with test-time augmentation: {scores.describe(len(self.data.classes))}")
-        path = args.evaluate or args.output / checkpoint.NAME.format(0)
-        return self.log.finish(scorecard, path, details)
+@torch.no_grad()
+def validate(model: nn.Module, data: Data, tta: bool = False, hurry: bool = False) -> Scorecard:
+    """Score every validation image once. The ranks share them out, and merge their answers.
+
+    This runs in fp32, so that a score is the same on any machine. Besides, early in a run
+    BatchNorm's running statistics can overflow fp16.
+    """
+    rows = []
+    with evaluating(model):
+        for indices in data.validation_chunks(rank(), world_size()):
+            images = normalise(data.test.images[indices])
+            logits = logits_with_tta(model, images, only_if_unsure=hurry) if tta else model(images)
+            rows += score_batch(indices.tolist(), logits, data.test.labels[indices])
+    scorecard = Scorecard(data.classes, [row for part in gather(rows) for row in part])
+    if not math.isfinite(scorecard.scores.loss):
+        raise UsageError("the validation loss is not finite: the weights diverged; lower --lr")
+    return scorecard
 
 
-@plumbing.short_errors()
-@plumbing.safe_printing()
-def replica(
-    typed: dict[str, Any], rank: int = 0, local_rank: int = 0, store: Any = None
-) -> dict[str, Any]:
-    """One process's part of the job. `local_rank` is its number on its own machine."""
-    device = plumbing.choose_device(typed.get("device", "auto"), local_rank)
-    group = ranks.process_group(device, rank, typed["num_replicas"], store=store)
-    with group, ranks.printing_once():
-        return train(typed, device)
+# A command does one of three things: it starts a run, resumes one, or evaluates a checkpoint.
 
 
-def train(typed: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    """Start a run, resume one or evaluate one. `typed` is the command line's flags."""
-    with start.opened(typed, create_datasets, device) as (args, data, saved):
-        if result := start.result_if_finished(args, data, saved):
+def start(args: Namespace, trainer_class: type[Trainer]) -> dict[str, Any]:
+    if (args.output / NAME.format(rank())).exists():  # on a machine without rank 0's disk
+        raise UsageError(f"{args.output} already holds a checkpoint; choose another --output")
+    data = open_data(args)
+    model = open_model(args, len(data.classes))
+    for layer in model.modules():
+        if isinstance(layer, WhiteningStem):
+            stride = len(data.train.images) // 2000 + 1  # 2,000 images are enough
+            layer.fit(normalise(data.train.images[::stride].cpu()))
+    state = Checkpoint({}, data.classes, args.widths, len(data.train.labels), data.digest)
+    return train(args, model, data, state, trainer_class)
+
+
+def resume(args: Namespace, state: Checkpoint, trainer_class: type[Trainer]) -> dict[str, Any]:
+    """Go on from the checkpoint, unless the run is finished."""
+    flags.refuse_contradictions(args, state.settings)
+    data = open_data(args)
+    is_same_size = (state.train_count, state.classes) == (len(data.train.labels), data.classes)
+    if not is_same_size or state.train_digest not in (data.digest, None):
+        raise UsageError(
+            "cannot resume: the training data in --data-dir has changed since the run began.\n"
+            "Restore it, or choose another --output for a new run."
+        )
+    if state.step > data.total_steps:
+        raise UsageError(f"cannot resume: at step {state.step}, the run is past these --epochs")
+    if state.step >= data.last_step:
+        digests = code_digest(HERE), data.val_digest
+        if result := finished_result(args.output, state.step, *digests):
             return result
-        model = start.first_model(create_model, args, data, saved)
-        state = start.first_state(args, data, saved)
-        args = start.fit_to_machine(model, args, data)  # after that, so that "auto" is saved
-        start.announce(args, data, state)
-        with start.open_log(args, data, state) as log:
-            return Trainer(args, model, data, state, log).run()
+    say(f"resuming {args.output} at step {state.step}")
+    return train(args, restore_model(args, state), data, state, trainer_class)
 
 
-def spawn(typed: dict[str, Any]) -> dict[str, Any]:
-    """Start the replicas, after checking once what each of them would complain of."""
-    plumbing.choose_device(typed.get("device", "auto"), typed["num_replicas"] - 1)
-    with start.opened(typed, create_datasets, torch.device("cpu")) as (args, data, _):
-        del data  # each replica reads its own
-    replicas.spawn(replica, {**typed, "output": args.output})
-    return {**read_result(args.output), "run_folder": str(args.output)}
+def train(
+    args: Namespace, model: nn.Module, data: Data, state: Checkpoint, trainer_class: type[Trainer]
+) -> dict[str, Any]:
+    """What a new run and a resume have in common."""
+    if data.steps_per_epoch == 0:
+        raise UsageError(
+            f"a step of {args.global_batch_size:,} images is larger than the "
+            f"{len(data.train.labels):,} training images; lower --batch-size"
+        )
+    if args.global_batch_size < 2 * world_size():
+        raise UsageError("BatchNorm needs two images or more per replica; raise --batch-size")
+    state.settings, state.train_digest = flags.to_save(args), data.digest
+    args.output.mkdir(parents=True, exist_ok=True)  # on the other machines too
+
+    with open_log(args, state.log) as log:
+        trainer = trainer_class(args, model, data, state, log)
+        log.flags = {**log.flags, "precision": trainer.precision}  # in place of "auto"
+        say(
+            f"device {args.device}, precision {trainer.precision}, processes {world_size()}\n"
+            f"recipe {args.recipe}: epochs {args.epochs}, global batch {args.global_batch_size}, "
+            f"learning rate {args.learning_rate:g}\n"
+            f"{len(data.train.labels):,} training and {len(data.test.labels):,} validation images "
+            f"in {len(data.classes)} classes"
+        )
+        return finish(args, model, data, state, log, trainer.fit())
 
 
-def parse_args(argv: Sequence[str] | None = None) -> dict[str, Any]:
-    """The flags that were typed. The rest depend on the recipe or the checkpoint."""
-    typed = plumbing.typed_flags(Config, __doc__, argv)
-    if "device_iterations" in typed:
-        raise plumbing.UsageError("--device-iterations is for IPUs: use train_ipu.py")
-    return typed
+def evaluate(args: Namespace, state: Checkpoint) -> dict[str, Any]:
+    data = open_data(args)
+    if state.classes != data.classes:
+        raise UsageError("the checkpoint was trained on other classes than those in --data-dir")
+    model = restore_model(args, state)
+    log = open_log(args, {"code": state.log.get("code", [])})
+    say(f"evaluating {args.evaluate} on {len(data.test.labels):,} images")
+    return finish(args, model, data, state, log, validate(model, data))
 
 
-@plumbing.short_errors()
-@plumbing.safe_printing()
+def load_classifier(path: Path, device: str = "cpu") -> tuple[nn.Module, list[str], Namespace]:
+    """For other programs: a checkpoint's model in eval mode, its classes and its flags."""
+    state = checkpoint.read(Path(path))
+    args = flags.parse([f"--device={device}"], state.settings)
+    return restore_model(args, state).eval(), state.classes, args
+
+
+# Their parts
+
+
+def open_data(args: Namespace) -> Data:
+    seed_everything(args.seed)  # so that a random split is the same on every rank and start
+    data = Data(*create_datasets(args), args)
+    if len(set(gather((data.digest, data.val_digest)))) > 1:
+        raise UsageError("the replicas do not all have the same data in --data-dir")
+    return data
+
+
+def open_model(args: Namespace, num_classes: int) -> nn.Module:
+    torch.manual_seed(args.seed)
+    model = create_model(args, num_classes).to(args.device)
+    return model if model.training else model.train()  # some libraries return it in eval mode
+
+
+def restore_model(args: Namespace, state: Checkpoint) -> nn.Module:
+    """The checkpoint's model, if this code still gives the outputs that it saved."""
+    model = open_model(args, len(state.classes))
+    checkpoint.restore_weights(state, model)
+    return model
+
+
+@torch.no_grad()
+def takes_small_images(model: nn.Module, data: Data) -> bool:
+    try:
+        with evaluating(model):
+            model(shrink(normalise(data.train.images[:1])))
+    except (AssertionError, RuntimeError, ValueError):
+        return False
+    return True
+
+
+def open_log(args: Namespace, saved: dict[str, Any]) -> Log:
+    folder = args.output if rank() == 0 else None
+    return Log(EXAMPLE, folder, vars(args), code_digest(HERE), args.device, saved)
+
+
+def finish(
+    args: Namespace, model: nn.Module, data: Data, state: Checkpoint, log: Log, scorecard: Scorecard
+) -> dict[str, Any]:
+    """Write predictions.csv and result.json. All ranks call this together."""
+    details = {
+        **extra_metrics(scorecard),
+        "model": f"{type(model).__name__}, recipe {args.recipe}",
+        "step": state.step,
+        "data_digest": state.train_digest,
+        "val_digest": data.val_digest,
+    }
+    if args.tta:
+        scores = validate(model, data, tta=True, hurry=args.hurry).scores
+        details["top1_tta"] = scores.top1
+        say(f"with test-time augmentation: {scores.describe(len(data.classes))}")
+    return log.finish(scorecard, args.evaluate or args.output / NAME.format(0), details)
+
+
+def run(argv: Sequence[str], trainer_class: type[Trainer] = Trainer) -> dict[str, Any]:
+    """One rank's part of the job. Rank 0 reads the checkpoint, so they need no common disk."""
+    asked, folder, saved = flags.first_look(argv), Path(), None
+    with ExitStack() as lock:
+        if rank() == 0:
+            claim = run_folder(asked.output, flags.RUNS, NAME.format("*"), asked.resume)
+            folder = lock.enter_context(claim)
+            if asked.resume or asked.evaluate:
+                saved = checkpoint.read(asked.evaluate or folder / NAME.format(0))
+        folder, saved = gather((folder, saved))[0]
+        argv = [*argv, f"--num-replicas={world_size()}"]  # a launcher has the last word
+        args = flags.parse(argv, saved.settings if saved else {}, folder)
+        if not saved:
+            return start(args, trainer_class)
+        return evaluate(args, saved) if args.evaluate else resume(args, saved, trainer_class)
+
+
+@flags.short_errors()
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     """Train or evaluate. Return what result.json holds, with the run folder as `run_folder`."""
-    typed = parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    args = flags.first_look(argv, __doc__)
     if "LOCAL_RANK" in os.environ:  # torchrun has started the replicas
-        typed = with_replicas(typed, int(os.environ["WORLD_SIZE"]))
-        return replica(typed, int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"]))
-    typed = with_replicas(typed, typed.get("num_replicas", 1))
-    return spawn(typed) if typed["num_replicas"] > 1 else replica(typed)
+        replicas.set_up_device(args.device, int(os.environ["LOCAL_RANK"]))
+        with replicas.process_group(args.device):
+            return run(argv)
+    if args.num_replicas > 1:
+        return replicas.spawn(partial(run, argv), args.device, args.num_replicas)
+    replicas.set_up_device(args.device)
+    return run(argv)
 
 
 if __name__ == "__main__":

@@ -2,15 +2,15 @@
 
   horovodrun -np 2 python train_horovod.py --recipe quick
 
-DistributedDataParallel wraps the model; Horovod wraps the optimizer. The launcher sets the number
-of replicas.
+DistributedDataParallel wraps the model; Horovod wraps the optimizer. It carries the weights and the
+gradients. Scores and checkpoints travel over torch.distributed, so train.py's loop runs unchanged.
 """
 
 from __future__ import annotations
 
+import socket
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,82 +18,69 @@ HERE = Path(__file__).resolve().parent
 sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
 
 import torch
-from torch import Tensor, nn
+from torch.distributed import TCPStore
 
-import harness
-import horovod_ranks as peers
-import plumbing
-import start
-from data import Data
-from flags import Config, with_replicas
-from horovod_ranks import hvd
-from plumbing import UsageError
-from train import Trainer, compute_loss, create_datasets, create_model, create_optimizer
+import flags
+import replicas
+from flags import UsageError
+from train import Trainer, run
+
+try:
+    import horovod.torch as hvd
+except ImportError:  # --help needs no Horovod
+    hvd = None
 
 
 class HorovodTrainer(Trainer):
-    def set_up(self) -> None:
-        args, model, state = self.args, self.model, self.state
-        peers.sync_weights(model)
+    def replicate(self) -> Any:
+        model = self.model
+        if not all(weight.is_contiguous() for weight in model.parameters()):
+            # Horovod cannot send channels-last weights, so the input brings that layout instead.
+            model.to(memory_format=torch.contiguous_format)
+            model.register_forward_pre_hook(
+                lambda _, inputs: inputs[0].contiguous(memory_format=torch.channels_last)
+            )
+        hvd.broadcast_parameters(model.state_dict(), root_rank=0)
         # Each gradient is averaged over the ranks as soon as backward has made it.
-        optimizer = create_optimizer(model, args)
-        self.optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
-        harness.adopt_optimizer(self.optimizer, model, args.learning_rate, state.optimizer)
-        scaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler  # < 2.3
-        self.scaler = scaler(enabled=args.precision == "fp16")
-        self.scaler.load_state_dict(state.scaler or self.scaler.state_dict())
-        self.graphs = False
+        self.optimizer = hvd.DistributedOptimizer(self.optimizer, model.named_parameters())
+        return model
 
-    def step(self, images: Tensor, labels: Tensor) -> None:
-        self.optimizer.zero_grad()
-        with plumbing.autocast(self.device, self.args.precision):
-            logits = self.ddp_model(images)  # here it is the model itself, or its compiled form
-        loss = compute_loss(logits.float(), labels, self.args)
-        loss_sum = loss * len(labels)
-        self.scaler.scale(loss_sum * self.world_size / self.args.global_batch_size).backward()
+    def update_weights(self) -> None:
         self.optimizer.synchronize()  # wait for the averages, so that all ranks clip alike
-        self.scaler.unscale_(self.optimizer)
-        if self.args.clip_grad:
-            nn.utils.clip_grad_norm_(self.model.parameters(), self.args.clip_grad)
         with self.optimizer.skip_synchronize():
-            self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.meter.add(logits, labels, loss_sum)
+            super().update_weights()
+
+    def create_scaler(self) -> Any:
+        """The only kind in the PyTorch that Horovod is built for."""
+        return torch.cuda.amp.GradScaler(enabled=self.precision == "fp16")
 
 
-def fit_to_machine(model: Any, args: Config, data: Data) -> Config:
-    args = start.fit_to_machine(model, args, data)
-    model.to(memory_format=torch.contiguous_format)  # Horovod sends only contiguous tensors
-    if len(set(peers.gather(args.precision))) > 1:
-        return replace(args, precision="fp32")
+def meeting_place() -> TCPStore:
+    """Rank 0 opens a free port for torch.distributed, and Horovod tells the others where."""
+    host = "127.0.0.1" if hvd.local_size() == hvd.size() else socket.gethostname()
+    if hvd.rank() == 0:
+        store = TCPStore(host, 0, is_master=True, wait_for_workers=False)
+        hvd.broadcast_object((host, store.port), name="store")
+        return store
+    return TCPStore(*hvd.broadcast_object(None, name="store"))
+
+
+@flags.short_errors()
+def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
+    argv = sys.argv[1:] if argv is None else argv
+    args = flags.first_look(argv, __doc__)
+    if hvd is None:
+        raise UsageError("this needs Horovod, which docs/horovod.md says how to install")
+    if args.cuda_graphs:
+        raise UsageError("train_horovod.py does not take --cuda-graphs")
     if args.precision == "fp16" and args.device != "cuda":
         raise UsageError("under Horovod, --precision fp16 needs a GPU")
-    return args
-
-
-def train(typed: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    with start.opened(typed, create_datasets, device, peers) as (args, data, saved):
-        if result := start.result_if_finished(args, data, saved, peers):
-            return result
-        model = start.first_model(create_model, args, data, saved)
-        state = start.first_state(args, data, saved)
-        args = fit_to_machine(model, args, data)
-        start.announce(args, data, state, peers)
-        with start.open_log(args, data, state, peers) as log:
-            return HorovodTrainer(args, model, data, state, log, peers).run()
-
-
-@plumbing.short_errors()
-@plumbing.safe_printing()
-def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
-    typed = plumbing.typed_flags(Config, __doc__, argv)
-    if typed.get("cuda_graphs") or "device_iterations" in typed:
-        raise UsageError("train_horovod.py takes neither --cuda-graphs nor --device-iterations")
-    peers.join()
-    device = plumbing.choose_device(typed.get("device", "auto"), hvd.local_rank())
+    hvd.init()
     torch.set_num_threads(max(1, torch.get_num_threads() // hvd.local_size()))
-    with peers.printing_once():
-        return train(with_replicas(typed, hvd.size()), device)
+    replicas.set_up_device(args.device, hvd.local_rank())
+    store = meeting_place()
+    with replicas.process_group("cpu", store=store, rank=hvd.rank(), world_size=hvd.size()):
+        return run(argv, HorovodTrainer)
 
 
 if __name__ == "__main__":

@@ -45,11 +45,11 @@ def test_replays_equal_eager_steps_on_new_images_and_learning_rates(train, graph
 def test_the_comparison_notices_a_learning_rate_that_is_a_python_float(
     train, never_recorded, monkeypatch
 ):
-    def set_as_float(optimizer, rate):
-        for group in optimizer.param_groups:
-            group["lr"] = rate * group["ratio"]
+    def set_as_floats(trainer, rate):
+        for group, ratio in zip(trainer.optimizer.param_groups, trainer.ratios):
+            group["lr"] = rate * ratio
 
-    monkeypatch.setattr(script.harness, "set_learning_rate", set_as_float)
+    monkeypatch.setattr(script.Trainer, "set_learning_rates", set_as_floats)
     frozen, eager = train("graphed")[0]["head.weight"], never_recorded[0]["head.weight"]
     assert (frozen - eager).abs().max() > 1e-3
 

@@ -9,20 +9,19 @@ import torchvision
 from support import assert_identical, load_script, words
 
 train = load_script("cifar_resnet/train.py")
-resolve = load_script("cifar_resnet/flags.py").resolve
 orthogonalise = load_script("cifar_resnet/optimizer.py").orthogonalise
 WhiteningStem = load_script("cifar_resnet/model.py").WhiteningStem
 learning_rate, normalise = train.learning_rate, train.normalise
 
 
 def flags(*parts):
-    return resolve(train.parse_args(words(*parts)), {})
+    return train.flags.parse(words("--device cpu", *parts), {})
 
 
 def blank_data(count, args):
     images = torch.zeros(count, 3, 32, 32, dtype=torch.uint8)
     split = train.Split(images, torch.zeros(count, dtype=torch.int64), ["one"])
-    return train.Data((split, split), args, torch.device("cpu"))
+    return train.Data(split, split, args)
 
 
 @pytest.mark.parametrize("recipe", ["quick", "standard", "best"])
@@ -43,6 +42,25 @@ def test_the_original_recipe_is_torchvisions_network_with_the_originals_settings
     assert {learning_rate(args, step, 9) for step in range(9)} == {0.001}
 
 
+@pytest.mark.parametrize(
+    ("device", "version", "padding", "is_channels_last"),
+    [
+        ("cpu", "2.13", 1, True),
+        ("cuda", "2.13", 0, True),
+        ("cuda", "2.13", 1, False),
+        ("cuda", "2.14", 1, True),
+        ("mps", "2.14", 0, False),
+    ],
+)
+def test_channels_last_is_left_out_where_its_gradients_are_wrong(
+    device, version, padding, is_channels_last, monkeypatch
+):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.AvgPool2d(3, 2, padding))
+    features = train.with_fast_layout(model, device)(normalise(torch.zeros(2, 3, 32, 32).byte()))
+    assert features.is_contiguous(memory_format=torch.channels_last) == is_channels_last
+
+
 def test_the_stem_whitens():
     torch.manual_seed(0)
     images = torch.randn(200, 1, 32, 32) + 0.5 * torch.randn(200, 3, 32, 32) + 1
@@ -59,10 +77,10 @@ def test_without_muon_the_optimizer_is_torchs_sgd(recipe):
     theirs = copy.deepcopy(ours)
     images = torch.randn(4, 3, 32, 32).double()
     for model, kind in ((ours, train.MuonSGD), (theirs, torch.optim.SGD)):
-        optimizer = kind(train.parameter_groups(model, flags("--recipe", recipe)))
-        for rate in (0.1, 0.3, 0.2):
+        optimizer = kind(train.parameter_groups(model, flags("--lr 0.1 --recipe", recipe)))
+        for factor in (1, 3, 0.5):
             for group in optimizer.param_groups:
-                group["lr"] = rate * group["ratio"]
+                group["lr"] *= factor
             optimizer.zero_grad()
             F.cross_entropy(model(images), torch.arange(4)).backward()
             optimizer.step()
@@ -79,11 +97,22 @@ def test_orthogonalising_keeps_the_directions_and_evens_their_lengths():
 
 def test_flags_override_the_recipe_and_the_rate_is_its_peak():
     args = flags("--recipe quick --lr 2 --epochs 7")
-    assert (args.epochs, args.widths) == (7, (32, 64, 128))
+    assert (args.epochs, args.widths) == (7, [32, 64, 128])
     assert [learning_rate(args, step, 4) for step in range(4)] == [2, 1.5, 1, 0.5]
     args = flags("--lr 2 --optimizer sgd")
     rates = [learning_rate(args, step, 5) for step in range(5)]
     assert rates == [1, 2, 1.5, 1, 0.5]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_typed_flags_win_over_saved_ones_and_those_over_the_recipe(seed):
+    draw = random.Random(seed)
+    names = ["epochs", "global_batch_size", "learning_rate", "momentum"]
+    recipe = draw.choice(list(train.flags.RECIPES))
+    saved, typed = ({name: draw.randint(20, 99) for name in draw.sample(names, 2)} for _ in "12")
+    argv = [f"--{name.replace('_', '-')}={value}" for name, value in typed.items()]
+    args = train.flags.parse(argv, {"recipe": recipe, **saved})
+    assert vars(args).items() >= {**train.flags.RECIPES[recipe]._asdict(), **saved, **typed}.items()
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -104,7 +133,7 @@ def test_the_ranks_share_out_each_batch_and_no_image_comes_twice(seed):
 
 def test_augmentation_is_a_flip_and_a_crop_that_change_with_the_epoch(cifar):
     args = flags("--recipe best --global-batch-size 60 --data-dir", cifar)
-    data = train.Data(train.create_datasets(args), args, torch.device("cpu"))
+    data = train.Data(*train.create_datasets(args), args)
     first, second = (train.EpochPlan(data, args, epoch) for epoch in (1, 2))
     assert not torch.equal(first.order, second.order)
     assert not torch.equal(first.corners, second.corners)

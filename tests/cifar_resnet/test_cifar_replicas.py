@@ -18,13 +18,14 @@ from support import (
     assert_identical,
     environment,
     load_script,
+    refusal,
     result,
     run_python,
     torchrun,
     weights,
     words,
 )
-from support.cifar import WITHOUT_BATCH_NORM, write_cifar
+from support.cifar import without_batch_norm, write_cifar
 
 SCRIPT = ROOT / "cifar_resnet" / "train.py"
 main = load_script("cifar_resnet/train.py").main
@@ -34,20 +35,25 @@ def instance(folder, index=0):
     return weights(Path(folder, f"checkpoint-instance-{index}.pt"))
 
 
+@pytest.fixture(autouse=True)
+def on_loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", environment()["GLOO_SOCKET_IFNAME"])
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
 @pytest.mark.slow
-def test_three_replicas_agree_and_resume_exactly(cifar, monkeypatch):
+def test_three_replicas_agree_and_resume_exactly(cifar, monkeypatch, capfd):
     """They meet through a file in TMPDIR, whatever its name."""
     Path("a b%é").mkdir()
     monkeypatch.setenv("TMPDIR", str(Path("a b%é").resolve()))
     monkeypatch.setattr(tempfile, "tempdir", None)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", environment()["GLOO_SOCKET_IFNAME"])
     flags = [
         "--recipe quick --epochs 2 --batch-size 4 --num-replicas 3",
         "--device cpu --precision fp32 --data-dir",
         cifar,
     ]
-    printed = run_python(SCRIPT, *flags, "--output unbroken").stdout
-    assert printed.count("global batch 12") == 1
+    assert main(words(*flags, "--output unbroken"))["step"] == 10
+    assert capfd.readouterr().out.count("global batch 12") == 1
     assert main(words(*flags, "--max-steps 3"))["step"] == 3
     assert main(words(*flags, "--resume"))["run_folder"] == "runs/cifar_resnet/1"
     for index in range(3):
@@ -55,35 +61,32 @@ def test_three_replicas_agree_and_resume_exactly(cifar, monkeypatch):
 
 
 @pytest.mark.slow
-def test_one_two_and_three_ranks_give_one_score():
-    data = write_cifar(Path("data"), test=157)  # rank 2 gets none
+def test_three_ranks_take_the_step_and_give_the_score_of_one_process(monkeypatch):
+    """After one step the velocity is the gradient. The ranks take uneven shares of the 128."""
+    data = write_cifar(Path("data"), train=130, test=157)  # rank 2 gets no validation image
     flags = ["--device cpu --precision fp32 --data-dir", data]
-    main(words(*flags, "--recipe quick --batch-size 12 --max-steps 2 --output 1"))
-    flags += ["--evaluate 1/checkpoint-instance-0.pt --output"]
-    torchrun(2, SCRIPT, *flags, 2)
-    main(words(*flags, 3, "--num-replicas 3"))
-    one, *others = (result(Path(name)) for name in "123")
-    assert one["val_count"] == 157 and 0 < one["top1"] < 100
-    for other in others:
-        assert (other["val_count"], other["top1"]) == (157, one["top1"])
-        assert other["val_loss"] == pytest.approx(one["val_loss"], rel=1e-5)
-    assert len({Path(name, "predictions.csv").read_text() for name in "123"}) == 1
-
-
-@pytest.mark.slow
-def test_the_ranks_gradient_is_that_of_one_process_on_the_joined_batch():
-    """After one step the velocity is the gradient. Three ranks take uneven shares of the 128."""
-    Path("wrapper.py").write_text(WITHOUT_BATCH_NORM)
-    flags = ["wrapper.py", SCRIPT, "--recipe quick --max-steps 1 --device cpu --precision fp32"]
-    flags += ["--data-dir", write_cifar(Path("data"), train=130)]
-    run_python(*flags, "--output one")
-    torchrun(3, *flags, "--output many")
+    job = [SCRIPT, *flags, "--recipe quick --max-steps 1 --output"]
+    run_here = without_batch_norm(monkeypatch)
+    torchrun(3, "wrapper.py", *job, "many")
+    run_here(*job, "one")
     one, many = (
         torch.load(f"{name}/checkpoint-instance-0.pt", weights_only=True)["optimizer"]["state"]
         for name in ("one", "many")
     )
     assert len(one) == 19
     torch.testing.assert_close(many, one, atol=1e-5, rtol=1e-4)
+
+    again = main(words(*flags, "--evaluate many/checkpoint-instance-0.pt --output again"))
+    assert again["val_count"] == result(Path("many"))["val_count"] == 157
+    assert again["val_loss"] == pytest.approx(result(Path("many"))["val_loss"], rel=1e-5)
+    assert Path("again/predictions.csv").read_text() == Path("many/predictions.csv").read_text()
+
+
+@pytest.mark.slow
+def test_a_mistake_that_every_replica_makes_is_told_once(cifar, capfd):
+    flags = words("--batch-size 31 --num-replicas 2 --device cpu --output run --data-dir", cifar)
+    assert refusal(capfd, main, flags).count("step of 62 images") == 1
+    assert not Path("run").exists()
 
 
 @pytest.mark.slow
@@ -104,14 +107,10 @@ def test_one_ending_ends_all(fault, cifar):
         else:
             max(children, key=lambda child: child.memory_info().rss).kill()
         errors = job.communicate(timeout=60)[1]
-    assert job.returncode != 0
+    assert job.returncode == {"ctrl-c": 130, "killed replica": 2, "sigterm": 143}[fault]
+    assert "Traceback" not in errors and ("replica" in errors) == (fault == "killed replica")
     alive = psutil.wait_procs(children, timeout=5)[1]
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
-    if fault == "ctrl-c":
-        assert errors.count("interrupted") == 1 and "Traceback" not in errors
-    if fault == "sigterm":
-        assert job.returncode == 143
-        assert_identical(instance("runs/cifar_resnet/1", 1), instance("runs/cifar_resnet/1"))
 
 
 @pytest.mark.slow

@@ -62,6 +62,26 @@ def test_own_flag(job, capsys):
     assert "--logit-scale" in refusal(capsys, script.main, job("--evaluate", final["checkpoint"]))
 
 
+def test_a_flag_may_be_required_repeated_or_a_list_of_paths(job, cifar, capsys):
+    diff = """--- flags.py
+@@
+     add("--momentum", type=amount, help="momentum of SGD")
++    add("--owner", required=True)
++    add("--tag", action="append", default=["first"])
++    add("--notes", type=Path, nargs="+")
+--- train.py
+@@
+     model = build_model(args.widths, num_classes)
++    assert (args.owner, args.tag, args.notes) == ("me", ["first", "a"], [Path("b"), Path("c")])
+"""
+    with edited_copy("cifar_resnet", diff) as load:
+        main, own = load(), "--owner me --tag a --notes b c"
+        assert "--owner" in refusal(capsys, main, job()) and not Path("runs").exists()
+        train_resume_and_evaluate(main, job, own)
+        assert main(job(own, "--output parts --resume"))["step"] == 10
+        assert "--tag" in refusal(capsys, main, job("--output parts --resume --tag z"))
+
+
 def test_own_augmentation(job):
     with edited_copy("cifar_resnet", EDITS["Own augmentation"]) as load:
         final = train_resume_and_evaluate(load(), job)
@@ -127,8 +147,23 @@ class Viewing(nn.Module):
 
 
 def test_a_model_that_cannot_take_channels_last_trains(job, monkeypatch):
+    """--recipe best also shifts the images, and validates on six views."""
     monkeypatch.setattr(script, "create_model", lambda *_: Viewing())
-    assert train_resume_and_evaluate(script.main, job, "--epochs 6 --lr 0.05")["top1"] > 50
+    flags = "--recipe best --epochs 6 --lr 0.05"
+    assert train_resume_and_evaluate(script.main, job, flags)["top1"] > 50
+
+
+def test_a_fused_optimizer_resumes_after_the_layout_has_changed(job, monkeypatch):
+    def create_optimizer(model, _):
+        return torch.optim.AdamW(model.parameters(), fused=True)
+
+    monkeypatch.setattr(script, "create_optimizer", create_optimizer)
+    whole = script.main(job("--output whole --max-steps 2"))
+    script.main(job("--output parts --max-steps 1"))
+    monkeypatch.setattr(script, "with_fast_layout", lambda model, _: model)
+    resumed = script.main(job("--output parts --resume --max-steps 2"))
+    ours, theirs = (saved(each)["optimizer"]["state"] for each in (resumed, whole))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
 def test_a_layer_in_eval_mode_stays_so(job, monkeypatch):
@@ -151,19 +186,12 @@ def test_the_loss_sees_only_real_batches(job, monkeypatch):
     assert sizes == [12, 12]
 
 
-def test_an_optimizer_edited_in_mid_run_is_refused(job, monkeypatch, capsys):
+def test_a_resume_keeps_the_settings_of_the_runs_optimizer(job, monkeypatch):
+    whole = script.main(job("--output whole --max-steps 2"))
     script.main(job("--output run --max-steps 1"))
     monkeypatch.setattr(load_script("cifar_resnet/optimizer.py"), "MUON_MOMENTUM", 0.9)
-    assert "momentum has changed" in refusal(capsys, script.main, job("--output run --resume"))
-
-
-def with_step_lr(model, _):
-    return torch.optim.lr_scheduler.StepLR(torch.optim.SGD(model.parameters()), 1).optimizer
-
-
-def with_float_labels(_):
-    split = script.Split(torch.zeros(20, 3, 32, 32).byte(), torch.zeros(20), ["one"])
-    return split, split
+    resumed = script.main(job("--output run --resume --max-steps 2"))
+    assert_identical(saved(resumed)["state_dict"], saved(whole)["state_dict"])
 
 
 def test_an_optimizer_with_two_kinds_of_state_resumes(job, monkeypatch):
@@ -185,19 +213,21 @@ def test_every_parameter_of_a_vit_trains(job, monkeypatch):
     assert [name for name in start if torch.equal(start[name], end[name])] == []
 
 
+IMAGES, LABELS = torch.zeros(20, 3, 32, 32).byte(), torch.zeros(20).long()
+
+
 @pytest.mark.parametrize(
-    ("seam", "edit", "cause"),
+    ("split", "cause"),
     [
-        ("create_optimizer", lambda model, _: torch.optim.SGD(model.head.parameters()), "stages.0"),
-        ("create_optimizer", with_step_lr, "the function learning_rate"),
-        ("create_datasets", with_float_labels, "class indices"),
-        ("create_model", lambda *_: nn.Linear(5, 10), "size of 32"),
-        ("create_model", lambda *_: nn.Sequential(nn.Flatten(), nn.Linear(3072, 3)), "10 classes"),
-        ("create_datasets", lambda _: ([], []), "as_split"),
+        (script.Split(IMAGES, LABELS.float(), ["one"]), "class indices"),
+        (script.Split(IMAGES, LABELS + 1, ["one"]), "class indices"),
+        (script.Split(IMAGES / 255, LABELS, ["one"]), "uint8"),
+        (script.Split(IMAGES, LABELS, ["other"]), "different class names"),
+        (torch.utils.data.TensorDataset(IMAGES, LABELS), "as_split"),
     ],
 )
-def test_an_edit_that_cannot_work_names_its_seam(seam, edit, cause, job, monkeypatch, capsys):
-    monkeypatch.setattr(script, seam, edit)
+def test_data_that_cannot_work_names_its_seam(split, cause, job, monkeypatch, capsys):
+    test = script.Split(IMAGES, LABELS, ["one"])
+    monkeypatch.setattr(script, "create_datasets", lambda _: (split, test))
     message = refusal(capsys, script.main, job("--output run"))
-    assert cause in message and (seam in message or edit is with_step_lr)
-    assert not list(Path("run").glob("*.pt"))
+    assert cause in message and "create_datasets" in message and not Path("run").exists()

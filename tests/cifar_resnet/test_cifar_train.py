@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from common.locking import directory_lock
+from common.locking import folder_lock
 
 from support import (
+    STORED,
     assert_identical,
     load_script,
     metrics,
@@ -20,6 +21,7 @@ from support import (
     words,
 )
 from support.cifar import records, write_cifar
+from support.edits import edited_copy
 
 script = load_script("cifar_resnet/train.py")
 CHECKPOINT = "checkpoint-instance-0.pt"
@@ -60,15 +62,12 @@ def test_predictions_csv_has_each_test_image_with_its_label(unbroken):
 
 def test_one_replica_runs_however_many_gpus_there_are(cifar, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(script.plumbing, "choose_device", lambda *_: torch.device("cpu"))
-    flags = "--recipe quick --batch-size 12 --max-steps 1 --precision fp32 --data-dir"
+    flags = "--recipe quick --batch-size 12 --max-steps 1 --device cpu --precision fp32 --data-dir"
     assert script.main(words(flags, cifar))["flags"]["num_replicas"] == 1
 
 
-@pytest.mark.parametrize(("stop", "rows"), [(signal.SIGINT, 1), (signal.SIGTERM, 2)])
-def test_a_stop_in_a_validation_costs_neither_the_epoch_nor_its_row(
-    stop, rows, train, unbroken, monkeypatch, capsys
-):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_stop_in_a_validation_costs_only_that_epoch(stop, train, unbroken, monkeypatch, capsys):
     create_model, validations = script.create_model, []
 
     def stop_in_the_second(model, inputs):
@@ -85,9 +84,9 @@ def test_a_stop_in_a_validation_costs_neither_the_epoch_nor_its_row(
     monkeypatch.setattr(script, "create_model", hooked)
     with pytest.raises(SystemExit) as ended:
         train("run")
-    assert ended.value.code == 128 + stop and len(metrics(Path("run"))) == rows
+    assert ended.value.code == 128 + stop and len(metrics(Path("run"))) == 1
     run = train("run", "--resume")
-    assert "resuming run at step 10" in capsys.readouterr().out
+    assert "resuming run at step 5" in capsys.readouterr().out
     assert untimed_metrics(run) == untimed_metrics(unbroken)
     assert_identical(weights(run / CHECKPOINT), weights(unbroken / CHECKPOINT))
 
@@ -162,6 +161,60 @@ def test_half_precision_follows_fp32(precision, train):
     assert half["train_loss"] == pytest.approx(full["train_loss"], rel=0.02)
 
 
+def test_validation_is_in_fp32_whatever_training_was_in(train, cifar):
+    run = train("run", "--max-steps 1 --batch-size 2 --precision fp16")
+    model, classes, args = script.load_classifier(run / CHECKPOINT)
+    _, test = script.load_dataset("cifar10", cifar)
+    loss = torch.nn.functional.cross_entropy(model(test.images / 127.5 - 1), test.labels)
+    assert result(run)["val_loss"] == pytest.approx(loss.item(), rel=1e-6)
+    assert (classes, args.recipe, args.device) == (test.classes, "quick", "cpu")
+
+
+def test_the_result_names_the_precision_that_auto_chose(train, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True}, raising=False)
+    run = train("run", "--max-steps 1 --batch-size 2 --precision auto")
+    assert result(run)["flags"]["precision"] == "bf16"
+    assert torch.load(run / CHECKPOINT, weights_only=True)["settings"]["precision"] == "auto"
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        ("data.py", "images / 127.5 - 1", "images / 255"),
+        ("data.py", "images / 127.5 - 1", "images.flip(1) / 127.5 - 1"),
+        ("model.py", "F.max_pool2d", "F.avg_pool2d"),
+        ("model.py", "nn.SiLU", "nn.ReLU"),
+        ("model.py", "kernel_size=2", "kernel_size=2, padding=1"),
+    ],
+)
+def test_code_that_computes_something_else_does_not_load_a_checkpoint(
+    file, old, new, unbroken, cifar, capsys
+):
+    with edited_copy("cifar_resnet") as load:
+        source = Path("project", file)
+        source.write_text(source.read_text().replace(old, new))
+        flags = words("--data-dir", cifar, "--evaluate", unbroken / CHECKPOINT)
+        assert "the checkpoint's outputs" in refusal(capsys, load(), flags)
+
+
+def test_load_classifier_checks_the_outputs_too(unbroken, monkeypatch):
+    monkeypatch.setattr(load_script("cifar_resnet/model.py").SmallResNet, "LOGIT_SCALE", 1 / 8)
+    with pytest.raises(ValueError, match="the checkpoint's outputs"):
+        script.load_classifier(unbroken / CHECKPOINT)
+
+
+@pytest.mark.parametrize("step", [7, 10])
+def test_an_older_checkpoint_from_before_its_epochs_row_resumes(step, cifar):
+    """Format 3 saved on SIGTERM, in mid-epoch or before the validation."""
+    content = torch.load(STORED / "v3/cifar_resnet" / CHECKPOINT, weights_only=True)
+    Path("run").mkdir()
+    torch.save({**content, "step": step, "log": {}}, Path("run", CHECKPOINT))
+    steps = []
+    with register_optimizer_step_pre_hook(lambda *_: steps.append(1)):
+        script.main(words("--output run --resume --device cpu --data-dir", cifar))
+    assert [row["step"] for row in metrics(Path("run"))] == [10, 20] and len(steps) == 20 - step
+
+
 def test_help_and_the_first_lines_say_what_the_batch_is(train, capsys):
     with pytest.raises(SystemExit) as ended:
         script.main(["--help"])
@@ -194,15 +247,13 @@ def test_an_interrupted_save_leaves_the_previous_checkpoint(train, capsys, monke
     [
         ("--batch-size 61", "lower --batch-size"),
         ("--batch-size 1", "raise --batch-size"),
-        ("--batch-size 31 --num-replicas 2", "step of 62 images"),
         ("--global-batch-size 20", "either"),
         ("--recipe original --optimizer muon", "only --optimizer sgd"),
-        ("--device-iterations 2", "train_ipu.py"),
         ("--evaluate cut.pt --resume", "exclude"),
         ("--epochs 0", "--epochs"),
         ("--lr nan", "--lr"),
         ("--epoch 3", "unrecognized"),
-        ("--device cuda", "--device cuda"),
+        ("--device cuda", "--device: PyTorch can use only"),
         ("--resume", "no checkpoint"),
         ("--output file/run", "--output"),
         ("--evaluate absent.pt", "absent.pt"),
@@ -216,7 +267,7 @@ def test_an_interrupted_save_leaves_the_previous_checkpoint(train, capsys, monke
     ],
 )
 def test_a_mistake_gets_a_short_error(flags, cause, train, unbroken, capsys, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     shutil.copytree(unbroken, "done")
     Path("file").touch()
     Path("cut.pt").write_bytes((unbroken / CHECKPOINT).read_bytes()[:9999])
@@ -237,8 +288,9 @@ def test_bad_data_gets_a_short_error(damage, cause, train, capsys):
     assert cause in message and "data_batch_3.bin" in message
 
 
-def test_a_busy_run_folder_is_refused(train, capsys):
-    with directory_lock(Path("run")):
+def test_a_busy_run_folder_is_refused(train, capsys, monkeypatch):
+    monkeypatch.setattr(load_script("common/locking.py"), "PATIENCE", 0.1)
+    with folder_lock(Path("run")):
         assert "in use by another job" in refusal(capsys, train, "run")
 
 

@@ -3,14 +3,11 @@
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import torch
 
-from support import ROOT, environment, words
-from support.cifar import WITHOUT_BATCH_NORM
+from support import ROOT, cifar, environment, words
 
 STANDIN = Path(__file__).with_name("standin")
 IN_TURN = Path(__file__).with_name("in_turn.py")
@@ -65,13 +62,4 @@ def poprun(horovodrun):
 
 @pytest.fixture
 def without_batch_norm(monkeypatch):
-    """Writes wrapper.py for other processes, and gives a function that runs it in this one."""
-    Path("wrapper.py").write_text(WITHOUT_BATCH_NORM)
-    for owner, name in ((torch.nn.BatchNorm2d, "forward"), (torch.linalg, "eigh")):
-        monkeypatch.setattr(owner, name, getattr(owner, name))  # to undo the wrapper's changes
-
-    def run(*parts):
-        monkeypatch.setattr(sys, "argv", words("wrapper.py", *parts))
-        exec(WITHOUT_BATCH_NORM, {})
-
-    return run
+    return cifar.without_batch_norm(monkeypatch)

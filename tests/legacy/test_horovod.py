@@ -44,7 +44,9 @@ def test_two_ranks_learn_agree_resume_and_score_as_train_py_does(horovodrun):
 def test_two_ranks_update_is_that_of_one_process_on_the_joined_batch(
     horovodrun, without_batch_norm, cifar
 ):
+    """With clipping, which must wait for the averages."""
     flags = ["--recipe quick --max-steps 1 --device cpu --precision fp32 --data-dir", cifar]
+    flags.append("--optimizer sgd --clip-grad 0.1")
     horovodrun("wrapper.py", SCRIPT, *flags, "--batch-size 6 --output two")
     for rest in ("--output one", "--output start --lr 0"):
         without_batch_norm(SCRIPT.with_name("train.py"), *flags, "--batch-size 12", rest)

@@ -1,17 +1,36 @@
 """Tiny data sets in CIFAR-10's binary layout."""
 
+import sys
+from pathlib import Path
+
 import numpy as np
+import torch
 from torchvision.datasets import ImageFolder
+
+from . import words
 
 # Runs a script with BatchNorm's statistics taken out, so that shares of a batch add up exactly.
 # The stem gets fixed directions too, since each LAPACK gives eigenvectors its own signs.
 WITHOUT_BATCH_NORM = """
 import runpy, sys, torch
-torch.nn.BatchNorm2d.forward = lambda self, features: features + self.bias[:, None, None]
+torch.nn.BatchNorm2d.forward = lambda m, x: x * m.weight[:, None, None] + m.bias[:, None, None]
 torch.linalg.eigh = lambda matrix: (matrix.diag(), torch.eye(12).double())
 sys.argv.pop(0)
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
+
+
+def without_batch_norm(monkeypatch):
+    """Write wrapper.py for other processes, and give a function that runs it in this one."""
+    Path("wrapper.py").write_text(WITHOUT_BATCH_NORM)
+    for owner, name in ((torch.nn.BatchNorm2d, "forward"), (torch.linalg, "eigh")):
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # to undo the wrapper's changes
+
+    def run(*parts):
+        monkeypatch.setattr(sys, "argv", words("wrapper.py", *parts))
+        exec(WITHOUT_BATCH_NORM, {})
+
+    return run
 
 
 def records(count, seed):

@@ -3,12 +3,12 @@ from benchmarks.cifar_images import main
 from support import load_script, refusal, words
 from support.cifar import assert_folder_holds, write_cifar
 
-load_cifar = load_script("cifar_resnet/cifar_files.py").load_cifar
+load_dataset = load_script("cifar_resnet/readers.py").load_dataset
 
 
 def test_torchvision_reads_back_every_record(tmp_path):
     main(words(write_cifar(tmp_path), "images"))
-    for name, split in zip(("train", "val"), load_cifar(tmp_path, "train", "test")):
+    for name, split in zip(("train", "val"), load_dataset("cifar10", tmp_path)):
         assert_folder_holds(f"images/{name}", split)
 
 
