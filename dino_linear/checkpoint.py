@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from common.accuracy import same_outputs
 from common.locking import atomic_write, on_cpu
 from common.meters import log_from_folder, read_result
 
@@ -35,7 +34,7 @@ class Checkpoint:
     state_dict: dict[str, Tensor] = field(default_factory=dict)  # the head, for raw features
     backbone: dict[str, Any] = field(default_factory=dict)  # see Backbone.record
     features: dict[str, Any] = field(default_factory=dict)  # the flags that decide the head's input
-    fingerprint: dict[str, Tensor] | None = None  # one fixed image's "features" and "logits"
+    fingerprint: dict[str, Tensor] | None = None  # see fingerprint.py
     own_transform: bool = False  # without one: whether the flags fail to describe the input
 
     # What it has trained on
@@ -52,6 +51,10 @@ class Checkpoint:
     train_sums: list[float] | None = None  # the ScoreMeter of the latest epoch
     log: dict[str, Any] = field(default_factory=dict)  # the rows of metrics.jsonl, and the time
     ipu: dict[str, int] | None = None  # train_ipu.py's "di" and "replica"
+
+    def check_weights(self, digest: str, source: str) -> None:
+        if self.backbone.get("digest", digest) != digest:
+            raise UsageError(f"the head was trained on other weights than {source} now holds")
 
 
 def write(state: Checkpoint, args: Namespace, steps_per_epoch: int) -> None:
@@ -158,28 +161,6 @@ def from_another_script(content: dict[str, Any], path: Path) -> Checkpoint:
                     settings["pretrained_weights"] = str(path.absolute())
                 return Checkpoint(settings, None, {"weight": weight.float(), "bias": bias.float()})
     raise UsageError(f"{path} holds no linear head: neither a checkpoint's, nor a bare one")
-
-
-@torch.no_grad()
-def fingerprint(head: nn.Module, sample: Tensor) -> dict[str, Tensor]:
-    """What a head in eval mode makes of the backbone's `sample_features`.
-
-    A checkpoint holds no code, and its weights may fit code that computes something else. So it
-    keeps these outputs, and whoever loads it must get them again.
-    """
-    logits = head(sample[None].to(next(head.parameters()).device)).cpu()
-    if not logits.isfinite().all():
-        raise UsageError("the head's outputs are not finite: its weights diverged; lower --lr")
-    return {"features": sample, "logits": logits}
-
-
-def check_fingerprint(saved: dict[str, Tensor], head: nn.Module, sample: Tensor) -> None:
-    advice = "Use the scripts and the flags of the project that wrote it, without later edits."
-    if not same_outputs(sample, saved["features"]):
-        cause = "validation_transform and the backbone do not give the checkpoint's outputs"
-        raise UsageError(f"{cause}.\n{advice}")
-    if not same_outputs(fingerprint(head, sample)["logits"], saved["logits"]):
-        raise UsageError(f"create_head's head does not give the checkpoint's outputs.\n{advice}")
 
 
 def restore_optimizer(saved: dict[str, Any], optimizer: Optimizer) -> None:

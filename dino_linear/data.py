@@ -18,7 +18,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
-from torchvision.transforms.functional import pil_to_tensor
+from torchvision import transforms as T
 
 from common.meters import say
 
@@ -30,15 +30,19 @@ from images import MAX_HASHED, ImageFiles, UnreadableImage, dataset_digest, with
 class Data:
     """The Datasets of create_datasets."""
 
-    def __init__(self, train_set: Any, val_set: Any, classes: Sequence[str]) -> None:
-        if not (isinstance(train_set, ImageFiles) and isinstance(val_set, ImageFiles)):
+    def __init__(
+        self, train_set: Any, val_set: Any, classes: Sequence[str], args: Namespace
+    ) -> None:
+        if {type(train_set), type(val_set)} != {ImageFiles}:
             raise UsageError("create_datasets must return ImageFiles, since the cache needs files")
         if len(val_set) == 0:
             raise UsageError("there is no validation image; see --val-fraction")
+        if args.num_labels and args.num_labels < len(classes):
+            raise UsageError(f"--num_labels {args.num_labels} is below {len(classes)} classes")
+        if args.num_labels and args.num_labels > len(classes):
+            say(f"note: the sorted classes are the first of the head's {args.num_labels} outputs")
         self.classes = [str(name) for name in classes]
-        self.train_set = train_set
-        # For --evaluate, these are the checkpoint's classes, of which the folder may lack some.
-        self.val_set = ImageFiles(val_set.split._replace(classes=self.classes), val_set.transform)
+        self.train_set, self.val_set = train_set, val_set
         self.labels = torch.tensor(train_set.targets)
         self.unscored_copies = 0
 
@@ -112,6 +116,13 @@ class Data:
         if self.unscored_copies:
             say(f"note: {self.unscored_copies:,} images are not scored, as they were trained on")
         self.val_set = ImageFiles(unseen, self.val_set.transform)
+
+    def describe(self, args: Namespace) -> str:
+        balance = ", which count equally in the loss (--no-balance-classes turns that off)"
+        return (
+            f"{len(self.train_set):,} training and {len(self.val_set):,} validation images "
+            f"in {len(self.classes)} classes{balance if args.balance_classes else ''}"
+        )
 
     def val_paths(self) -> list[Any]:
         return [path.absolute() for path in self.val_set.split.paths()]
@@ -197,9 +208,15 @@ def choose_workers(args: Namespace) -> int:
     return own_cores // 8 if args.device == "cpu" else min(max(own_cores - 1, 1), 16)
 
 
+def plain_transform(args: Namespace) -> Any:
+    """The resize and the centre crop that the flags describe."""
+    square, interpolation = [args.image_size] * 2, T.InterpolationMode(args.interpolation)
+    return T.Compose([T.Resize(args.resize or square, interpolation), T.CenterCrop(square)])
+
+
 def to_tensor(image: Any) -> Tensor:
     if isinstance(image, Image.Image):
-        image = pil_to_tensor(image.convert("RGB"))
+        image = T.functional.pil_to_tensor(image.convert("RGB"))
     return image.contiguous()  # which is faster to stack
 
 

@@ -139,8 +139,11 @@ def main(argv: Argv = None) -> None:
     classifier = FromPixels(options.checkpoint, "cpu", **input_flags(options))
     about, json_path = describe(classifier), output.with_suffix(".json")
     check_output(output, about)
-    is_onnx = output.suffix == ".onnx"
-    content = to_onnx(classifier, about["image_size"]) if is_onnx else to_safetensors(classifier)
+    size = about["image_size"]
+    logits, _ = classifier(torch.zeros(1, size, size, 3, dtype=torch.uint8))
+    if not logits.isfinite().all():
+        raise UsageError("the model's outputs are not finite: its weights have diverged")
+    content = to_onnx(classifier, size) if output.suffix == ".onnx" else to_safetensors(classifier)
     output.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(output) as file:
         file.write(content)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -19,52 +18,46 @@ import torch
 
 from common.locking import atomic_write
 
-import plumbing
+import flags
 import weights
-from flags import Config
 from model import HEAD_WIDTH, describe_vit
 from published import published_flags
 
 
-def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+def needed_flags(name: str, width: int) -> str:
+    """The flags that say what the weights' config files said, where that is not the default."""
+    defaults = {**vars(flags.build_parser().parse_args([])), "num_heads": width // HEAD_WIDTH}
+    stated = published_flags(name)
+    stated.pop("timm_model", None)
+    if "image_size" in stated:  # or it would rescale the default --resize
+        defaults["resize"] = None
+    words = []
+    for flag, value in stated.items():
+        if value not in (None, defaults[flag]):
+            words += [flags.as_flag(flag), *(value if isinstance(value, list) else [value])]
+    return " ".join(map(str, words))
+
+
+@flags.short_errors()
+def main(argv: flags.Argv = None) -> None:
     raw = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=raw, allow_abbrev=False)
     add = parser.add_argument
-    add("weights", metavar="WEIGHTS", help="a file, a model folder or a Hugging Face name")
-    add("output", type=Path, metavar="OUT.pth", help="the file to write")
-    plumbing.add_flags(parser, Config, ["checkpoint_key"])
-    parser.set_defaults(checkpoint_key=Config.checkpoint_key)
-    return parser.parse_args(argv)
-
-
-def needed_flags(name: str, width: int) -> str:
-    """The flags that say what the weights' config files said, where that is not the default."""
-    defaults = {**Config().features, "num_heads": width // HEAD_WIDTH}
-    published = published_flags(name, typed={})
-    published.pop("timm_model", None)
-    if "image_size" in published:  # or it would rescale the default --resize
-        defaults["resize"] = None
-    words = []
-    for flag, value in published.items():
-        if value not in (None, defaults[flag]):
-            words.append(f"--{flag.replace('_', '-')}")
-            words.extend(map(str, value if isinstance(value, tuple) else [value]))
-    return " ".join(words)
-
-
-@plumbing.short_errors()
-def main(argv: Sequence[str] | None = None) -> None:
-    args = parse_args(argv)
+    add("weights", type=flags.weights_name, help="a file, a model folder or a Hugging Face name")
+    add("output", type=flags.path, help="the .pth file to write")
+    add("--checkpoint_key", "--checkpoint-key", default="teacher", help="or DINO's student")
+    args = parser.parse_args(argv)
     if args.output.exists():
         raise FileExistsError(f"{args.output} is already there; name another file")
+
     tensors = weights.read_vit(weights.locate(args.weights), args.checkpoint_key)
     about = describe_vit(tensors)
-    flags = needed_flags(args.weights, about.width)
+    needed = needed_flags(args.weights, about.width)
     with atomic_write(args.output) as file:
         torch.save(tensors, file)
     print(f"wrote {args.output}: width {about.width}, depth {about.depth}")
-    if flags:
-        print(f"note: the file holds only tensors, so use it with {flags}")
+    if needed:
+        print(f"note: the file holds only tensors, so use it with {needed}")
 
 
 if __name__ == "__main__":

@@ -19,12 +19,13 @@ from torch import Tensor, nn
 from common.meters import Throughput, gather, progress, rank, say, world_size
 
 import cache
+import fingerprint
 from cache import MISSING, Cache
-from data import Loader, to_input, to_tensor, upload
+from data import Loader, plain_transform, to_input, to_tensor, upload
 from flags import UsageError, changed
 from images import ImageFiles, dataset_digest
 from job import broadcast
-from model import DINO_EPS, HEAD_WIDTH, Backbone, sample_image
+from model import DINO_EPS, HEAD_WIDTH, Backbone, tensor_digest
 
 CHUNK = 512  # cached images that are scored or copied at once
 HOST_BYTES = 2**30  # the largest split that is read into the host's memory
@@ -92,8 +93,10 @@ class Extractor:
         # Images in a pass. A CPU is fastest when a batch's activations stay in its cache.
         self.chunk = min(4 if args.device == "cpu" else 128, args.batch_size or 128)
         self.loader, self.throughput = Loader(args), Throughput(args.device)
-        self.sample = backbone.sample_features(transform)
-        self.takes_floats = to_tensor(transform(sample_image())).is_floating_point()
+        self.sample = fingerprint.sample(backbone, transform)
+        pixels, plain = self.sample["pixels"], fingerprint.pixels(plain_transform(args))
+        self.takes_floats = pixels.is_floating_point()
+        self.edit = {} if torch.equal(pixels, plain) else {"transform": tensor_digest({"": pixels})}
 
     def for_validation(self) -> Extractor:
         """A score never rests on fp16, whose range is too small for some networks."""
@@ -169,10 +172,11 @@ class Extractor:
     # Which cache holds these features
 
     def settings(self) -> dict[str, Any]:
-        """All that the features depend on, code aside. A default and its value are spelt alike."""
+        """They name the cache's folder. A default and its value are spelt alike."""
         args, about = self.args, self.backbone.about
         return {
             **self.backbone.feature_flags(),
+            **self.edit,
             "num_heads": args.num_heads or about.width // HEAD_WIDTH,
             "norm_eps": args.norm_eps or DINO_EPS,
             "precision": self.precision,
@@ -184,16 +188,16 @@ class Extractor:
     def matching_cache(self, dataset: ImageFiles) -> Iterator[tuple[Cache, list[str]]]:
         """The cache of these settings and of this code, with the images' digests.
 
-        An edit to the code changes no setting, but it changes the sample's features. So the same
-        settings may have several folders, which are tried in turn.
+        An edit to the backbone changes no setting, but it changes the sample's features. So the
+        same settings may have several folders, which are tried in turn.
         """
-        name = cache.folder_name(self.settings())
+        name, sample = cache.folder_name(self.settings()), self.sample["features"]
         for number in itertools.count():
             folder = self.args.cache_dir / (f"{name}-{number}" if number else name)
             with cache.opened(folder, self.backbone.width) as stored:
                 if stored.sample is None and not stored.rows.count:
-                    stored.sample = self.sample
-                if stored.sample is not None and not is_near(stored.sample, self.sample, "fp32"):
+                    stored.sample = sample
+                if stored.sample is not None and not is_near(stored.sample, sample, "fp32"):
                     continue
                 digests = stored.identify(dataset.split.paths())
                 # An older cache has no sample, so one of the images must vouch for it.
@@ -238,7 +242,8 @@ def is_as_in_version_1(settings: dict[str, Any]) -> bool:
         "std": [0.229, 0.224, 0.225],
         "norm_eps": DINO_EPS,
     }
-    return "antialias" not in settings and all(settings[name] == fixed[name] for name in fixed)
+    is_plain = not settings.keys() & {"antialias", "transform"}
+    return is_plain and all(settings[name] == fixed[name] for name in fixed)
 
 
 def is_near(first: Tensor, second: Tensor, precision: str) -> bool:

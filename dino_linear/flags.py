@@ -35,12 +35,12 @@ WIDTHS = {"vit_tiny": 192, "vit_small": 384, "vit_base": 768, "vit_large": 1024,
 # These flags hold for one command, and are not saved.
 PER_COMMAND = {
     "data_path", "cache_dir", "arch", "patch_size", "output", "resume", "evaluate", "split",
-    "max_steps", "print_freq", "log", "device", "num_workers", "compile",
+    "max_steps", "print_freq", "log", "device", "num_workers", "compile", "compile_only",
 }  # fmt: skip
 # Of the saved flags, a resume may change only these. The weights may move, but not change.
 MAY_CHANGE = {
     "pretrained_weights", "checkpoint_key", "epochs", "batch_size", "ga", "precision",
-    "skip_bad_images", "score_copies", "save_freq", "tensorboard", "wandb",
+    "skip_bad_images", "score_copies", "save_freq", "tensorboard", "wandb", "replica",
 }  # fmt: skip
 PREPROCESSING = ("image_size", "resize", "interpolation", "mean", "std")
 FEATURE_FLAGS = ("n_last_blocks", "patch_mean", "num_heads", "norm_eps", *PREPROCESSING)
@@ -187,7 +187,8 @@ class Command:
         size, resize = stated.get("image_size", 224), stated.get("resize", 256)
         args = self.inherit(stated)
         takes_whole = "whole_image" in self.typed and args.whole_image
-        args = self.parse(resize=0 if takes_whole else round(resize * args.image_size / size))
+        ratio = 8 / 7 if resize == round(size * 8 / 7) else resize / size  # ImageNet's, unrounded
+        args = self.parse(resize=0 if takes_whole else round(ratio * args.image_size))
         if takes_whole and args.resize:
             raise UsageError("--whole-image takes no centre crop, so leave out --resize")
         if 0 < args.resize < args.image_size:

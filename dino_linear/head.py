@@ -45,8 +45,8 @@ def folded(head: nn.Module) -> nn.Module:
     if type(head.head) is not nn.Linear or head.head.bias is None:
         return head
     linear = copy.deepcopy(head.head)
-    linear.weight /= head.feature_std
-    linear.bias -= linear.weight @ head.feature_mean
+    linear.weight.div_(head.feature_std)
+    linear.bias.sub_(linear.weight @ head.feature_mean)
     return linear
 
 

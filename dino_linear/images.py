@@ -76,7 +76,11 @@ def load_image(path: Path, crop: RandomCrop | None = None) -> Image.Image:
         file.draft(None, (max(width // shrink, 1), max(height // shrink, 1)))
         if file.width * file.height > MAX_PIXELS or max(file.size) > MAX_ASPECT * min(file.size):
             raise ValueError(f"over the limit of {MAX_PIXELS:,} pixels, or of {MAX_ASPECT} to 1")
-        file.load()
+        try:
+            file.load()
+        except OSError:  # which is also how a decoder says that it ran out of memory
+            np.empty(8 * width * height, np.uint8)  # ask for as much, to learn which it was
+            raise
         x, y = file.width / width, file.height / height
         return to_rgb(file.crop((left * x, top * y, right * x, bottom * y)) if crop else file)
 
@@ -211,7 +215,9 @@ def _fold(name: str) -> str:
 def list_for_training(root: Path, val_fraction: float, say: Callable) -> tuple[Split, Split]:
     """The images to train on, and those to validate on. `say` prints the notes."""
     splits = _find_splits(root, say)
-    train = _list_split(splits.get("train", root / "train") if splits else root, say)
+    if splits and "train" not in splits:
+        raise _unclear_splits(root)
+    train = _list_split(splits.get("train", root), say)
     if len(train.classes) < 2:
         raise DataError(f"{train.folder} needs two classes or more, each in a folder; {PREPARE}")
     scored = splits.get("val") or splits.get("test")
@@ -221,6 +227,8 @@ def list_for_training(root: Path, val_fraction: float, say: Callable) -> tuple[S
         return train, val
     if "val" not in splits:
         say(f"note: validating on {scored}, so any choice is made on test data")
+    if val_fraction not in (0, 0.2):
+        say(f"note: --val-fraction is not used, as there is {scored}")
     val = _list_split(scored, say)
     if absent := {*map(_fold, train.classes)} - {*map(_fold, val.classes)}:
         say(f"note: {scored} has no images of {_some(sorted(absent))}")
@@ -281,22 +289,25 @@ def _find_splits(root: Path, say: Callable) -> dict[str, Path]:
         raise DataError(f"there is no data folder at {root}")
     folders = _subfolders(root)
     splits = _named_splits(root)
-    unclear = DataError(
-        f"{root} holds {_some([each.name for each in folders])}. If those are splits, name them "
-        f"train and val; if they are classes, move them into a new train/. {PREPARE}"
-    )
     if not any(map(_subfolders, splits.values())):  # a flat train/ is a class, as beside bus/
         if _look_like_splits(folders):
-            raise unclear
+            raise _unclear_splits(root)
         return {}
     for folder in folders:
         if folder not in splits.values() and find_images(folder, _quiet):
             if splits.keys() == {"train"}:
-                raise unclear
+                raise _unclear_splits(root)
             say(f"note: the images in {folder} are not used")
     if "test" in splits and not _subfolders(splits["test"]):
         del splits["test"]  # a competition's, without labels
     return splits
+
+
+def _unclear_splits(root: Path) -> DataError:
+    return DataError(
+        f"{root} holds {_some([each.name for each in _subfolders(root)])}. If those are splits, "
+        f"name them train and val; if they are classes, move them into a new train/.\n{PREPARE}."
+    )
 
 
 def _named_splits(root: Path) -> dict[str, Path]:
@@ -321,7 +332,7 @@ def _look_like_splits(folders: list[Path]) -> bool:
 
 
 def _list_split(folder: Path, say: Callable) -> Split:
-    names = find_images(folder, say) if folder.is_dir() else []
+    names = find_images(folder, say)
     files = [File(name, name.partition("/")[0]) for name in names if "/" in name]
     is_flat = {file.class_name for file in files} <= {"images"}
     if is_flat and (table := _label_file(folder)):

@@ -6,24 +6,21 @@ import hashlib
 import inspect
 import math
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import timm
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from timm.layers import Mlp, SwiGLUPacked
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from common.locking import OUT_OF_MEMORY
 
-from data import to_input, to_tensor
-from flags import FEATURE_FLAGS, WEIGHTS_FLAGS, WIDTHS, UsageError, changed
+from flags import FEATURE_FLAGS, WEIGHTS_FLAGS, WIDTHS, UsageError
 from weights import locate, read_file, read_vit
 
 DINO_EPS = 1e-6  # of LayerNorm
@@ -103,17 +100,6 @@ class Backbone(nn.Module):
         end = self.args.n_last_blocks * self.about.width
         return slice(0, None, 2) if self.interleaved else slice(end - self.about.width, end)
 
-    def sample_features(self, transform: Callable) -> Tensor:
-        """The features of one fixed image. They change with any edit that changes other images'.
-
-        They are computed on the CPU and in fp32, so that every machine gets the same.
-        """
-        image = to_tensor(transform(sample_image()))
-        features = self(to_input(image[None], changed(self.args, device="cpu")))[0]
-        if not features.isfinite().all():
-            raise UsageError("the backbone's features are not finite: its weights have diverged")
-        return features
-
     def feature_flags(self) -> dict[str, Any]:
         """With the weights, these decide an image's features."""
         values = {name: getattr(self.args, name) for name in (*FEATURE_FLAGS, "timm_model")}
@@ -138,11 +124,6 @@ class Backbone(nn.Module):
             output = f"patch {self.about.patch_size}, class tokens {args.n_last_blocks}"
             output += ", and the patch mean" if args.patch_mean else ""
         return f"{self.name()}: width {self.about.width}, {output}"
-
-
-def sample_image() -> Image.Image:
-    noise = np.random.RandomState(0).randint(0, 256, (30, 40, 3), np.uint8)
-    return Image.fromarray(noise).resize((400, 300))
 
 
 def load_network(own: nn.Module | None, args: Namespace) -> tuple[nn.Module, About]:

@@ -16,7 +16,7 @@ import sys
 from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ from common.locking import run_folder
 from common.meters import Log, code_digest, finished_result, gather, progress, rank, say, world_size
 
 import checkpoint
+import fingerprint
 import flags
 import job
 from checkpoint import Checkpoint
@@ -189,14 +190,15 @@ class Trainer:
         self.head.train()
 
         title, every = f"epoch {epoch}/{args.epochs}", args.print_freq if args.augment else None
+        shown = progress(batches, title, self.steps_per_epoch, done=done, every=every)
         speed.start()
-        for batch in progress(batches, title, self.steps_per_epoch, done=done, every=every):
+        for batch, indices in zip(shown, order):
             seed_everything(args.seed, state.step, rank(), 1, gpus=args.device != "cpu")  # dropout
             rate = learning_rate(args, state.step, self.steps_per_epoch)
             for group, ratio in zip(self.optimizer.param_groups, self.rate_ratios):
                 group["lr"] = rate * ratio
             self.step(*batch)
-            speed.step(len(order[state.step - first - done]))
+            speed.step(len(indices))
             state.step += 1
             if state.step % 50 == 0:  # not more often, since reading the loss waits for the GPU
                 self.add_up_meters()
@@ -233,7 +235,7 @@ class Trainer:
 
         state.state_dict, state.log = head.state_dict(), log.state()
         state.standardised = None if head is self.head else self.head.state_dict()
-        state.fingerprint = checkpoint.fingerprint(head, self.extractor.sample)
+        state.fingerprint = fingerprint.take(head, self.extractor.sample)
         state.optimizer = {"class": type(self.optimizer).__name__, **self.optimizer.state_dict()}
         log.remove_result()
         checkpoint.write(state, args, self.steps_per_epoch)
@@ -266,7 +268,7 @@ def start(command: Command) -> dict[str, Any]:
     backbone = Backbone(*load_network(own, args), args)
     seed_everything(args.seed)
     head = create_head(args, backbone.width)
-    return train(backbone, head, data, Checkpoint({}, data.classes, chosen_lr=args.lr))
+    return probe(backbone, head, data, Checkpoint({}, data.classes, chosen_lr=args.lr))
 
 
 def resume(command: Command, state: Checkpoint) -> dict[str, Any]:
@@ -281,10 +283,10 @@ def resume(command: Command, state: Checkpoint) -> dict[str, Any]:
     backbone, head = restore(command, own_backbone(args), state, data.val_set.transform)
     if state.standardised:  # it goes on as it trained, and not as it was folded
         head = load_head(head, backbone.width, state.standardised)
-    return train(backbone, head, data, state)
+    return probe(backbone, head, data, state)
 
 
-def train(backbone: Backbone, head: nn.Module, data: Data, state: Checkpoint) -> dict[str, Any]:
+def probe(backbone: Backbone, head: nn.Module, data: Data, state: Checkpoint) -> dict[str, Any]:
     """Extract the features, train the head on them, and score it beside k-NN."""
     extractor = Extractor(backbone, data.val_set.transform)
     val_extractor, args = extractor.for_validation(), extractor.args
@@ -298,10 +300,10 @@ def train(backbone: Backbone, head: nn.Module, data: Data, state: Checkpoint) ->
     state.backbone, state.features = backbone.record(), backbone.feature_flags()
 
     with open_log(extractor, state.log) as log:
-        train = extractor.features(data.train_set)
+        train = extractor.features(data.train_set)  # only rank 0 gets them; the others get None
         val = val_extractor.features(data.val_set)
         if not args.augment:
-            job.leave_group()  # the backbone's work is done
+            job.leave_group()  # the backbone's work is done, and rank 0 goes on alone
             if not train:
                 return {}
         if train and state.chosen_lr is None:
@@ -315,10 +317,9 @@ def train(backbone: Backbone, head: nn.Module, data: Data, state: Checkpoint) ->
 
         knn = knn_top1(train, val, backbone.last_class_token())
         say(f"k-NN: top-1 {knn:.2f}%")
-        details = {"knn_top1": knn, "chosen_lr": state.chosen_lr}
-        details |= extraction_details(extractor, train, val)
         scorecard = validate(folded(head.eval()), val, data.classes)
-        details |= {**extra_metrics(scorecard), **data.details(state)}
+        details = {"knn_top1": knn, "chosen_lr": state.chosen_lr, **extra_metrics(scorecard)}
+        details |= run_details(extractor, data, state, train, val)
         return log.finish(scorecard, args.output / checkpoint.NAME, details, data.val_paths())
 
 
@@ -348,8 +349,7 @@ def evaluate(command: Command, path: Path, state: Checkpoint) -> dict[str, Any]:
         if not (val := extractor.features(data.val_set)):
             return {}
         scorecard = validate(head.to(args.device), val, data.classes)
-        details = extraction_details(extractor, val)
-        details |= {**extra_metrics(scorecard), **data.details(state)}
+        details = extra_metrics(scorecard) | run_details(extractor, data, state, val)
         return log.finish(scorecard, path, details, data.val_paths())
 
 
@@ -397,10 +397,9 @@ def cached_features(paths: Sequence[Path], **given: Any) -> tuple[Tensor, list[i
 def open_data(args: Namespace, known_classes: list[str] | None = None) -> Data:
     seed_everything(args.seed)  # so that a random split is the same on every rank and start
     train_set, val_set, classes = create_datasets(args)
-    data = Data(train_set, val_set, known_classes or classes)
-    if args.num_labels and args.num_labels < len(data.classes):
-        raise UsageError(f"--num_labels {args.num_labels} is below {len(data.classes)} classes")
-    return data
+    if known_classes and known_classes != list(classes):  # the folder may lack some of them
+        val_set = ImageFiles(val_set.split._replace(classes=known_classes), val_set.transform)
+    return Data(train_set, val_set, known_classes or classes, args)
 
 
 def own_backbone(args: Namespace) -> nn.Module | None:
@@ -412,10 +411,12 @@ def stated_flags(command: Command, own: nn.Module | None) -> dict[str, Any]:
     """What the backbone's publisher says of its features and its preprocessing."""
     if own is not None:
         return {"n_last_blocks": 1}
-    return published_flags(command.parse().pretrained_weights, exact="resize" not in command.typed)
+    has_own_view = bool(command.typed & {"resize", "whole_image"})
+    return published_flags(command.parse().pretrained_weights, exact=not has_own_view)
 
 
 def flags_of_new_run(command: Command, own: nn.Module | None) -> Namespace:
+    """The backbone's flags, but with no centre crop if that would drop most of each image."""
     stated = {**stated_flags(command, own), "antialias": True}
     if not command.typed & {"resize", "whole_image"} and is_mostly_tall(command.parse().data_path):
         stated["resize"] = 0
@@ -438,9 +439,7 @@ def restore(
     """The checkpoint's backbone and head, if this code still gives the outputs that it saved."""
     args = command.parse()
     network, about = load_network(own, args)
-    if saved.backbone.get("digest", about.digest) != about.digest:
-        source = args.pretrained_weights if own is None else "create_backbone"
-        raise UsageError(f"the head was trained on other weights than {source} now holds")
+    saved.check_weights(about.digest, args.pretrained_weights if own is None else "create_backbone")
     if saved.classes is None and "n_last_blocks" not in command.typed:  # another script's head
         args = command.parse(**tokens_for(saved.state_dict["weight"].shape[1], about, args))
     backbone = Backbone(network, about, args)
@@ -450,23 +449,24 @@ def restore(
         if as_trained != args:  # the command asks for other preprocessing
             checked = Backbone(*load_network(own, as_trained), as_trained)
             transform = validation_transform(as_trained)
-        checkpoint.check_fingerprint(saved.fingerprint, head, checked.sample_features(transform))
+        fingerprint.check(saved.fingerprint, head, fingerprint.sample(checked, transform))
     return backbone, head
 
 
-def open_log(extractor: Extractor, saved: dict[str, Any]) -> Log:
+@contextmanager
+def open_log(extractor: Extractor, saved: dict[str, Any]) -> Iterator[Log]:
+    """Start the run's log, and say how the features are made."""
     args = extractor.args
-    folder = args.output if rank() == 0 else None
-    values = flags.plain(vars(args))
-    log = Log(checkpoint.EXAMPLE, folder, values, code_digest(HERE), args.device, saved)
-    if folder:
-        log.enter_context(job.also_printing_to(folder / args.log))
-    view = ", ".join(f"{name} {value}" for name, value in flags.preprocessing(args).items())
-    say(
-        f"device {args.device}, precision {args.precision}, processes {world_size()}\n"
-        f"{extractor.backbone.describe()}\npreprocessing: {view}"
-    )
-    return log
+    folder, values = args.output if rank() == 0 else None, flags.plain(vars(args))
+    with Log(checkpoint.EXAMPLE, folder, values, code_digest(HERE), args.device, saved) as log:
+        if folder:
+            log.enter_context(job.also_printing_to(folder / args.log))
+        view = ", ".join(f"{name} {value}" for name, value in flags.preprocessing(args).items())
+        say(
+            f"device {args.device}, precision {args.precision}, processes {world_size()}\n"
+            f"{extractor.backbone.describe()}\npreprocessing: {view}"
+        )
+        yield log
 
 
 def announce(trainer: Trainer) -> None:
@@ -475,19 +475,18 @@ def announce(trainer: Trainer) -> None:
     inputs = " on standardised features" if isinstance(trainer.head, Standardised) else ""
     say(
         f"head: epochs {args.epochs}, global batch {args.global_batch_size}, "
-        f"learning rate {peak:.4g}{inputs}\n"
-        f"{len(data.train_set):,} training and {len(data.val_set):,} validation images "
-        f"in {len(data.classes)} classes"
+        f"learning rate {peak:.4g}{inputs}\n{data.describe(args)}"
     )
-    if args.balance_classes:
-        say("note: every class counts equally in the loss; --no-balance-classes turns that off")
     if trainer.state.step:
         say(f"resuming {args.output} at step {trainer.state.step}")
 
 
-def extraction_details(extractor: Extractor, *splits: FeatureSet) -> dict[str, Any]:
+def run_details(extractor: Extractor, data: Data, state: Checkpoint, *splits: FeatureSet) -> dict:
+    """For result.json."""
+    kind = "linear" if state.state_dict.keys() == {"weight", "bias"} else "own"
     return {
-        "model": f"linear head on {extractor.backbone.name()}",
+        **data.details(state),
+        "model": f"{kind} head on {extractor.backbone.name()}",
         "skipped_pictures": sum(len(each.labels) - len(each.readable()) for each in splits),
         "extraction_images_per_second": extractor.throughput.overall() or None,
     }
@@ -509,9 +508,8 @@ def main(argv: Argv = None) -> dict[str, Any]:
     with job.exiting_on_sigterm(), job.process_group(args.device), ExitStack() as lock:
         folder = path = state = None
         if rank() == 0:  # the others need not see its disk
-            folder = lock.enter_context(
-                run_folder(args.output, flags.RUNS, checkpoint.NAME, args.resume)
-            )
+            claimed = run_folder(args.output, flags.RUNS, checkpoint.NAME, args.resume)
+            folder = lock.enter_context(claimed)
             if args.resume or args.evaluate:
                 path = checkpoint.find(args.evaluate or folder)
                 state = checkpoint.read(path)

@@ -1,3 +1,4 @@
+import errno
 import hashlib
 import json
 import os
@@ -10,8 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-
-from common.locking import directory_lock
+import torch.nn.functional as F
+from filelock import FileLock
+from PIL import ImageOps
 
 from support import (
     STORED,
@@ -21,11 +23,12 @@ from support import (
     refusal,
     result,
     weights,
+    words,
 )
 from support.dino import LAST, tiny_vit
 
-cache, features, image_files = (
-    load_script(f"dino_linear/{name}.py") for name in ("cache", "features", "image_files")
+script, cache, features, images = (
+    load_script(f"dino_linear/{name}.py") for name in ("train", "cache", "features", "images")
 )
 QUICK = "--epochs 1 --lr 0.1"
 
@@ -41,16 +44,17 @@ def cache_file(name):
     return path
 
 
-def test_each_image_passes_once_and_a_warm_run_reads_no_image(train, passes, monkeypatch):
+def test_each_image_is_hashed_once_and_passes_once(train, passes, monkeypatch):
+    hashed, digests = [], cache.file_digests
+    monkeypatch.setattr(cache, "file_digests", lambda paths: hashed.extend(paths) or digests(paths))
     cold = train("cold")
     assert sum(passes) == 24 + 13
     train("augmented", "--augment")
     assert sum(passes) == 24 + 13 + 4 * 24
-    hashed, digest = [], cache._short_digest
-    monkeypatch.setattr(cache, "_short_digest", lambda each: hashed.append(each) or digest(each))
+    assert len(hashed) == len(set(hashed)) == 24 + 13
     assert_identical(weights(train("warm") / LAST), weights(cold / LAST))
     assert sum(passes) == 24 + 13 + 4 * 24
-    assert not any(each.startswith(b"\xff\xd8") for each in hashed)  # as a JPEG does
+    assert len(hashed) == 24 + 13
 
 
 def interrupt():
@@ -175,9 +179,8 @@ def test_a_stored_version_2_cache_finds_files_by_their_content():
     shutil.copytree(STORED / "v2" / "feature_cache", "cache")
     for name in ("second", "new", "first"):
         Path(name).write_text(name)
-    images = image_files.ImageList(Path(), [("second", 0), ("new", 0), ("first", 1)])
     with cache.opened(Path("cache"), 3) as stored:
-        places = stored.find(stored.identify(images))
+        places = stored.find(stored.identify([Path("second"), Path("new"), Path("first")]))
         assert places[1] == cache.MISSING
         assert stored.rows.read()[places[[2, 0]]].tolist() == [[0, 1, 2], [3, 4, 5]]
 
@@ -201,10 +204,29 @@ def remove_the_final_norm(monkeypatch):
 
 
 def darken_the_crop(monkeypatch):
-    def darker(self, image, crop=image_files.Preprocessing.crop):
-        return crop(self, image).point(lambda level: level * 0.9)
+    def darker(args, usual=script.validation_transform):
+        return lambda image: usual(args)(image.point(lambda level: level * 0.9))
 
-    monkeypatch.setattr(image_files.Preprocessing, "crop", darker)
+    monkeypatch.setattr(script, "validation_transform", darker)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        ImageOps.autocontrast,
+        lambda image: image.crop(image.getbbox()),
+        lambda image: image.rotate(90, expand=True) if image.height > image.width else image,
+    ],
+)
+def test_an_edit_that_spares_most_images_is_noticed_too(step, train, passes, monkeypatch, capsys):
+    def edited(args, usual=script.validation_transform):
+        return lambda image: usual(args)(step(image))
+
+    train("before", QUICK)
+    monkeypatch.setattr(script, "validation_transform", edited)
+    train("edited", QUICK)
+    assert sum(passes) == 2 * 37
+    assert "validation_transform" in refusal(capsys, train, "again", "--evaluate before")
 
 
 @pytest.mark.parametrize("released", [False, True])
@@ -218,34 +240,53 @@ def test_edited_code_gets_its_own_cache(edit, released, train, passes, monkeypat
         assert_as_without_a_cache(train("edited", QUICK), train, QUICK)
     passes.clear()
     assert_identical(weights(train("undone", QUICK) / LAST), weights(before / LAST))
-    assert sum(passes) == 2 * released  # one image checks each split
+    assert sum(passes) == 4 * released  # an image checks each split, to hash it and to read it
 
 
 def test_a_warm_cache_serves_from_a_read_only_disk(train, folder, monkeypatch, capsys):
-    def read_only(directory, **_):
-        raise OSError(f"cannot write to {directory} (Read-only file system)")
+    class ReadOnly(FileLock):
+        def acquire(self, *_, **__):
+            raise OSError(errno.EROFS, "Read-only file system")
 
     first = train("first", QUICK)
     data = shutil.copytree(folder, Path("data"))
-    before = {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*")}
-    monkeypatch.setattr(cache, "directory_lock", read_only)  # root would ignore a chmod
+    before = {path: path.stat().st_mtime_ns for path in Path("cache").glob("*/*")}
+    monkeypatch.setattr(cache, "FileLock", ReadOnly)  # root would ignore a chmod
     assert_identical(weights(train("run", QUICK, data=data) / LAST), weights(first / LAST))
     messy_folder.draw(1, 7).save("data/train/bee/new.png")
     assert "--cache_dir" in refusal(capsys, train, "more", QUICK, data=data)
     assert "--cache_dir" in refusal(capsys, train, "other", QUICK, "--whole-image")
-    assert {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*")} == before
+    assert {path: path.stat().st_mtime_ns for path in Path("cache").glob("*/*")} == before
 
 
-def test_other_programs_share_a_runs_cache(train, folder, passes):
-    train("run", QUICK)
-    names = image_files.list_images(folder / "val")
-    images = image_files.ImageList(folder / "val", [(name, 0) for name in ["gone.jpg", *names]])
-    typed = {"pretrained_weights": "vit.pth", "image_size": 32, "precision": "fp32"}
-    typed |= {"data_path": folder, "cache_dir": Path("cache"), "device": "cpu", "num_workers": 0}
-    rows, readable = features.cached_features(images, typed)
-    assert sum(passes) == 37 and readable == list(range(1, 14))
-    stored = np.fromfile(cache_file("features.bin"), "<f4").reshape(37, -1)
-    np.testing.assert_array_equal(rows, stored[24:])
+def test_a_run_after_another_program_extracts_nothing(train, folder, passes):
+    paths = [folder / "gone.jpg", *sorted(folder.glob("*/*/*"))]
+    given = {"pretrained_weights": "vit.pth", "image_size": 32, "precision": "fp32"}
+    given |= {"data_path": folder, "cache_dir": Path("cache"), "device": "cpu", "num_workers": 0}
+    rows, readable = script.cached_features(paths, **given)
+    assert readable == list(range(1, 38))
+    run = train("run", QUICK)
+    assert sum(passes) == 37
+    labels = torch.tensor([messy_folder.CLASSES.index(path.parent.name) for path in paths[25:]])
+    loss = F.cross_entropy(F.linear(rows[24:], **weights(run / LAST)), labels)
+    assert result(run)["val_loss"] == pytest.approx(loss.item(), abs=1e-5)
+
+
+def test_under_fp16_the_validation_images_pass_in_fp32(train):
+    run = train("run", QUICK, "--precision fp16")
+    scored = train("fp32", "--cache_dir new --evaluate", run / LAST)
+    again = train("fp16", "--cache_dir other --precision fp16 --evaluate", run / LAST)
+    assert result(run)["flags"]["precision"] == "fp16"
+    assert result(run)["val_loss"] == result(scored)["val_loss"] == result(again)["val_loss"]
+
+
+def test_evaluating_takes_the_precision_that_auto_chose(train, folder, monkeypatch):
+    cpu = {"avx512_bf16": True}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu, raising=False)
+    run = train("run", QUICK, "--precision auto")
+    cpu.clear()
+    again = script.main(words("--device cpu --cache_dir new --data", folder, "--evaluate", run))
+    assert again["flags"]["precision"] == "bf16" and again["val_loss"] == result(run)["val_loss"]
 
 
 def test_a_bad_image_is_named_even_from_the_cache(train, capsys, passes):
@@ -255,17 +296,17 @@ def test_a_bad_image_is_named_even_from_the_cache(train, capsys, passes):
     assert "cat_train_0.jpg" in refusal(capsys, train, "other", data=data)
     passes.clear()
     assert result(train("other", "--skip-bad-images", data=data))["skipped_pictures"] == 1
-    assert passes == []
+    assert sum(passes) == 0
 
 
 def test_an_image_that_failed_once_is_tried_again(train, monkeypatch):
-    def failing(path, short_side=0, load=image_files.load_image):
+    def failing(path, crop=None, load=images.load_image):
         if path.name == "cat_train_0.jpg":
-            raise image_files.UnreadableImage(f"cannot read {path}: Input/output error")
-        return load(path, short_side)
+            raise images.UnreadableImage(f"cannot read {path}: Input/output error")
+        return load(path, crop)
 
     with monkeypatch.context() as patch:
-        patch.setattr(image_files, "load_image", failing)
+        patch.setattr(images, "load_image", failing)
         assert result(train("first", QUICK, "--skip-bad-images"))["skipped_pictures"] == 1
     run = train("run", QUICK, "--skip-bad-images")
     assert result(run)["skipped_pictures"] == 0
@@ -277,7 +318,7 @@ def test_waiting_for_another_jobs_lock_is_said_aloud(train, monkeypatch):
     locked, told = threading.Event(), threading.Event()
 
     def other_job():
-        with directory_lock(cache_file("features.bin").parent):
+        with FileLock(cache_file(".lock")):
             locked.set()
             told.wait(30)
 

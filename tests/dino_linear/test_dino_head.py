@@ -1,7 +1,5 @@
-"""The head, its learning rate's search and k-NN, against scikit-learn and plain PyTorch."""
+"""The head, its standardising and k-NN, against scikit-learn and plain PyTorch."""
 
-import math
-import re
 from pathlib import Path
 
 import numpy as np
@@ -14,30 +12,20 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import recall_score
 from sklearn.neighbors import KNeighborsClassifier
 
-from support import assert_identical, load_script, result, weights
+from support import load_script, result, weights
 from support.dino import LAST
 
-script, search, features = (
-    load_script(f"dino_linear/{name}.py") for name in ("train", "search", "features")
+script, heads, features = (
+    load_script(f"dino_linear/{name}.py") for name in ("train", "head", "features")
 )
-RECIPE = search.Recipe(script.create_optimizer, script.compute_losses, script.learning_rate)
 ROWS, LABELS = make_classification(
     500, 6, n_informative=6, n_redundant=0, n_classes=4, random_state=0
 )
 ROWS, LABELS = torch.tensor(ROWS, dtype=torch.float32), torch.tensor(LABELS)
 
 
-def digests_of(count, seed=0):
-    return torch.tensor(np.random.default_rng(seed).integers(-(2**63), 2**63, count))
-
-
-def feature_set(rows, labels, seed=0):
-    places, digests = torch.arange(len(labels)), digests_of(len(labels), seed)
-    return features.FeatureSet(rows, places, labels, digests, torch.device("cpu"))
-
-
-def config(**flags):
-    return script.Config(**{"global_batch_size": 256, **flags})
+def feature_set(rows, labels):
+    return features.FeatureSet(rows, torch.arange(len(labels)), labels, "cpu")
 
 
 @pytest.mark.parametrize("balance", [None, "balanced"])
@@ -56,7 +44,7 @@ def test_the_head_is_scikit_learns_logistic_regression(balance, train, monkeypat
         folder.mkdir(parents=True, exist_ok=True)
         pixels = levels[index].view(3, 2).T.expand(2, 2, 3)
         Image.fromarray(pixels.numpy().copy()).save(folder / f"{index}.png")
-    monkeypatch.setattr(script, "create_backbone", TwoPixels)
+    monkeypatch.setattr(script, "create_backbone", lambda _: TwoPixels())
     flags = "--image-size 2 --resize 2 --mean 0.5 0.5 0.5 --std 0.1 0.1 0.1"
     flags += " --batch_size 16 --global_batch_size 256 --lr 2 --epochs 120"
     run = train("run", flags, "" if balance else "--no-balance-classes", data=Path("data"))
@@ -70,71 +58,40 @@ def test_the_head_is_scikit_learns_logistic_regression(balance, train, monkeypat
     assert list(result(run)["per_class_top1"].values()) == pytest.approx(100 * recalls)
 
 
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
-def test_each_image_is_scored_by_a_head_that_never_saw_its_fold(kind):
-    rows, labels, digests = ROWS[:100], LABELS[:100], digests_of(100)
-    folds, args = search.deal_folds(labels, digests), config(lr=0.3, epochs=10, num_labels=20)
-    recipe = RECIPE._replace(
-        create_optimizer=lambda head: kind(head.parameters(), weight_decay=0.1)
-    )
-    logits = search.cross_validate(rows, labels, folds, digests, recipe, args)
-    starts = script.start.first_head(args, 6).weight.detach().split(4)
-    for fold, start in enumerate(starts):
-        head, seen = torch.nn.Linear(6, 4), folds != fold
-        head.load_state_dict({"weight": start, "bias": torch.zeros(4)})
-        optimizer = kind(head.parameters(), weight_decay=0.1)
-        for step in range(10):
-            optimizer.param_groups[0]["lr"] = 0.3 * (1 + math.cos(math.pi * step / 10)) / 2
-            optimizer.zero_grad()
-            (F.cross_entropy(head(rows[seen]), labels[seen], reduction="sum") / 100).backward()
-            optimizer.step()
-        torch.testing.assert_close(logits[~seen], head(rows[~seen]), atol=1e-4, rtol=0)
+@pytest.mark.parametrize("seed", range(5))
+def test_folding_keeps_the_logits(seed):
+    torch.manual_seed(seed)
+    head = heads.Standardised(torch.nn.Linear(6, 4), 3 * torch.randn(6), 0.1 + torch.rand(6))
+    linear = heads.folded(head)
+    assert type(linear) is torch.nn.Linear
+    torch.testing.assert_close(linear(ROWS), head(ROWS), atol=1e-4, rtol=0)
 
 
-def test_a_few_easy_images_do_not_choose_an_overconfident_head(capsys):
-    labels = (torch.arange(40) % 4 == 0).long()
-    noise = torch.randn(40, 6, generator=torch.Generator().manual_seed(0))
-    train = feature_set(noise + 6 * (2 * labels[:, None] - 1), labels)
-    chosen = search.choose_learning_rate(train, [3e-5, 0.0003, 0.003, 0.3, 3], RECIPE, config())
-    assert re.search(r"^3 .* top-1 100.00%$", capsys.readouterr().out, re.M)
-    assert chosen <= 0.003
+def test_the_statistics_in_chunks_are_those_of_the_readable_images(monkeypatch):
+    monkeypatch.setattr(features, "CHUNK", 16)
+    train = feature_set(ROWS + 1000, LABELS)
+    train.places[:7] = features.MISSING
+    mean, variance = train.mean_and_variance()
+    np.testing.assert_allclose(mean, ROWS[7:].numpy().mean(0) + 1000, rtol=1e-6)
+    np.testing.assert_allclose(variance, ROWS[7:].numpy().var(0), rtol=1e-3)
 
 
-def test_a_rate_that_diverges_is_passed_over():
-    train = feature_set(ROWS, LABELS)
-    assert search.choose_learning_rate(train, [0.001, 0.3, 1e38], RECIPE, config(epochs=5)) == 0.3
+def test_without_lr_the_features_size_and_offset_do_not_matter(train, monkeypatch):
+    """One feature is constant, as a dead channel is."""
 
+    def scores(name, size, offset, *flags):
+        class Colours(torch.nn.Module):
+            def forward(self, images):
+                return size * F.pad(images.mean((2, 3)), (0, 1)) + offset
 
-def test_noise_does_not_tip_the_choice_between_equal_rates():
-    for seed in range(20):
-        losses = torch.rand(3, 200, generator=torch.Generator().manual_seed(seed))
-        losses[0] += 0.5
-        losses[1:] -= losses[1:].mean(1, keepdim=True) - 0.5
-        losses[2] += 0.01 * (-1) ** seed
-        assert search.best_rate(losses) == 1
+        monkeypatch.setattr(script, "create_backbone", lambda _: Colours())
+        return result(train(name, "--epochs 30 --batch_size 12", *flags))
 
-
-@pytest.mark.parametrize("seed", range(20))
-def test_folds_spare_each_class_and_outlast_a_new_image(seed):
-    counts = torch.tensor([1, 2, *np.random.default_rng(seed).integers(8, 30, size=3)])
-    labels = torch.arange(5).repeat_interleave(counts)
-    digests = digests_of(len(labels), seed)
-    folds = search.deal_folds(labels, digests)
-    assert (folds == -1).nonzero().flatten().tolist() == [0]
-    assert all(len(folds[labels == label].unique()) > 1 for label in range(1, 5))
-    others = torch.arange(len(labels)) != 5
-    assert_identical(search.deal_folds(labels[others], digests[others]), folds[others])
-    order = digests[search.shuffled(digests, epoch=seed)]
-    fewer = digests[others][search.shuffled(digests[others], epoch=seed)]
-    assert_identical(order[order != digests[5]], fewer)
-
-
-@pytest.mark.parametrize(("classes", "count"), [(10_000, 20_000), (3, 20_000), (41, 200)])
-def test_the_search_stays_small_whatever_the_data(classes, count):
-    labels = torch.arange(count) % classes
-    chosen = search.sample(feature_set(torch.zeros(count, 1), labels))
-    assert len(chosen) == len(chosen.unique()) <= search.MAX_IMAGES
-    assert min(classes, 20) <= len(labels[chosen].unique()) <= search.MAX_CLASSES
+    usual = scores("usual", 1, 0)
+    assert usual["top1"] == 100 and usual["chosen_lr"] == script.STANDARD_LR
+    assert scores("other", 0.01, 0.1)["val_loss"] == pytest.approx(usual["val_loss"], rel=1e-3)
+    rates = [scores(f"crops{n}", n, 0, "--augment --epochs 1")["chosen_lr"] for n in (1, 10)]
+    assert rates[0] == pytest.approx(100 * rates[1], rel=1e-4)
 
 
 @pytest.mark.parametrize("count", [7, 347])
@@ -149,17 +106,3 @@ def test_knn_in_chunks_is_scikit_learns_brute_force(count, monkeypatch):
     train, val = feature_set(ROWS[:count], LABELS[:count]), feature_set(ROWS[347:], LABELS[347:])
     ours = script.knn_top1(train, val, slice(1, None))
     assert ours == pytest.approx(100 * theirs.score(ROWS[347:, 1:], LABELS[347:]))
-
-
-@pytest.mark.parametrize(
-    "losses",
-    [
-        lambda logits, labels: F.cross_entropy(logits, labels, torch.ones(45), reduction="none"),
-        lambda logits, labels: script.compute_losses(logits, labels) * torch.arange(45)[labels],
-    ],
-)
-def test_a_search_on_some_classes_refuses_a_loss_that_weighs_them(losses):
-    train, args = feature_set(ROWS, torch.arange(500) % 45), config(num_labels=45, epochs=1)
-    assert search.choose_learning_rate(train, [0.1], RECIPE, args) == 0.1
-    with pytest.raises(ValueError, match="give --lr"):
-        search.choose_learning_rate(train, [0.1], RECIPE._replace(losses=losses), args)

@@ -127,7 +127,7 @@ def test_dino_keeps_its_own_crop_but_takes_the_configs_colours(name, config, pro
 def test_the_checkpoint_keeps_the_preprocessing_for_every_script(images, capsys):
     folder = write_folder("model", VIT, {"size": 24} | COLOURS)
     rows = features(folder)
-    assert "whole image resized to 24 x 24, bilinear, mean 0.5 0.4 0.3" in capsys.readouterr().out
+    assert "resize None, interpolation bilinear, mean [0.5, 0.4, 0.3]" in capsys.readouterr().out
     expected = torch.nn.functional.linear(rows[2:], **weights(f"run/{LAST}"))
     load_script("dino_linear/export_backbone.py").main(["model", "plain.pth"])
     advised = capsys.readouterr().out.partition("use it with")[2]
@@ -346,6 +346,30 @@ def test_offline_only_dino_does_without_its_config(hub, images, capsys):
     assert (
         probe("facebook/dino-vits8", "--image-size 24")["flags"]["mean"] == IMAGENET["image_mean"]
     )
+
+
+def test_offline_timms_registry_stands_in_for_its_config(hub, images):
+    name = "test_resnet.r160_in1k"
+    model = timm.create_model(name).eval()
+    timm.models.save_for_hf(model, f"hub/timm/{name}", safe_serialization=True)
+    huggingface_hub.hf_hub_download(f"timm/{name}", "model.safetensors")
+    hub.HF_HUB_OFFLINE = True
+    tokens = model.forward_features(timm_pixels(model, images))
+    assert_near(features(f"timm/{name}"), model.forward_head(tokens, pre_logits=True).detach())
+
+
+def test_a_cache_that_cannot_be_written_is_named(hub, images, capsys):
+    write_folder("hub/someone/vit", VIT)
+    Path("hub_cache").write_text("a file")
+    message = refusal(capsys, probe, "someone/vit")
+    assert "hub_cache" in message and "offline" not in message
+
+
+def test_a_convolutional_network_of_transformers_is_pointed_to_timm(images, capsys):
+    folder = write_folder("model", {"model_type": "resnet"}, {"size": 224})
+    tensors = {"resnet.embedder.embedder.normalization.running_mean": torch.ones(1)}
+    save_file(tensors, folder / "model.safetensors")
+    assert "timm/resnet50" in refusal(capsys, probe, folder)
 
 
 @pytest.mark.slow

@@ -55,8 +55,8 @@ def test_one_command_scores_and_its_checkpoint_evaluates_and_predicts(train, fol
     final = result(run)
     assert (final["top1"], final["knn_top1"], final["val_count"]) == (100, 100, 13)
     assert final["per_class_top1"] == dict.fromkeys(messy_folder.CLASSES, 100)
-    assert printed.count("<- chosen") == 1 and "<- chosen" in (run / "linear.log").read_text()
-    assert ("edge of the table" in printed) == (final["chosen_lr"] == 0.1)
+    assert "on standardised features" in printed and printed.count("\nepoch ") == 2
+    assert (run / "linear.log").read_text() == printed
     assert sorted(path.name for path in run.glob("*.pth")) == [
         LAST,
         "linear_10.pth",
@@ -88,6 +88,43 @@ def test_validation_has_no_say_in_the_rate_or_the_head(train, folder):
     assert result(swapped)["top1"] == pytest.approx(100 * 8 / 13)
 
 
+def test_no_trained_image_is_scored_under_any_name_or_in_any_folder(train, folder, capsys):
+    data = shutil.copytree(folder, Path("data"))
+    shutil.copy(data / "train/ant/ant_train_0.jpg", data / "val/bee/copy.jpg")
+    run = train("run", data=data)
+    assert (result(run)["val_count"], result(run)["unscored_copies"]) == (13, 1)
+
+    for number, path in enumerate(sorted(folder.glob("*/*/*"))):
+        messy_folder.put(Path("pool", path.parent.name, f"{number}.jpg"), path.read_bytes())
+    pooled = result(train("pooled", "--evaluate run", data=Path("pool")))
+    assert (pooled["val_count"], pooled["unscored_copies"]) == (13, 24)
+    assert pooled["val_loss"] == pytest.approx(result(run)["val_loss"], abs=1e-6)
+    assert (
+        result(train("all", "--evaluate run --score-copies", data=Path("pool")))["val_count"] == 37
+    )
+    assert "--score-copies" in refusal(capsys, train, "no", "--evaluate run", data=data / "train")
+
+
+def test_a_checkpoint_without_hashes_is_scored_on_its_hold_out(train, folder, monkeypatch, capsys):
+    monkeypatch.setattr(load_script("dino_linear/data.py"), "MAX_HASHED", 0)
+    data = shutil.copytree(folder / "train", Path("data"))
+    run = train("run", "--val-fraction 0.5", data=data)
+    assert torch.load(run / LAST, weights_only=True)["seen_digests"] == ""
+    assert predictions(train("again", "--evaluate run", data=data)) == predictions(run)
+    shutil.copytree(folder / "val", data, dirs_exist_ok=True)
+    assert "--score-copies" in refusal(capsys, train, "grown", "--evaluate run", data=data)
+
+
+def test_a_folder_that_lacks_a_class_is_labelled_by_the_checkpoint(train, folder):
+    run = train("run", "--epochs 20")
+    data = shutil.copytree(folder / "val", Path("data"), ignore=shutil.ignore_patterns("ant"))
+    scored = predictions(train("scored", "--evaluate run", data=data))
+    expected = [row["loss"] for row in predictions(run) if row["label"] != "ant"]
+    assert [float(row["loss"]) for row in scored] == pytest.approx(
+        [*map(float, expected)], abs=1e-5
+    )
+
+
 def test_the_scaled_rate_is_logged_and_follows_a_cosine(train, capsys):
     rows = metrics(train("run", "--lr 0.5 --batch_size 4 --ga 8"))
     assert "global batch 32, learning rate 0.0625" in capsys.readouterr().out
@@ -96,16 +133,9 @@ def test_the_scaled_rate_is_logged_and_follows_a_cosine(train, capsys):
     )
 
 
-def test_the_search_leaves_nothing_but_its_choice(train, folder, capsys):
-    train("run", "--max-steps 3")
-    assert "<- chosen" in capsys.readouterr().out
-    searched = resume(folder)
-    assert "<- chosen" not in capsys.readouterr().out
-    assert_same_run(searched, train("told", "--lr", result(searched)["chosen_lr"]))
-
-
 @pytest.mark.parametrize(
-    "protocol", ["--balance-classes", "--augment --whole-image --ga 2 --hflip 0.2 --scale 0.5 1"]
+    "protocol",
+    ["--balance-classes", "--lr 0.1", "--augment --whole-image --ga 2 --hflip 0.2 --scale 0.5 1"],
 )
 def test_resume_alone_equals_the_uninterrupted_run(protocol, train, folder):
     whole = train("whole", protocol, "--seed 3")
@@ -131,7 +161,7 @@ def test_a_crop_of_everything_and_no_flip_is_no_augmentation(train):
 
 
 @pytest.mark.parametrize("protocol", ["", "--augment --num_workers 1"])
-def test_sigterm_in_mid_epoch_saves_and_the_resume_is_exact(protocol, train, folder, capsys):
+def test_sigterm_in_mid_epoch_costs_that_epoch_and_the_resume_is_exact(protocol, train, folder):
     if "workers" in protocol and torch.cuda.is_initialized():
         protocol = "--augment"  # a worker is a fork
     protocol += " --lr 0.1"
@@ -144,7 +174,7 @@ def test_sigterm_in_mid_epoch_saves_and_the_resume_is_exact(protocol, train, fol
 
     with register_optimizer_step_post_hook(terminate), pytest.raises(SystemExit) as ended:
         train("run", protocol, "--epochs 2")
-    assert ended.value.code == 143 and "saved at step 7" in capsys.readouterr().out
+    assert ended.value.code == 143
     assert [row["step"] for row in metrics(Path("run"))] == [5]
     assert_same_run(resume(folder), whole)
 
@@ -152,7 +182,7 @@ def test_sigterm_in_mid_epoch_saves_and_the_resume_is_exact(protocol, train, fol
 TINY_JOB = "--image-size 24 --n_last_blocks 1 --batch_size 6 --epochs 2"
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 def test_a_released_run_resumes_with_no_other_flag(version, train, folder):
     shutil.copytree(STORED / version / "dino_linear", "run")
     resumed = resume(folder, "--pretrained_weights vit.pth")
@@ -168,18 +198,18 @@ def test_a_released_run_of_many_heads_resumes_with_its_best(train, folder):
     resumed = resume(folder, "--pretrained_weights vit.pth")
     whole = train("whole", TINY_JOB, "--lr", progress["choice"]["chosen_lr"])
     torch.testing.assert_close(weights(resumed / LAST), weights(whole / LAST), atol=1e-5, rtol=0)
-    assert untimed_metrics(resumed) == [pytest.approx(r, abs=1e-4) for r in untimed_metrics(whole)]
+    for ours, theirs in zip(untimed_metrics(resumed), untimed_metrics(whole), strict=True):
+        assert ours == pytest.approx({name: theirs[name] for name in ours}, abs=1e-4)
     assert result(resumed)["flags"]["balance_classes"] is False
 
 
-def test_removing_the_image_that_stopped_a_run_does_not_block_its_resume(train, folder, capsys):
+def test_a_released_run_resumes_after_losing_an_image_that_it_recorded(train, folder, capsys):
     data = shutil.copytree(folder, Path("data"))
-    train("run", "--max-steps 3", data=data)
-    victim = data / messy_folder.VICTIM
-    victim.write_bytes(victim.read_bytes()[:-60])
-    assert victim.name in refusal(capsys, resume, data)
-    victim.unlink()
-    assert result(resume(data))["skipped_pictures"] == 1
+    shutil.copytree(STORED / "v3" / "dino_linear", "run")
+    (data / messy_folder.VICTIM).unlink()
+    assert "23 images, not 24" in refusal(capsys, resume, data)
+    messy_folder.put(Path("run/unreadable/0123456789abcdef.json"), b"{}")
+    assert result(resume(data))["step"] == 8
 
 
 def test_features_too_large_for_the_device_give_the_same_run(train, monkeypatch):
@@ -237,7 +267,7 @@ def test_balancing_finds_the_rare_class(train, capsys):
     plain = train("plain", flags, "--no-balance-classes", data=Path("data"))
     assert result(plain)["balanced_top1"] == 50
     printed = capsys.readouterr().out
-    assert "largest class" in printed and "top-5" not in printed
+    assert "always answering" in printed and "top-5" not in printed
     balanced = train("balanced", flags, data=Path("data"))
     assert result(balanced)["balanced_top1"] == 100
     assert "--no-balance-classes" in capsys.readouterr().out
@@ -275,7 +305,7 @@ def test_evaluate_honours_the_image_size(train, folder, capsys):
     run = train("run", "--lr 0.1")
     flags = words(MACHINE, "--image-size 24 --data_path", folder, "--evaluate", run / LAST)
     smaller = script.main(flags)
-    assert "resize to 27, centre crop 24" in capsys.readouterr().out
+    assert "image_size 24, resize 27" in capsys.readouterr().out
     assert smaller["val_loss"] != pytest.approx(result(run)["val_loss"], rel=0.01)
 
 
@@ -316,11 +346,11 @@ def test_a_mistake_gets_a_short_error(train, capsys):
         ("", "--resume"),
         ("--resume --lr 1", "--lr None, not 1"),
         ("--resume --batch_size 6", "a global batch of 5, not 6"),
-        ("--resume --whole-image", "--resize 37, not 0"),
+        ("--resume --whole-image", "--whole-image False, not True"),
         ("--resume --balance-classes", "--balance-classes False"),
         ("--resume --pretrained_weights other.pth", "other weights"),
         (f"--output new --evaluate run/{LAST} --pretrained_weights other.pth", "other weights"),
-        (f"--output new --evaluate run/{LAST} --n_last_blocks 2", "takes 512 features"),
+        (f"--output new --evaluate run/{LAST} --n_last_blocks 2", "on 256 features"),
         ("--output new --evaluate other.pth", "no linear head"),
         ("--output new --num_labels 5", "--num_labels"),
         ("--output new --resize 20", "--resize 20"),
@@ -329,6 +359,12 @@ def test_a_mistake_gets_a_short_error(train, capsys):
     ]:
         assert cause in refusal(capsys, train, "run", flags)
     assert Path("run", LAST).read_bytes() == before and not Path("new").exists()
+
+
+def test_a_kept_head_of_another_run_is_not_replaced(train, capsys):
+    messy_folder.put(Path("run/linear_1.pth"), b"mine")
+    assert "linear_1.pth" in refusal(capsys, train, "run", "--save_freq 1")
+    assert Path("run/linear_1.pth").read_bytes() == b"mine"
 
 
 def test_a_head_that_was_kept_for_good_does_not_resume(train, folder, capsys):

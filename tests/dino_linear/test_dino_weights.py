@@ -9,28 +9,38 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.torch
+import timm
 import torch
 from torchvision.transforms import Normalize
 
-from support import assert_identical, load_script, needs_hub, refusal, words
-from support.dino import MACHINE, as_transformers, reference_features, tiny_vit
+from support import assert_identical, load_script, messy_folder, needs_hub, refusal, result, words
+from support.dino import LAST, MACHINE, as_transformers, reference_features, tiny_vit
+from support.shipping import Preprocessing, torchvision_logits
 
-script, start = load_script("dino_linear/train.py"), load_script("dino_linear/start.py")
+script = load_script("dino_linear/train.py")
 OTHER = tiny_vit(seed=1)
 HEAD = {"mlp.0.weight": torch.zeros(4, 4)}
 
 
-def load(source, flags):
-    typed = script.parse_args(words("--data . --weights", source, flags))
-    return start.load_backbone(start.new_config(typed, own=None), own=None, saved=None)
-
-
-def backbone(source, flags="--image-size 32"):
-    return load(source, flags)[1]
+def backbone(source, flags="--image-size 32", **stated):
+    """As a published or a stored head gets it."""
+    command = script.Command(script.flags.build_parser(), words("--weights", source, flags))
+    args = command.for_backbone(script.stated_flags(command, own=None) | stated)
+    return script.Backbone(*script.load_network(None, args), args)
 
 
 def normalise(pixels):
     return Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])(pixels / 255)
+
+
+class OfficialProbe(torch.nn.Module):
+    def __init__(self, head):
+        super().__init__()
+        self.head = head
+
+    def forward(self, images):
+        tokens, _ = reference_features(tiny_vit(version=2), images)
+        return torch.nn.functional.linear(torch.cat(tokens, 1), **self.head)
 
 
 def under(prefix, weights):
@@ -185,7 +195,6 @@ def test_a_file_from_numpy_1_opens_and_exports_as_plain_tensors():
         (OTHER, "--image-size 30", "multiple of the patch"),
         (OTHER, "--n_last_blocks 5", "--n_last_blocks"),
         (OTHER, "--pretrained_weights weights/typo.pth", "weights/typo.pth"),
-        (OTHER, "--di 2", "train_ipu.py"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -207,6 +216,47 @@ def test_the_published_weights_give_the_official_codes_features(size):
         assert np.linalg.norm(error) < 1e-4 * np.linalg.norm(expected)
 
 
+def test_a_new_run_antialiases_as_timm_does_but_only_below_224_pixels():
+    path = needs_hub("facebook/dinov2-small")
+    recorded = np.load(Path(__file__).with_name("dinov2_small.npz"))
+    images = normalise(torch.tensor(recorded["pixels_224"]))
+    usual = backbone(path, "", antialias=True)(images).numpy()
+    expected = recorded["class_tokens_224"].reshape(2, -1)
+    assert np.linalg.norm(usual - expected) < 1e-4 * np.linalg.norm(expected)
+
+    weights = as_timm(load_script("dino_linear/weights.py").read_vit(Path(path), "teacher"))
+    theirs = timm.create_model(
+        "vit_small_patch14_dinov2",
+        True,
+        pretrained_cfg_overlay={"state_dict": weights},
+        img_size=56,
+    )
+    ours = backbone(path, "--image-size 56 --n_last_blocks 1", antialias=True)
+    small = images[:, :, ::4, ::4]
+    torch.testing.assert_close(ours(small), theirs.eval()(small), atol=1e-3, rtol=0)
+
+
+def test_only_a_new_run_antialiases_and_its_cache_is_its_own(train, folder):
+    torch.save(tiny_vit(version=2), "vit.pth")
+    new = train("new", "--image-size 16 --lr 0.1")
+    saved = torch.load(new / LAST, weights_only=True)
+    torch.save(saved["state_dict"], "bare.pth")
+    del saved["fingerprint"], saved["settings"]["antialias"], saved["features"]["antialias"]
+    torch.save({**saved, "format_version": 3, "trained_on": {"count": 24}}, "released.pth")
+
+    paths = sorted(folder.glob("val/*/*"))
+    labels = torch.tensor([messy_folder.CLASSES.index(path.parent.name) for path in paths])
+    logits = torchvision_logits(
+        OfficialProbe(saved["state_dict"]), paths, Preprocessing(16, 18, "bicubic")
+    )
+    official = pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item(), abs=3e-6)
+    for name in ("bare", "released"):
+        scored = train(name, f"--image-size 16 --evaluate {name}.pth")
+        assert result(scored)["val_loss"] == official
+    again = train("again", "--image-size 16 --evaluate new")
+    assert result(again)["val_loss"] == result(new)["val_loss"] != official
+
+
 @pytest.mark.parametrize("precision, tolerance", [("fp32", 1e-4), ("bf16", 0.03)])
 @pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_tuning_for_speed_keeps_the_official_features(name, precision, tolerance):
@@ -214,8 +264,10 @@ def test_tuning_for_speed_keeps_the_official_features(name, precision, tolerance
         pytest.skip("needs cuda")
     needs_hub("facebook/dinov2-small")
     recorded = np.load(Path(__file__).with_name("dinov2_small.npz"))
-    args, network = load("facebook/dinov2-small", f"--image-size 112 --precision {precision}")
-    extractor = script.Extractor(network, args.preprocessing.crop, args, torch.device(name))
+    flags = f"--image-size 112 --precision {precision} --device {name}"
+    network = backbone("facebook/dinov2-small", flags)
+    script.job.set_up_device(name)
+    extractor = script.Extractor(network, script.validation_transform(network.args))
     features = extractor(torch.tensor(recorded["pixels_112"])).cpu().numpy()
     expected = recorded["class_tokens_112"].reshape(2, -1)
     assert np.linalg.norm(features - expected) < tolerance * np.linalg.norm(expected)

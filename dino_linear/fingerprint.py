@@ -1,0 +1,65 @@
+"""Notice edited code, by what it makes of two fixed images.
+
+Neither the cache nor a checkpoint holds code, and both would fit code that computes something
+else. So they keep these outputs, and whoever opens them must get the same again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor, nn
+
+from common.accuracy import same_outputs
+
+from data import to_input, to_tensor
+from flags import UsageError, changed
+from model import Backbone
+
+SUSPECTS = {
+    "pixels": "validation_transform",
+    "features": "validation_transform or the backbone",
+    "logits": "the head",
+}
+
+
+def noise(width: int, height: int) -> Image.Image:
+    patches = np.random.RandomState(0).randint(0, 256, (30, 40, 3), np.uint8)
+    return Image.fromarray(patches).resize((width, height))
+
+
+def pixels(transform: Callable) -> Tensor:
+    """Some pixels of a large, tall, dull and framed image. An edit may touch only such ones."""
+    dull = noise(480, 1200).point(lambda level: 60 + level // 3)
+    return to_tensor(transform(ImageOps.expand(dull, border=40)))[:, ::7, ::7].clone()
+
+
+def sample(backbone: Backbone, transform: Callable) -> dict[str, Tensor]:
+    """The backbone runs on the CPU and in fp32 here, so that every machine gets the same."""
+    image = to_tensor(transform(noise(400, 300)))
+    features = backbone(to_input(image[None], changed(backbone.args, device="cpu")))[0]
+    if not features.isfinite().all():
+        raise UsageError("the backbone's features are not finite: its weights have diverged")
+    return {"pixels": pixels(transform), "features": features}
+
+
+@torch.no_grad()
+def take(head: nn.Module, sample: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A checkpoint's fingerprint: the sample, and the logits that a head in eval mode gives it."""
+    logits = head(sample["features"][None].to(next(head.parameters()).device)).cpu()
+    if not logits.isfinite().all():
+        raise UsageError("the head's outputs are not finite: its weights diverged; lower --lr")
+    return {**sample, "logits": logits}
+
+
+def check(saved: dict[str, Tensor] | None, head: nn.Module, sample: dict[str, Tensor]) -> None:
+    now = take(head, sample)
+    for name, before in (saved or {}).items():
+        if not same_outputs(now[name].float(), before.float()):
+            raise UsageError(
+                f"{SUSPECTS[name]} does not give the checkpoint's outputs.\n"
+                "Use the scripts and the flags of the project that wrote it, without later edits."
+            )
