@@ -77,17 +77,17 @@ class Data:
             return f"{count:,} images, not {saved.train_count:,}"
         return None if saved.data_digest in (None, self.digest) else "other files or labels"
 
-    def hash_training_files(self) -> list[str] | None:
-        """A digest of each, if we can afford to read them all. Each rank reads its share."""
+    def hash_training_files(self) -> list[str]:
+        """A digest of each, or none if there are too many. Each rank reads its share."""
         if not isinstance(self.train_set, ImageFiles) or len(self.train_set) > MAX_HASHED:
-            return None
+            return []
         paths = self.train_set.split.paths()[rank() :: world_size()]
         own = list(progress(file_digests(paths), "hashing the training images", len(paths)))
         return [digest for part in gather(own) for digest in part]
 
     def leave_out(self, digests: str, unhashed: Sequence[tuple[int, float]]) -> None:
         """Keep only the validation images that the model has not trained on, under any name."""
-        if not isinstance(self.val_set, ImageFiles) or self.unscored_copies:
+        if not isinstance(self.val_set, ImageFiles):
             return
         if self.args.score_copies:
             say("note: under --score-copies, images that were trained on are scored too")

@@ -409,7 +409,9 @@ def start(command: Command) -> dict[str, Any]:
         args = command.for_fine_tuning(is_uneven(train_set), has_new_head=new_rows > 0)
         # What the parent has trained on, this run must not score.
         state.seen_digests, state.unhashed = parent.seen_digests, parent.unhashed
-    return train(model, Data(train_set, val_set, classes, args), state)
+    data = Data(train_set, val_set, classes, args)
+    record_training_set(data, state)
+    return train(model, data, state)
 
 
 def resume(command: Command, state: Checkpoint) -> dict[str, Any]:
@@ -422,6 +424,8 @@ def resume(command: Command, state: Checkpoint) -> dict[str, Any]:
             f"cannot resume: the training data has changed, and has {change}.\n"
             "Restore it, or choose another --output for a new run."
         )
+    record_training_set(data, state)
+
     validated_steps = [row["step"] for row in state.log.get("rows", [])]
     if state.step >= data.last_step and state.step in validated_steps:
         left_out = [name for name in state.typed if name not in command.typed]
@@ -432,7 +436,6 @@ def resume(command: Command, state: Checkpoint) -> dict[str, Any]:
                 f"{args.output} holds a finished run, whose {flags.as_flag(left_out[0])} this "
                 "command lacks; choose another --output for a new run"
             )
-        leave_out_seen(data, state)
         digests = code_digest(HERE), dataset_digest(data.val_set)
         if result := finished_result(args.output, state.step, *digests):
             return result
@@ -447,15 +450,6 @@ def resume(command: Command, state: Checkpoint) -> dict[str, Any]:
 def train(model: nn.Module, data: Data, state: Checkpoint) -> dict[str, Any]:
     """What a new run and a resume have in common."""
     args = data.args
-    first_image(data.train_set)  # which stops if none can be read
-    if state.data_digest is None:  # only the first start reads every training file
-        digests = data.hash_training_files()
-        if digests is None:
-            state.unhashed = [*state.unhashed, (len(data.train_set), args.val_fraction)]
-        state.seen_digests = " ".join(sorted({*state.seen_digests.split(), *(digests or [])}))
-        state.classes, state.data_digest = data.classes, data.digest
-        state.train_count, state.count_may_differ_by = len(data.train_set), 0
-    leave_out_seen(data, state)
     state.settings, state.preprocessing = flags.to_save(args), flags.preprocessing(args)
     state.fingerprint = fingerprint.take(model, data, validation_transform(args))
 
@@ -531,10 +525,18 @@ def open_datasets(args: Namespace) -> tuple[Any, Any, list[str]]:
     return train_set, val_set, [str(name) for name in classes]
 
 
-def leave_out_seen(data: Data, state: Checkpoint) -> None:
-    """A run has just set its own validation images apart, so it need not look for its own set."""
+def record_training_set(data: Data, state: Checkpoint) -> None:
+    """Note in the state what the run trains on, and keep all that it has seen out of validation."""
+    first_image(data.train_set)  # which stops if none can be read
     own = (len(data.train_set), data.args.val_fraction)
-    data.leave_out(state.seen_digests, [each for each in state.unhashed if tuple(each) != own])
+    if state.data_digest is None:  # only the first start reads every training file
+        digests = data.hash_training_files()
+        state.seen_digests = " ".join(sorted({*state.seen_digests.split(), *digests}))
+        state.unhashed = state.unhashed if digests else [*state.unhashed, own]
+        state.classes, state.data_digest = data.classes, data.digest
+        state.train_count, state.count_may_differ_by = len(data.train_set), 0
+    # The listing has just set this run's own validation images apart from its training images.
+    data.leave_out(state.seen_digests, [each for each in state.unhashed if each != own])
 
 
 def open_model(args: Namespace, outputs: int) -> nn.Module:

@@ -124,7 +124,7 @@ def test_running_out_of_memory_is_not_a_bad_image(spare_mb):
         "resource.setrlimit(resource.RLIMIT_AS, (limit, limit))\n"
         "load_image('a.jpg')"
     )
-    assert done.stderr.splitlines()[-1].startswith("MemoryError")
+    assert "MemoryError" in done.stderr.splitlines()[-1]
 
 
 def test_a_latin_1_name_is_read():

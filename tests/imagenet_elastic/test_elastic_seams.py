@@ -312,7 +312,8 @@ UNUSUAL_FLAGS = """--- flags.py
 +    add("--extras", type=Path, nargs="+")
 --- train.py
 -    return build_arch(args, num_classes)
-+    assert (args.tag, args.owner, args.extras) == (["base", "a", "b"], "me", [Path("x"), Path("y")])
++    assert (args.tag, args.owner) == (["base", "a", "b"], "me")
++    assert args.extras == [Path("x"), Path("y")]
 +    return build_arch(args, num_classes)
 """
 

@@ -28,7 +28,7 @@ def is_among(tensor, stored):
     return any(each.shape == tensor.shape and torch.equal(each, tensor) for each in stored)
 
 
-@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4"])
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_a_stored_run_evaluates_resumes_and_plots(example, version, tiny_job, monkeypatch):
     monkeypatch.setattr(torchvision.models, "get_model", tiny_model)  # imagenet_elastic's network
@@ -50,7 +50,7 @@ def test_a_stored_run_evaluates_resumes_and_plots(example, version, tiny_job, mo
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             state = tensors(list(optimizer.state.values()))
             assert state
-            if example == "dino_linear" and version != "v3":
+            if example == "dino_linear" and version in ("v1", "v2"):
                 state = []  # upgrade() rescales it; test_dino_train.py checks the outcome
             restored.extend(is_among(each, in_the_file) for each in weights + state)
 
