@@ -76,6 +76,7 @@ def upgrade(old: dict[str, Any], path: Path) -> dict[str, Any]:
         kind = IPU_OPTIMIZER if "ipu_state" in old["optimizer"] else "MuonSGD"
         new["optimizer"] = {"class": old.get("optimizer_class", kind), **old["optimizer"]}
         new["log"] = log_from_folder(path.parent, old["step"])
+        new["log"]["seconds"] = old.get("seconds", new["log"]["seconds"])
     stopped = read_result(path.parent)
     if "epochs" not in settings and "flags" in stopped:  # format 1 has them only there
         settings["epochs"] = stopped["flags"]["epochs"]
