@@ -28,6 +28,7 @@ Values = dict[str, Any]  # of some flags, by their names in `args`
 RUNS = Path("runs/caffe2_port")
 SHORT_SIDE = 256  # px; Caffe2 resized every image to this before the crop
 CAFFE2_EPOCH_SIZE = 1_500_000
+PER_CHANNEL = ("image_mean_per_channel", "image_std_per_channel")
 
 NO_EFFECT = {
     "use_nccl": "GPUs use NCCL wherever it is available",
@@ -163,7 +164,7 @@ def as_declared(argv: Argv, parser: ArgumentParser) -> list[str]:
 
 
 def lenient_parser(description: str | None = None) -> ArgumentParser:
-    """A checkpoint may supply a flag that is `required`, so `check_required` asks for it later."""
+    """A checkpoint may supply a flag that is `required`, so `check_complete` asks for it later."""
     parser = build_parser(description)
     for action in parser._actions:  # argparse has no public list of its flags
         action.required = False
@@ -183,10 +184,8 @@ def parse(typed: Values, defaults: Values | None = None) -> Namespace:
         if action.type in (Path, path) and isinstance(defaults.get(action.dest), list):
             defaults[action.dest] = [Path(each) for each in defaults[action.dest]]
     channels = (defaults | typed).get("num_channels", parser.get_default("num_channels"))
-    for name in ("image_mean_per_channel", "image_std_per_channel"):
+    for name in PER_CHANNEL:
         defaults.setdefault(name, parser.get_default(name) or [128.0] * channels)
-        if len((defaults | typed)[name]) != channels:
-            raise UsageError(f"{as_flag(name)} needs a value for each of {channels} channels")
     parser.set_defaults(**defaults)
     return parser.parse_args([], Namespace(**typed))
 
@@ -205,7 +204,11 @@ def check_command(args: Namespace) -> None:
         raise UsageError(f"--shard-id must be below --num-shards {args.num_shards}")
 
 
-def check_required(args: Namespace) -> None:
+def check_complete(args: Namespace) -> None:
+    """Refuse what is still missing once the checkpoint has given its flags."""
+    for name in PER_CHANNEL:
+        if len(getattr(args, name)) != args.num_channels:
+            raise UsageError(f"{as_flag(name)} needs {args.num_channels} values, one per channel")
     for action in build_parser()._actions:
         if action.required and getattr(args, action.dest) is None:
             raise UsageError(f"{action.option_strings[0]} is required")

@@ -307,6 +307,7 @@ def validate(
 
 
 def train(run: Run, data: Data) -> None:
+    """Check that the data suits the run, and take its remaining steps, if it has any."""
     args, state = data.args, run.state
     trained_on = describe_data(data.train_set.database if data.train_set else None)
     if data.steps_per_epoch == 0:
@@ -317,6 +318,7 @@ def train(run: Run, data: Data) -> None:
         check_same_data(state.trained_on, trained_on)
         if state.step > args.num_epochs * data.steps_per_epoch:
             raise UsageError(f"cannot resume: step {state.step} is past these epochs; give more")
+
     if not (run.is_resume and state.seen_digests):  # only the first start reads every record
         digests = {*state.seen_digests.split(), *data.training_digests()}
         state.seen_digests = " ".join(sorted(digests))
@@ -362,7 +364,7 @@ def open_data(typed: Values, run: Run, stack: ExitStack) -> Data:
     """Open the databases and settle the flags: typed, or else saved, or else told by the data."""
     state, saved = run.state, run.inherited_flags(typed)
     args = flags.parse(typed, saved)
-    flags.check_required(args)
+    flags.check_complete(args)
     train_set, val_set = create_datasets(args)
     databases = [stack.enter_context(closing(r.database)) for r in (train_set, val_set) if r]
 

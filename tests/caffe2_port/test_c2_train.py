@@ -135,6 +135,12 @@ def test_what_crashed_caffe2_scores_as_its_checkpoint_does_by_hand(flags, train,
     assert final["val_loss"] == pytest.approx(np.mean(losses), rel=0.005)
 
 
+def test_the_channels_of_a_typed_mean_may_come_from_the_checkpoint(train, databases):
+    run = train("run", "--max-steps 1 --num_channels 1 --image_mean_per_channel 100")
+    scored = evaluate(databases, run, "--image_mean_per_channel 100")
+    assert scored["val_loss"] == result(run)["val_loss"]
+
+
 def test_null_input_one_mpi_process_and_notices(small, capsys, monkeypatch):
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "1")
     monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
@@ -165,7 +171,7 @@ def test_caffe2s_limit_on_the_loss(train, capsys, monkeypatch):
         ("--dtype float --precision bf16", "--dtype contradicts"),
         pytest.param("--num_gpus 2 --batch_size 3", "cannot split", marks=pytest.mark.slow),
         ("--batch_size 25", "larger than an epoch"),
-        ("--image_std_per_channel 1 2", "each of 3 channels"),
+        ("--image_std_per_channel 1 2", "needs 3 values"),
         ("--db_type minidb", "not of --db-type minidb"),
         ("--test_data null", "no database at null"),
         ("--timeout 1000000000000", "from 1 to 4e+09"),
