@@ -1,10 +1,13 @@
-"""All that happens around a step and is no mathematics: seeding, stopping, saving and timing."""
+"""The callbacks of train.py's Trainer: the moving average, stopping, and the run's log."""
 
 from __future__ import annotations
 
 import math
+import signal
 import sys
+import threading
 import time
+from argparse import Namespace
 from typing import Any
 
 import pytorch_lightning as pl
@@ -12,19 +15,15 @@ from pytorch_lightning.callbacks import WeightAveraging
 from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from common.accuracy import ScoreMeter
-from common.meters import Log, say
+from common.accuracy import Scores
+from common.meters import Log, gather, say
 
-import harness
-import plumbing
-import ranks
-import start
-from checkpoint import SPARE_NAME, Checkpoint
-from data import DataModule
-from flags import Config
+from data import normalise
+from flags import UsageError
+from model import evaluating
 
 
-def ema(args: Config) -> WeightAveraging:
+def ema(args: Namespace) -> WeightAveraging:
     """Lightning's moving average of the weights, which is then what is validated and saved."""
 
     def update(averages: Any, weights: Any, count: Tensor | int) -> None:
@@ -36,178 +35,116 @@ def ema(args: Config) -> WeightAveraging:
     return WeightAveraging(multi_avg_fn=update)
 
 
-class Repeatable(pl.Callback):
-    """Makes a resumed run draw and round exactly as an uninterrupted one."""
-
-    def __init__(self, seed: int, sample: Tensor) -> None:
-        self.seed, self.sample = seed, sample
+class ExitOnSigterm(pl.Callback):
+    """Lightning's own handler ends with status 0, as if the job were done, or hangs its peers."""
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        # With several ranks, the first backward pass changes the order in which the later ones
-        # sum the gradients. So the first is thrown away.
+        def stop(*_: Any) -> None:
+            if trainer.strategy.launcher:  # pass it on to the processes that this one started
+                trainer.strategy.launcher.kill(signal.SIGTERM)
+            if sys.platform != "win32":  # the loader's workers may have been signalled too
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            sys.exit(128 + signal.SIGTERM)
+
+        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+            signal.signal(signal.SIGTERM, stop)  # Lightning restores the earlier one at its end
+        if trainer.received_sigterm:
+            stop()
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        self.on_train_start(trainer, module)
+
+
+class SettleBuckets(pl.Callback):
+    """DDP sums gradients in another order in its first pass. Spending that keeps a resume exact."""
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
         if trainer.world_size > 1:
-            with harness.evaluating(module):
-                trainer.model(self.sample).sum().backward()
+            image = normalise(trainer.datamodule.sample[None], module.args)
+            with evaluating(module):
+                trainer.model(image.to(module.device)).sum().backward()
             module.zero_grad()
 
-    def on_train_batch_start(self, trainer: pl.Trainer, _: Any, batch: Any, batch_idx: int) -> None:
-        # For dropout and mixup. The 1 keeps these seeds apart from the augmentation's.
-        micro_batch = batch_idx % trainer.accumulate_grad_batches
-        plumbing.seed_everything(self.seed, trainer.global_step, ranks.rank(), micro_batch, 1)
 
+class RunLog(pl.Callback):
+    """Keeps the rows of metrics.jsonl, and stops the run at --max-steps or when it diverges."""
 
-class Stoppable(pl.Callback):
-    """Ends a validation on SIGTERM, with all ranks together.
+    def __init__(self, log: Log, args: Namespace) -> None:
+        self.run_log, self.args = log, args
 
-    Lightning's own handler saves nothing, exits with status 0, and can hang several ranks.
-    """
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self.on_train_epoch_start(trainer, module)  # which Lightning skips for a resumed epoch
 
-    def __init__(self, sigterm: ranks.Sigterm) -> None:
-        self.sigterm = sigterm
-
-    def on_validation_start(self, trainer: pl.Trainer, module: Any) -> None:
-        self.sigterm.listen()
-
-    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        if ranks.anyone(self.sigterm.received)[0]:
-            self.stop()
-
-    def stop(self) -> None:
-        raise SystemExit(ranks.SIGTERM_STATUS)
-
-
-class Saving(Stoppable):
-    """Logs and saves each epoch, and saves on SIGTERM. Diverged weights are never kept.
-
-    ModelCheckpoint would lose the epoch if its validation failed. So a spare checkpoint is written
-    before the validation, and takes the place of the last one if that happens.
-    """
-
-    def __init__(
-        self, args: Config, data: DataModule, state: Checkpoint, log: Log, sigterm: ranks.Sigterm
-    ) -> None:
-        super().__init__(sigterm)
-        self.args, self.data, self.state, self.run_log = args, data, state, log
-        self.path = start.checkpoint_path(args)
-        self.spare = self.path.with_name(SPARE_NAME)
-        self.has_spare = self.stopping = False
-
-    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
-        self.sigterm.listen()
-
-    def on_train_epoch_start(self, trainer: pl.Trainer, module: Any) -> None:
-        # If the epoch was stopped midway, one rank carries its sums on.
-        sums = self.state.train_sums if ranks.rank() == 0 else None
-        module.train_meter, module.scorecard = ScoreMeter(module.device, sums), None
-
-    def on_before_optimizer_step(self, trainer: pl.Trainer, module: Any, optimizer: Any) -> None:
-        self.state.rate = float(optimizer.param_groups[0]["lr"])
-
-    def on_train_batch_end(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
-        if trainer.global_step == self.state.step:  # the gradients are still adding up
-            return
-        step = self.state.step = trainer.global_step
-        if step % plumbing.CHECK_EVERY == 0:
-            plumbing.check_finite(module.train_meter.total().scores().loss, step)
-        (self.stopping,) = ranks.anyone(self.sigterm.received)
-        if self.stopping:
-            trainer.limit_val_batches = 0  # there is no time for it
-        if self.stopping or step >= start.last_step(self.args, self.data):
-            trainer.should_stop = True
-
-    def on_validation_start(self, trainer: pl.Trainer, module: Any) -> None:
-        self.agree_on_state(module)
-        trainer.save_checkpoint(self.spare, weights_only=False)
-        self.has_spare = ranks.rank() == 0
-
-    def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
-        if module.scorecard and not math.isfinite(module.scorecard.scores.loss):
-            self.drop_spare()  # add_row will stop the run, and the last good checkpoint stays
-        self.agree_on_state(module)
-        if not self.stopping:
-            if sys.stdout.isatty():
-                say("")  # below the progress bar
-            start.add_row(self.run_log, self.state, self.args, self.data, module.scorecard)
-        trainer.save_checkpoint(self.path, weights_only=False)
-        self.run_log.write_metrics()
-        self.drop_spare()
-        if self.stopping:
-            self.stop()
-
-    def drop_spare(self) -> None:
-        if self.has_spare:
-            self.has_spare = False
-            self.spare.unlink()
-
-    def on_exception(self, *_: Any) -> None:
-        """A bad image, a lost peer or Ctrl-C in a validation must not cost the epoch."""
-        if self.has_spare:
-            self.spare.replace(self.path)
-            self.has_spare = False
-            self.run_log.write_metrics()
-
-    def stop(self) -> None:
-        self.on_exception()
-        ranks.exit_after_saving(self.state.step)
-
-    def agree_on_state(self, module: Any) -> None:
-        """Sum over the ranks. A run that has diverged stops here, unsaved."""
-        total = module.train_meter.total()
-        plumbing.check_finite(total.scores().loss, self.state.step, module)
-        self.state.train_sums = total.sums.tolist()
-        self.state.skipped = tuple(self.data.skipped())
-
-    def on_save_checkpoint(self, trainer: pl.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
-        self.state.log = self.run_log.state()
-        self.state.optimizer_class = type(trainer.optimizers[0]).__name__
-        checkpoint.update(self.state.own_keys())
-        # Have a resume begin the unfinished epoch, of which the DataModule gives the remaining
-        # steps. Lightning's own place in an epoch would not hold for another accumulation.
-        for counts in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
-            counts.update(dict.fromkeys(counts, self.state.step // self.data.steps_per_epoch))
-
-    def on_load_checkpoint(self, _: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        """Refuse an optimizer that was edited, and lay its state out for this machine."""
-        (saved,) = checkpoint["optimizer_states"]
-        optimizer = module.build_optimizer({"class": self.state.optimizer_class, **saved})
-        for group, saved_group in zip(optimizer.param_groups, saved["param_groups"]):
-            group["lr"] = saved_group["lr"]
-        checkpoint["optimizer_states"] = [optimizer.state_dict()]
-
-
-class Timing(pl.Callback):
-    """Times the steps, feeds Lightning's loggers, and shows progress where there is no terminal."""
-
-    def __init__(self, args: Config, state: Checkpoint, log: Log) -> None:
-        self.args, self.state, self.run_log = args, state, log
-
-    def on_train_epoch_start(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self.run_log.throughput.start()
-        self.epoch_started = self.step_started = self.printed = time.perf_counter()
         self.step = trainer.global_step
+        self.epoch_began = self.step_began = self.printed = time.perf_counter()
+
+    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
+        self.rate = float(optimizer.param_groups[0]["lr"])
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        if trainer.global_step == self.step:
+        trainer.callback_metrics.pop("step", None)  # or ModelCheckpoint would name files by it
+        if trainer.global_step == self.step:  # the gradients are still adding up
             return
         self.step, now = trainer.global_step, time.perf_counter()
         self.run_log.throughput.step(self.args.global_batch_size)
-        if self.step % trainer.log_every_n_steps == 0:
-            self.record(trainer, {"Step elapsed time": now - self.step_started})
-            self.record(trainer, {"lr": self.state.rate})
-        self.step_started = now
-        epochs_done, done = divmod(self.step, module.steps_per_epoch)
-        if trainer.should_stop or done == 0:
-            self.run_log.throughput.stop()  # the save and the validation stay out
-            self.record(trainer, {"Epoch_elapsed_time": now - self.epoch_started})
-        elif now - self.printed > 15 and not sys.stdout.isatty():
-            self.printed = now
-            position = f"{epochs_done + 1}/{self.args.epoch}  {done}/{module.steps_per_epoch}"
-            say(f"epoch {position}  loss {module.train_meter.scores().loss:.4f}")
+        module.log("Step elapsed time", now - self.step_began)
+        self.step_began = now
+        if self.step % 50 == 0:  # not more often, since reading the loss waits for the GPU
+            self.train_scores(module)
+        if now - self.printed > 15 and not trainer.progress_bar_callback:
+            self.printed, loss = now, module.train_meter.scores().loss
+            say(f"step {self.step}/{module.total_steps}  loss {loss:.4f}")
+        # Trainer(max_steps=) would shorten the schedule, and skip the validation.
+        if self.step == self.args.max_steps:
+            trainer.should_stop = True
 
-    def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
-        row = self.run_log.rows[-1]
-        self.record(trainer, {key: row[key] for key in ("train_loss", "train_top1") if key in row})
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self.run_log.throughput.stop()
 
-    def record(self, trainer: pl.Trainer, metrics: dict[str, float]) -> None:
+    def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
+        # Lightning counts from 0. File the scores under the steps taken, as metrics.jsonl does.
+        module.log("step", float(trainer.global_step), sync_dist=True)
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        self.run_log.throughput.start()
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        """Add the row of an epoch, or of a part of one. ModelCheckpoint then saves it."""
+        log, data, train = self.run_log, trainer.datamodule, self.train_scores(module)
+        self.count_time()
+        data.skipped.update(*gather(data.skipped))
+        epoch, epochs = trainer.current_epoch + 1, trainer.max_epochs
+        log.add_epoch(
+            epoch, epochs, self.step, self.rate, train, module.scorecard, bool(module.mix)
+        )
+        names = ("lr", "train_loss", "train_top1", "images_per_second", "seconds")
+        row = {name: log.rows[-1][name] for name in names if log.rows[-1].get(name) is not None}
+        row["Epoch_elapsed_time"] = time.perf_counter() - self.epoch_began
         for logger in trainer.loggers:
-            logger.log_metrics(metrics, trainer.global_step)
+            logger.log_metrics(row, self.step)
+
+    def count_time(self) -> None:
+        """Bring the throughput up to date, and let its clock run on."""
+        self.run_log.throughput.stop()
+        self.run_log.throughput.start()
+
+    def train_scores(self, module: Any) -> Scores:
+        """Of this epoch so far, over all processes."""
+        scores = Scores.from_sums(*map(sum, zip(*gather(module.train_meter.sums.tolist()))))
+        if not math.isfinite(scores.loss):
+            raise UsageError(f"the loss is not finite by step {self.step}; lower --lr")
+        return scores
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, content: dict[str, Any]) -> None:
+        if trainer.training:
+            self.count_time()
+        stopped_itself = trainer.should_stop and trainer.global_step != self.args.max_steps
+        content.update(
+            log=self.run_log.state(),
+            is_finished=stopped_itself or trainer.global_step >= module.total_steps,
+            optimizer_class=type(trainer.optimizers[0]).__name__,
+            run_folder=str(self.args.output),  # for --checkpoint-output-dir
+        )

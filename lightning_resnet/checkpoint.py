@@ -1,9 +1,12 @@
-"""What a checkpoint holds, how older ones are read, and how to save safely."""
+"""What this example adds to Lightning's checkpoint, and how the file is written and read.
+
+A checkpoint holds no code, and weights may fit a model that computes something else: one with
+another stride, say. So it keeps a fingerprint, which is one drawn image as validation would
+prepare it, and the model's logits for that image. Whoever loads it must get both again.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,129 +14,199 @@ import torch
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 from torch import Tensor
 
-from common.locking import atomic_write, read_result
-from common.meters import log_from_folder
+from common.accuracy import same_outputs
+from common.locking import atomic_write, checked_load, on_cpu
+from common.meters import Log, log_from_folder, read_result
 
-import ranks
-from flags import IMAGENET_SCALE, Config
-from image_files import Preprocessing
-from plumbing import FIXED, KEPT, UsageError, on_cpu, read_checkpoint, read_tensors, values_of
-from resnet_optim import OPTIMIZERS
+import flags
+from data import DataModule, normalise, to_tensor, validation_transform
+from flags import UsageError
+from images import drawn_image
+from model import evaluating
+
+Checkpoint = dict[str, Any]
 
 EXAMPLE = "lightning_resnet"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 NAME = "last.ckpt"
-SPARE_NAME = "last.ckpt.unvalidated"  # stands beside it while an epoch is being validated
-MISFIT = "the checkpoint's weights do not fit create_model's model"
+TO_SCORE = (
+    "format_version",
+    "classes",
+    "settings",
+    "state_dict",
+    "step",
+    "seen_digests",
+    "unhashed",
+)
+TO_RESUME = ("optimizer_states", "lr_schedulers", "loops", "callbacks", "log", "is_finished")
 
 
-@dataclass
-class Checkpoint:
-    """The run's state. The file is Lightning's, with these fields among its keys."""
-
-    state_dict: dict[str, Tensor]  # the keys begin with "model."; under --ema-decay, the EMA
-    optimizer_states: list[dict[str, Any]]  # Lightning fills in this and the one above
-    settings: dict[str, Any]  # the fields of Config that are saved
-    preset: dict[str, Any]  # what --config said of them
-    classes: list[str]
-    trained_on: dict[str, Any]  # enough about the training data to notice a change
-    preprocessing: dict[str, Any]  # the fields of Preprocessing, for other programs to read
-    own_transform: bool  # whether create_datasets prepares validation images in another way
-    run_folder: str | None  # under --checkpoint-output-dir, the checkpoint lies elsewhere
-    step: int  # optimizer steps taken: the only position
-    log: dict[str, Any]  # the rows of metrics.jsonl, and the time
-    optimizer_class: str
-    rate: float = 0.0  # the learning rate that the optimizer held for the last step
-    train_sums: list[float] | None = None  # the ScoreMeter of an epoch that is not yet in the log
-    skipped: tuple[str, ...] = ()  # why each bad image was left out
-
-    def own_keys(self) -> dict[str, Any]:
-        """All that the file holds beside Lightning's keys."""
-        own = {"example": EXAMPLE, "format_version": FORMAT_VERSION, **vars(self)}
-        del own["state_dict"], own["optimizer_states"]
-        return own
+def add_description(content: Checkpoint, module: Any) -> None:
+    """Add what --evaluate, predict.py and export.py need, under any Trainer."""
+    if module.rows is not None and "current_model_state" in content:
+        # SLURM's signal came in a validation, for which the EMA and the weights have swapped.
+        weights, average = content["state_dict"], content["current_model_state"]
+        content.update(state_dict=average, current_model_state=weights)
+    content.update(
+        example=EXAMPLE,
+        format_version=FORMAT_VERSION,
+        classes=module.classes,
+        settings=flags.to_save(module.args),
+        preprocessing=flags.preprocessing(module.args),  # for other programs to read
+        step=module.global_step,
+        steps_per_epoch=module.steps_per_epoch,
+    )
+    data = module.trainer.datamodule
+    if isinstance(data, DataModule):
+        content.update(data.record, skipped=sorted(data.skipped), fingerprint=data.drawn_input())
+    else:  # loaders of your own, which may have held any image
+        fingerprint = {"image": usual_input(content), "is_drawn": True}
+        content.update(seen_digests="", unhashed=[(0, 0.0)], fingerprint=fingerprint)
+    content["fingerprint"]["logits"] = fingerprint_logits(content, module)
 
 
-def read(path: Path, run_folder: Path | None = None) -> Checkpoint:
-    to_today = partial(upgrade, run_folder=run_folder)
-    return read_checkpoint(Checkpoint, path, EXAMPLE, FORMAT_VERSION, to_today)
+def usual_input(content: Checkpoint) -> Tensor:
+    return to_tensor(validation_transform(flags.parse(content["settings"]))(drawn_image()))
 
 
-def write(content: dict[str, Any], path: Path) -> None:
-    with atomic_write(path) as file:
-        torch.save(on_cpu(content), file)
+@torch.no_grad()
+def fingerprint_logits(content: Checkpoint, module: Any) -> Tensor:
+    """What this code computes with the checkpoint's weights, which may be the EMA."""
+    device = next(module.parameters()).device
+    weights = {name: each.to(device) for name, each in content["state_dict"].items()}
+    image = normalise(content["fingerprint"]["image"][None], flags.parse(content["settings"]))
+    eagerly = torch.compiler.set_stance("force_eager")  # one image is not worth compiling for
+    with eagerly, evaluating(module), torch.autocast(device.type, enabled=False):
+        logits = torch.func.functional_call(module, weights, image.to(device), tie_weights=False)
+    if not all(each.isfinite().all() for each in [logits, *module.parameters()]):
+        raise UsageError("the weights or their outputs are not finite; lower --lr")
+    return logits.cpu()
+
+
+def check_outputs(content: Checkpoint, module: Any) -> None:
+    """Weights that do not even fit are left to load_state_dict, which names them."""
+    ours, theirs = (
+        {name: each.shape for name, each in weights.items()}
+        for weights in (module.state_dict(), content["state_dict"])
+    )
+    if "fingerprint" not in content or ours != theirs:
+        return
+    if not same_outputs(
+        fingerprint_logits(content, module), content["fingerprint"]["logits"].cpu()
+    ):
+        raise UsageError(
+            "the model that create_model builds does not give the checkpoint's outputs.\n"
+            "Use the scripts of the project that wrote it, without later edits."
+        )
+
+
+def check_input(content: Checkpoint, data: DataModule | None = None) -> None:
+    """validation_transform must give the saved image, or else the validation set's own must."""
+    if not (saved := content.get("fingerprint")):
+        return
+    before = saved["image"]
+    for image in [usual_input(content), *([data.drawn_input()["image"]] if data else [])]:
+        is_alike = (image.shape, image.dtype) == (before.shape, before.dtype)
+        if is_alike and (not saved["is_drawn"] or same_outputs(image.float(), before.float())):
+            return
+    raise UsageError(
+        "validation_transform does not prepare an image as the run's validation did.\n"
+        "Use the scripts of the project that wrote it, and make that function do what the run did."
+    )
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
-    """For the Trainer. It writes a file whole or not at all, and runs no code from one."""
+    """For the Trainer. It writes a file whole or not at all, and verifies one that it reads."""
+
+    def __init__(self, log: Log, accumulation: int) -> None:
+        self.log, self.accumulation = log, accumulation
 
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
-        write(checkpoint, Path(path))
+        path = Path(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.log.remove_result()
+        with atomic_write(path) as file:
+            torch.save(on_cpu(checkpoint), file)
+        self.log.write_metrics()
+        for overtaken in requeue_saves(path.parent) if path.name == NAME else []:
+            overtaken.unlink()
 
-    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
-        content = read_tensors(Path(path))
-        # Without most of these, Lightning would start that part afresh, and say nothing.
-        needed = ["pytorch-lightning_version", "loops", "lr_schedulers", "callbacks"]
-        if content["settings"].get("ema_decay"):
-            needed += ["current_model_state", "averaging_state"]
-        if missing := [key for key in needed if key not in content]:
-            raise UsageError(f"{path} is not a whole checkpoint: it lacks {', '.join(missing)}")
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> Checkpoint:
+        """Count Lightning's place from the step, so that a resume takes just the remaining ones.
+
+        Its own counters take an epoch that --max-steps cut short for a whole one, and they count
+        micro-batches, whose size a resume may change.
+        """
+        content = read(Path(path))
+        loop, step = content["loops"]["fit_loop"], content["step"]
+        epochs, steps = divmod(step, content["steps_per_epoch"])
+        begun = epochs + (steps > 0)
+        for counts in loop["epoch_progress"].values():
+            counts.update(ready=begun, started=begun, processed=epochs, completed=epochs)
+        batches = loop["epoch_loop.batch_progress"]
+        for name, done in ("total", step), ("current", steps):
+            batches[name] = dict.fromkeys(batches[name], done * self.accumulation)
+        batches["is_last_batch"] = False
+        del loop["epoch_loop.val_loop.batch_progress"]
         return content
 
 
-def upgrade(old: dict[str, Any], path: Path, run_folder: Path | None) -> dict[str, Any]:
-    """Give any older checkpoint today's fields. No other code knows that there are older ones."""
-    if "example" not in old:
+def requeue_saves(folder: Path) -> list[Path]:
+    """What Lightning has saved on SLURM's signal since the last epoch, oldest first."""
+    return sorted(folder.glob("hpc_ckpt_*.ckpt"), key=lambda path: (len(path.name), path.name))
+
+
+def find(path: Path) -> Path:
+    """A folder stands for its latest checkpoint."""
+    return [path / NAME, *requeue_saves(path)][-1] if path.is_dir() else path
+
+
+def read(path: Path, run_folder: Path | None = None, needed: tuple[str, ...] = ()) -> Checkpoint:
+    content = checked_load(path)
+    if content.get("example") != EXAMPLE:
         raise UsageError(f"{path} is not a checkpoint of {EXAMPLE}")
-    run_folder = run_folder or path.parent
-    settings = {**old["hyper_parameters"], **old["settings"]}
-    if "micro_batch_size" not in settings:
-        settings = {**_version_1_settings(old, run_folder), **settings}
-    del settings["classes"], settings["steps_per_epoch"]
-    count = settings.pop("train_count")
-    usual_class = OPTIMIZERS[settings["optimizer"]].__name__
-    optimizer_class = settings.pop("optimizer_outline", usual_class).split()[0]
-    settings["skip_bad_images"] = settings.pop("skip_bad_pictures", False)
-    settings["ema_warmup"] = False
-    settings["scale"] = IMAGENET_SCALE if settings["data"] == "imagenet" else None
-    view = Preprocessing(settings["image_size"], settings["val_resize_size"])
-    view = view._replace(**old.get("preprocessing", {}))
-    settings.update(interpolation=view.interpolation, mean=view.mean, std=view.std)
-
-    log = log_from_folder(run_folder, old["step"])
-    log["seconds"] = max(log["seconds"], old.get("seconds", 0))
-    row, train_sums = old.get("row", {}), old.get("train_sums")
-    is_logged = any(each["step"] == old["step"] for each in log["rows"])
-    if row and not train_sums and not is_logged:  # its validation was cut short
-        train_sums = [row["train_loss"], row.get("train_top1", 0) / 100, 0, 1]
-    return {
-        **old,
-        "settings": settings,
-        "preset": old.get("preset", {}),
-        "trained_on": {
-            "classes": old["classes"],
-            "count": count,
-            "digest": old.get("train_digest"),
-        },
-        "preprocessing": view._asdict(),
-        "own_transform": False,
-        "run_folder": old.get("run_folder"),
-        "log": log,
-        "optimizer_class": optimizer_class,
-        "rate": row.get("lr", 0.0),
-        "train_sums": train_sums,
-        "skipped": (),
-    }
+    try:
+        if content["format_version"] > FORMAT_VERSION:
+            raise UsageError(f"{path} has format {content['format_version']}, from a newer release")
+        if content["format_version"] < FORMAT_VERSION:
+            content = upgrade(content, run_folder or path.parent)
+        return content | {key: content[key] for key in TO_SCORE + needed}
+    except KeyError as error:
+        raise UsageError(f"{path} is no whole checkpoint of train.py: it lacks {error}") from None
 
 
-def _version_1_settings(old: dict[str, Any], run_folder: Path) -> dict[str, Any]:
-    """A stopped run's result.json has the flags. For a killed one, count its forward passes."""
-    batches = old["loops"]["fit_loop"]["epoch_loop.batch_progress"]["total"]["ready"]
-    passes = max(1, batches // old["step"])
-    micro = max(1, old["settings"]["global_batch_size"] // (passes * ranks.world_size()))
-    flags = read_result(run_folder).get("flags", {})
-    if flags.get("device") != "ipu":
-        flags.pop("precision", None)  # it is what "auto" chose for that machine
-    names = {*values_of(Config(), FIXED, KEPT), "skip_bad_pictures"}
-    flags = {name: value for name, value in flags.items() if name in names}
-    return {"micro_batch_size": micro, "gradient_accumulation": passes, **flags, "val_fraction": 0}
+def upgrade(old: Checkpoint, run_folder: Path) -> Checkpoint:
+    """Give an older checkpoint today's keys. No other file knows that there are older ones."""
+    settings, record = dict(old["settings"]), old.get("trained_on", {})
+    new = {**old, "steps_per_epoch": old["hyper_parameters"]["steps_per_epoch"]}
+    if old["format_version"] == 1:  # some flags stood only in a stopped run's result.json
+        stopped = read_result(run_folder).get("flags", {})
+        passes = old.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
+        passes = max(1, passes["total"]["ready"] // old["step"]) if passes else 1
+        kept = stopped.keys() & {"micro_batch_size", "skip_bad_pictures", "validation_mode"}
+        settings |= {"micro_batch_size": settings["global_batch_size"] // passes, "val_fraction": 0}
+        settings |= {name: stopped[name] for name in kept}
+    if old["format_version"] <= 2:
+        view = {k: v for k, v in old.get("preprocessing", {}).items() if k in flags.INPUT_FLAGS}
+        settings = old["hyper_parameters"] | settings | view | {"ema_warmup": False}
+        settings["scale"] = [0.08, 1.0] if settings["data"] == "imagenet" else None
+        settings["skip_bad_images"] = settings.pop("skip_bad_pictures", False)
+        record = {"count": settings.pop("train_count")}
+        new["log"] = log_from_folder(run_folder, old["step"])
+    for state in old.get("optimizer_states", []):
+        for group in state["param_groups"]:
+            group["fused"] = None  # Lightning cannot clip for a fused optimizer
+    # A bad image that had been removed was still counted, and an empty file was not.
+    count = record["count"] + len(record.get("empty", []))
+    bad_images = len(old.get("skipped", [])) + len(old.get("unreadable", []))
+    new["count_may_differ_by"] = bad_images + len(list(run_folder.glob("unreadable/*.json")))
+    new.update(train_count=count, seen_digests="", unhashed=[(count, settings["val_fraction"])])
+    new["is_finished"] = old["step"] >= settings["epoch"] * new["steps_per_epoch"]
+    return new | {"settings": flags.plain(without_retired(settings))}
+
+
+def without_retired(settings: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 to 3 kept these among the flags, where `load_from_checkpoint` finds them too."""
+    retired = {"classes", "steps_per_epoch", "optimizer_outline", "device_iterations"}
+    retired |= {"pipeline_splits", "loss_scaling", "initial_loss_scaling"}
+    return {name: value for name, value in settings.items() if name not in retired}

@@ -1,20 +1,16 @@
-"""Start the job's processes, unless torchrun or SLURM has, and join them.
-
-Each process, called a rank, trains one replica of the model. Lightning would join them only in
-`fit`, but before that they must agree on the run folder, the data and the precision.
-"""
+"""Fit the Trainer to the machine, and to whoever starts the job's processes."""
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import os
-import subprocess
-import sys
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+import platform
+from argparse import Namespace
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from pytorch_lightning.plugins.environments import (
     ClusterEnvironment,
     LightningEnvironment,
@@ -22,92 +18,59 @@ from pytorch_lightning.plugins.environments import (
     TorchElasticEnvironment,
 )
 
-import ranks
-from flags import Config
-from plumbing import UsageError, choose_device
+from common.meters import say
+
+from flags import UsageError
+
+Launcher = ClusterEnvironment
 
 
-class Place(NamedTuple):
-    """Where this process stands in its job."""
-
-    environment: ClusterEnvironment  # tells Lightning the same
-    replicas: int  # on each machine
-    num_nodes: int
-    device: torch.device
-
-
-def find_place(args: Config) -> Place:
-    replicas, nodes = args.replicas, args.num_nodes
-    environment: ClusterEnvironment = LightningEnvironment()
+def find_launcher(args: Namespace) -> tuple[Launcher, int, int]:
+    """Who starts the processes, how many each machine has, and how many machines there are."""
     if TorchElasticEnvironment.detect():  # torchrun decides, whatever the flags say
-        environment = TorchElasticEnvironment()
         replicas = int(os.environ["LOCAL_WORLD_SIZE"])
-        nodes = environment.world_size() // replicas
-    elif SLURMEnvironment.detect() and (os.environ["SLURM_NTASKS"], nodes) != ("1", 1):
-        _check_slurm_tasks(replicas, nodes)
-        environment = SLURMEnvironment(auto_requeue=False)
-    device = choose_device(args.device, environment.local_rank())
-    most = {"cuda": torch.cuda.device_count(), "mps": 1}.get(device.type, replicas)
-    if replicas > most:
-        raise UsageError(f"--replicas {replicas} is more than this machine's GPUs ({most})")
-    return Place(environment, replicas, nodes, device)
-
-
-def _check_slurm_tasks(replicas: int, nodes: int) -> None:
-    """Left to itself, Lightning takes SLURM's tasks for the replicas, however many there are."""
-    tasks = int(os.environ["SLURM_NTASKS"])
-    per_node = os.environ.get("SLURM_NTASKS_PER_NODE")
-    found = tasks, int(os.environ.get("SLURM_NNODES", nodes)), per_node
-    if found != (replicas * nodes, nodes, str(replicas)):
+        return TorchElasticEnvironment(), replicas, int(os.environ["WORLD_SIZE"]) // replicas
+    replicas, nodes = args.replicas, args.num_nodes
+    # Lightning alone overlooks srun's tasks inside salloc, so that each would train by itself.
+    is_slurm = SLURMEnvironment.detect() or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+    tasks = int(os.environ.get("SLURM_NTASKS", 1))
+    if not is_slurm or tasks == nodes == 1 < replicas:
+        return LightningEnvironment(), replicas, nodes
+    per_node = int(os.environ.get("SLURM_NTASKS_PER_NODE", tasks == 1))
+    if (tasks, per_node) != (replicas * nodes, replicas):
         raise UsageError(
             f"SLURM has {tasks} tasks, but --replicas {replicas} and --num-nodes {nodes} need "
             f"`srun --ntasks-per-node {replicas} --nodes {nodes}`; change either"
         )
+    if tasks > 1 and os.environ.get("SLURM_PROCID", "0") == "0":
+        say(f"note: this job waits for all of its {tasks} tasks, which only srun starts")
+    return SLURMEnvironment(), replicas, nodes
 
 
-@contextmanager
-def joined(args: Config, command: Sequence[str]) -> Iterator[Place]:
-    """`command` is the script and the flags that start another replica."""
-    place = find_place(args)
-    environment, size = place.environment, place.replicas * place.num_nodes
-    rank = environment.node_rank() * place.replicas + environment.local_rank()
-    if rank >= size:
-        raise UsageError(f"the launcher started rank {rank}; set --replicas and --num-nodes to fit")
-    stopped = False
-    with _other_replicas(place, command), ranks.process_group(place.device, rank, size):
-        try:
-            yield place
-        except SystemExit as ended:
-            stopped = ended.code == ranks.SIGTERM_STATUS  # by a vote, so all can part in order
-            if not stopped:
-                raise
-        except (OSError, ValueError):
-            if rank > 0:  # if rank 0 fails alike, it reports that and ends the job meanwhile
-                time.sleep(1)
-            raise
-    if stopped:
-        raise SystemExit(ranks.SIGTERM_STATUS)
+def set_up_device(args: Namespace) -> None:
+    most = {"cuda": torch.cuda.device_count(), "mps": 1}.get(args.device, args.replicas)
+    if args.replicas > most:
+        raise UsageError(f"--replicas {args.replicas} is more than this machine's GPUs ({most})")
+    if not torch.cuda.is_available() and torch.cuda.device_count():
+        say("note: there is a GPU, but PyTorch cannot use it; its driver may be too old")
+    if args.device == "cpu" and platform.libc_ver()[0] == "glibc":
+        # Or else glibc gives each step's activations back to the system, only to ask again.
+        ctypes.CDLL(None).mallopt(-3, 2**30)  # M_MMAP_THRESHOLD, in bytes
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD, in bytes
 
 
-@contextmanager
-def _other_replicas(place: Place, command: Sequence[str]) -> Iterator[None]:
-    """Start this machine's other processes if nobody has. Leave none of them behind."""
-    environment, variables, others = place.environment, dict(os.environ), []
-    try:
-        if place.replicas * place.num_nodes > 1:
-            os.environ["MASTER_ADDR"] = environment.main_address
-            os.environ["MASTER_PORT"] = str(environment.main_port)
-        if not environment.creates_processes_externally:
-            os.environ["LOCAL_RANK"] = "0"  # this keeps Lightning from starting them again
-            for local_rank in range(1, place.replicas):
-                own = {**os.environ, "LOCAL_RANK": str(local_rank)}
-                others.append(subprocess.Popen([sys.executable, *command], env=own))
-        yield
-        for process in others:
-            process.wait()
-    finally:
-        for process in others:
-            process.kill()
-            process.wait()
-        for name in os.environ.keys() - variables.keys():  # a second `main` would misread them
-            del os.environ[name]
+def choose_precision(args: Namespace) -> str:
+    """Half precision where it pays. Every GPU has fp16, and cuDNN takes no BatchNorm in bf16."""
+    if args.precision != "auto":
+        originals = {"16.16": "fp16", "16.32": "fp16", "32.32": "fp32"}
+        return originals.get(args.precision, args.precision)
+    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # in recent PyTorch
+    has_bf16 = any(map(cpu.get, ["avx512_bf16", "amx_bf16"]))
+    return {"cuda": "fp16", "cpu": "bf16" if has_bf16 else "fp32"}.get(args.device, "fp32")
+
+
+def leave() -> None:
+    """Lightning leaves gloo's threads running, which can abort a process as Python ends."""
+    if dist.is_available() and dist.is_initialized():
+        gc.collect()  # a DDP wrapper that outlived the group would keep them alive
+        dist.destroy_process_group()

@@ -1,278 +1,291 @@
-"""The data: its seams, and the LightningDataModule, which says which rank takes which image when.
+"""The data: its seams, and the LightningDataModule.
 
-The order follows from the step alone, so a resume has no sampler to restore.
+The order and the augmentation follow from the seed and the epoch, so a resume has no generator to
+restore.
 """
 
 from __future__ import annotations
 
-import zlib
+import os
+import random
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
 from PIL import Image
-from torch.utils.data import Dataset, Subset
-from torchvision import transforms as T
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torchvision.transforms import InterpolationMode, v2
 
-import image_folder
-import plumbing
-import ranks
-from cifar_files import load_cifar
-from flags import Config
-from image_files import DataError, read_folder, spread
-from image_folder import Batch, CropAndFlip, ImageDataset, Loader, to_input
-from plumbing import UsageError
+from common.meters import gather, progress, say
+
+import images
+from builtin_data import Cifar, Noise
+from flags import UsageError
+from images import DataError, ImageFiles, RandomCrop, UnreadableImage
 
 MEAN_COLOUR = (124, 116, 104)  # ImageNet's, which normalising turns into zeros
 
 # The seams of the data. The others are in resnet_module.py.
 
 
-def create_datasets(args: Config) -> tuple[Dataset | None, Dataset, Sequence[str]]:
+def create_datasets(args: Namespace) -> tuple[Any, Any, Sequence[str]]:
     """Any two Datasets of (image, label), for training and validation, and the class names.
 
     A PIL image or a uint8 tensor (3, H, W) is normalised for you. Floats are taken as they are.
     Under --evaluate, the first may be None.
     """
-    augment, centre = train_transform(args), args.preprocessing.crop
-    if args.data == "imagenet":
-        files, val_files, classes = read_folder(args.imagenet_data_path, args, args.validates)
-        train_set = ImageDataset(files, augment) if files else None
-        return train_set, ImageDataset(val_files, centre), classes
+    augment, centre = train_transform(args), validation_transform(args)
+    folder = args.imagenet_data_path
+    if (args.data == "imagenet") != bool(folder):
+        raise UsageError(
+            "name a folder of images with --data DIR or --imagenet-data-path DIR alone"
+        )
+    if folder and args.evaluate:
+        files = images.list_for_scoring(folder, args.split, say)
+        return None, ImageFiles(files, centre), files.classes
+    if folder:
+        files, val_files = images.list_for_training(folder, args.val_fraction, say)
+        return ImageFiles(files, augment), ImageFiles(val_files, centre), files.classes
     if args.data == "cifar10":
-        val: Any = Cifar(args, "test")
-        train: Any = None if args.evaluate else Cifar(args, "train")
+        val_set: Any = Cifar(args.data_dir, train=False, transform=centre)
+        train_set: Any = None if args.evaluate else Cifar(args.data_dir, True, augment)
     else:
-        train, val = Noise(args, 20 * args.global_batch_size), Noise(args, 100)
-    return Transformed(train, augment), Transformed(val, centre), val.classes
+        size, repeat = args.image_size, args.data == "synthetic"
+        val_set = Noise(100, size, repeat, centre)
+        train_set = Noise(20 * args.global_batch_size, size, repeat, augment)
+    return train_set, val_set, val_set.classes
 
 
-def train_transform(args: Config) -> Callable[[Image.Image], Any]:
+def train_transform(args: Namespace) -> Callable:
     """The augmentation, from a PIL image to uint8 (3, size, size)."""
     size = args.image_size
-    steps: list[Callable] = []
+    resize = v2.Resize((size, size), InterpolationMode(args.interpolation))
+    flip = v2.RandomHorizontalFlip(args.hflip)
+    steps: list[Callable] = [v2.PILToTensor()]
     if args.scale:
-        steps.append(CropAndFlip(size, args.scale, args.hflip, interpolation=args.interpolation))
-        if args.trivial_augment:
-            steps.append(T.ToPILImage())
+        steps = [RandomCrop(size, args.scale), v2.PILToTensor(), resize, flip]
     elif args.data == "cifar10":
-        shift = T.RandomCrop(32, padding=4, padding_mode="reflect")
-        steps += [T.Resize(32), shift, T.Resize(size), T.RandomHorizontalFlip(args.hflip)]
+        steps += [v2.Resize(32), v2.RandomCrop(32, padding=4, padding_mode="reflect"), resize, flip]
     if args.trivial_augment:
-        steps.append(T.TrivialAugmentWide(interpolation=T.InterpolationMode.BILINEAR))
-    if args.trivial_augment or not args.scale:  # CropAndFlip gives a tensor already
-        steps.append(T.PILToTensor())
+        steps.append(v2.TrivialAugmentWide(interpolation=InterpolationMode.BILINEAR))
     if args.random_erasing:
-        steps.append(T.RandomErasing(args.random_erasing, value=MEAN_COLOUR))
-    return T.Compose(steps)
+        steps.append(v2.RandomErasing(args.random_erasing, value=MEAN_COLOUR))
+    return v2.Compose(steps)
+
+
+def validation_transform(args: Namespace) -> Callable:
+    """How a PIL image is prepared for scoring, here and in predict.py."""
+    if not 1 <= args.val_resize_size / args.image_size <= 1.5:
+        raise UsageError(f"--val-resize-size {args.val_resize_size} is not 1 to 1.5 x --image-size")
+    resize = v2.Resize(args.val_resize_size, InterpolationMode(args.interpolation))
+    return v2.Compose([resize, v2.CenterCrop(args.image_size), v2.PILToTensor()])
 
 
 class DataModule(pl.LightningDataModule):
-    """The Trainer must ask for a new loader in each epoch, and add no sampler of its own."""
+    """Gives any Trainer batches of (normalised images, labels, indices in the Dataset).
 
-    trainer: Any
-
-    def __init__(self, args: Config, device: torch.device, workers: int) -> None:
-        super().__init__()
-        self.args, self.device = args, device
-        plumbing.seed_everything(args.seed)  # so that a random split is the same on every rank
-        with ranks.printing_once():
-            datasets: Any = create_datasets(args)
-        if len(datasets) != 3:
-            raise UsageError("create_datasets must return (train set, val set, class names)")
-        self.train_set, self.val_set, names = datasets
-        self.classes = [str(name) for name in names]
-        self.opened: list[Loader] = []
-        if args.evaluate:
-            self.steps_per_epoch = 0
-            if args.trained_on and args.trained_on["classes"] != self.classes:
-                raise UsageError(f"{args.evaluate} knows other classes than the data has")
-        else:
-            self._open_training_set(workers)
-        if args.validates:
-            self.val = self._open(self.val_set, workers)
-            self.val.advises = False  # without a backward pass, any loader looks slow
-        self.val_count = len(self.val_set) if args.validates else 0
-        # One real image, to try the model on. Reading it fails now if no image can be read.
-        samples = [loader.sample() for loader in self.opened]
-        self.sample = to_input(samples[-1], device, args.preprocessing)
-
-    def _open_training_set(self, workers: int) -> None:
-        args, count = self.args, len(self.train_set)
-        # The few images beyond the last whole step are different ones in each epoch.
-        call = args.global_batch_size * args.device_iterations
-        self.steps_per_epoch = count // call * args.device_iterations
-        if self.steps_per_epoch == 0:
-            raise UsageError(
-                f"a step of {call:,} images is larger than the {count:,} training images; "
-                "lower --batch-size"
-            )
-        # An image's number seeds its augmentation, and this example's numbers start at 1.
-        numbered = Subset(self.train_set, np.arange(-1, count) % count)  # type: ignore[arg-type]
-        self.train = self._open(numbered, workers)
-        self.substitutes = self._open(numbered, workers=0)
-        self.substitutes.skipped = self.train.skipped
-        self.record = image_folder.describe_data(self.train_set, self.classes, args.trained_on)
-        image_folder.check_same_data(args.trained_on or {}, self.record)
-
-    def _open(self, dataset: Any, workers: int) -> Loader:
-        loader = Loader(
-            dataset,
-            len(self.classes),
-            seed=self.args.seed,
-            workers=workers,
-            device=self.device,
-            skip_bad=self.args.skip_bad_images,
-            run_folder=None if self.args.evaluate else self.args.output,
-        )
-        self.opened.append(loader)
-        return loader
-
-    def train_dataloader(self) -> Batches:
-        place = ranks.rank(), ranks.world_size()
-        return self.training_batches(self.trainer.global_step, self.args.micro_batch_size, *place)
-
-    def val_dataloader(self) -> Batches:
-        return self.validation_batches(self.args.micro_batch_size, ranks.rank(), ranks.world_size())
-
-    def transfer_batch_to_device(self, batch: Batch, device: Any, dataloader_idx: int) -> Batch:
-        """Images travel as uint8, a quarter of the bytes, and become floats on the device."""
-        images = to_input(batch.images, device, self.args.preprocessing)
-        labels = batch.labels.to(device, non_blocking=device.type == "cuda")
-        return Batch(images, labels, batch.indices)
-
-    def training_batches(self, step: int, size: int, rank: int, world_size: int) -> Batches:
-        """This rank's micro-batches, from optimizer step `step` to the end of its epoch."""
-        steps, global_batch = self.steps_per_epoch, self.args.global_batch_size
-        epoch, done = divmod(step, steps)
-        order = np.random.default_rng([self.args.seed, epoch]).permutation(len(self.train_set)) + 1
-        global_batches = order[: steps * global_batch].reshape(steps, global_batch)
-        numbers = global_batches[done:, rank::world_size].reshape(-1, size)
-        return Batches(len(numbers), partial(self._read_whole, epoch, numbers))
-
-    def _read_whole(self, epoch: int, numbers: np.ndarray) -> Iterator[Batch]:
-        """Every batch keeps its size: an unreadable image gives way to the next readable one."""
-        keys = ([(epoch, number) for number in row] for row in map(np.ndarray.tolist, numbers))
-        for batch, row in zip(self.train.batches(keys), numbers):
-            if len(batch.labels) < len(row):
-                missing = np.setdiff1d(row, batch.indices).tolist()
-                parts = [batch, *(self._next_readable(epoch, number) for number in missing)]
-                batch = Batch(*map(torch.cat, zip(*(part for part in parts if len(part.labels)))))
-            yield batch
-
-    def _next_readable(self, epoch: int, number: int) -> Batch:
-        count = len(self.train_set)
-        keys = ([(epoch, (number + offset) % count + 1)] for offset in range(count))
-        for batch in self.substitutes.batches(keys):
-            if len(batch.labels):
-                return batch
-        raise DataError("no training image can be read any more")
-
-    def validation_batches(self, size: int, rank: int, world_size: int) -> Batches:
-        keys = validation_keys(self.val_count, size, rank, world_size)
-        return Batches(len(keys), lambda: self.val.batches(keys))
-
-    def skipped(self, gather: Callable[[Any], list[Any]] = ranks.gather) -> list[str]:
-        """Why each bad image that any rank has met was left out. All ranks call this together."""
-        own = {problem for loader in self.opened for problem in loader.skipped}
-        return sorted(set().union(*gather(own)))
-
-    def has_own_transform(self) -> bool:
-        """Whether validation prepares its images in another way than predict.py would."""
-        preprocessing = self.args.preprocessing
-        owner = getattr(getattr(self.val_set, "transform", None), "__self__", None)
-        return owner != preprocessing and not image_folder.follows(self.val_set, preprocessing)
-
-    def close(self) -> None:
-        """End the workers. They outlast Lightning's `teardown`, which follows every stage."""
-        for loader in self.opened:
-            loader.close()
-
-
-def validation_keys(count: int, size: int, rank: int, world_size: int) -> list[range]:
-    """Whole batches, for each rank in turn, with empty ones to give all ranks as many.
-
-    Lightning's own sampler would fill up with repeated images, which change the score.
+    `saved` is the checkpoint that is being resumed or evaluated.
     """
-    starts = [first + rank * size for first in range(0, count, size * world_size)]
-    return [range(start, min(start + size, count)) for start in starts]
+
+    def __init__(self, args: Namespace, saved: dict[str, Any] | None = None) -> None:
+        super().__init__()
+        self.args, saved = args, saved or {}
+        seed_everything(args.seed)  # so that a random split is the same in every process
+        self.train_set, self.val_set, names = create_datasets(args)
+        self.classes = saved.get("classes") or [str(name) for name in names]
+        if args.evaluate and isinstance(self.val_set, ImageFiles):  # it may lack some classes
+            files = self.val_set.split._replace(classes=self.classes)
+            self.val_set = ImageFiles(files, self.val_set.transform)
+        elif self.classes != [str(name) for name in names]:
+            raise UsageError("cannot resume or evaluate: the checkpoint knows other classes")
+
+        self.validates = bool(args.evaluate) or args.validation_mode != "none"
+        if self.validates and len(self.val_set) == 0:
+            raise UsageError("there is no validation image; see --val-fraction")
+        self.sample = Seeded(self.val_set if self.validates else self.train_set, 0)[0][0]
+        self.skipped = set() if args.evaluate else {*saved.get("skipped", [])}  # their problems
+        self.record = saved if args.evaluate else self.describe_training_set(saved)
+        self.unscored_copies = self.leave_out_seen()
+
+    def describe_training_set(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """What a checkpoint keeps, to notice other data and to score no image that it has seen."""
+        Seeded(self.train_set, 0, like=self.sample)[0]  # which stops if it cannot be used
+        count, digest = len(self.train_set), digest_of(self.train_set)
+        if count < self.args.global_batch_size:
+            raise UsageError(f"{count:,} training images do not fill a step; lower --batch-size")
+        if saved and abs(count - saved["train_count"]) > saved.get("count_may_differ_by", 0):
+            raise UsageError(
+                f"cannot resume: {count:,} training images, not {saved['train_count']:,}"
+            )
+        if saved.get("data_digest") not in (None, digest):
+            raise UsageError("cannot resume: the training images or their labels have changed")
+        seen = saved.get("seen_digests", "")
+        if not seen and isinstance(self.train_set, ImageFiles) and count <= images.MAX_HASHED:
+            digests = images.file_digests(self.train_set.split.paths())
+            seen = " ".join(
+                sorted({*progress(digests, "hashing the training images", count)} - {""})
+            )
+        unhashed = [] if seen else [(count, self.args.val_fraction)]
+        record = {"train_count": count, "data_digest": digest}
+        return record | {"seen_digests": seen, "unhashed": unhashed}
+
+    def leave_out_seen(self) -> int:
+        """Keep only the validation images that are not trained on. Return how many others go."""
+        before = self.val_set
+        if not self.validates or self.args.score_copies or not isinstance(before, ImageFiles):
+            return 0
+        # A run has just set its own validation images apart, so it need not look for its own set.
+        unhashed = self.record["unhashed"] if self.args.evaluate else []
+        unseen = images.without_seen(before.split, self.record["seen_digests"], unhashed)
+        if not unseen.files:
+            raise UsageError("every validation image was trained on; --score-copies scores them")
+        self.val_set = ImageFiles(unseen, before.transform)
+        if copies := len(before) - len(self.val_set):
+            say(f"note: {copies:,} images are not scored, as they were trained on")
+        return copies
+
+    def drawn_input(self) -> dict[str, Any]:
+        """For a checkpoint's fingerprint: a drawn image, as the validation set would prepare it."""
+        dataset = getattr(self.val_set, "dataset", self.val_set)  # look inside a Subset
+        transform = getattr(dataset, "transform", None) or validation_transform(self.args)
+        with suppress(Exception):  # your own transform may not take a PIL image
+            image = to_tensor(transform(images.drawn_image()))
+            if (image.shape, image.dtype) == (self.sample.shape, self.sample.dtype):
+                return {"image": image, "is_drawn": True}
+        noise = torch.randint(256, self.sample.shape, generator=torch.Generator().manual_seed(0))
+        image = noise / 255 if self.sample.is_floating_point() else noise
+        return {"image": image.to(self.sample.dtype), "is_drawn": False}
+
+    def setup(self, stage: str) -> None:
+        if len(set(gather((self.record.get("data_digest"), len(self.val_set))))) > 1:
+            raise UsageError("the machines do not all have the same images")
+
+    def train_dataloader(self) -> DataLoader:
+        return self.loader(self.train_set, EpochSampler(self.train_set, self.args, self.trainer))
+
+    def val_dataloader(self) -> DataLoader:
+        """Lightning shards it, and pads the shards with repeats. Classifier drops those again."""
+        return self.loader(self.val_set)
+
+    def loader(self, dataset: Dataset, sampler: EpochSampler | None = None) -> DataLoader:
+        args = self.args
+        workers = choose_workers(args) if args.dataloader_worker is None else args.dataloader_worker
+        return DataLoader(
+            Seeded(dataset, args.seed, like=self.sample),
+            args.micro_batch_size,
+            sampler=sampler,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            pin_memory=args.device == "cuda",
+        )
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> tuple[Tensor, ...]:
+        pixels, labels, indices, problems = batch
+        for problem in filter(None, problems):
+            if not self.args.skip_bad_images:
+                raise UsageError(f"{problem}; --skip-bad-images leaves it out")
+            if problem not in self.skipped:
+                say(f"skipped: {problem}", everywhere=True)
+                self.skipped.add(problem)
+        return normalise(pixels, self.args), labels.long() if labels.ndim == 1 else labels, indices
 
 
-class Batches:
-    """One pass, with the length that Lightning needs. A new DataLoader would start new workers."""
+class EpochSampler(DistributedSampler):
+    """Gives this process its (epoch, index) pairs, for whole optimizer steps.
 
-    def __init__(self, count: int, read: Callable[[], Iterator[Any]]) -> None:
-        self.count, self.read = count, read
+    The few images beyond the last whole step are different ones in each epoch.
+    """
 
-    def __len__(self) -> int:
-        return self.count
+    def __init__(self, dataset: Any, args: Namespace, trainer: Any) -> None:
+        replicas, rank = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
+        seed = args.seed * 1_000_003  # the epoch is added to it
+        super().__init__(dataset, replicas, rank, seed=seed, drop_last=True)
+        passes = trainer.accumulate_grad_batches if trainer else 1
+        step = args.micro_batch_size * passes * replicas
+        self.total_size = len(dataset) // step * step
+        self.num_samples = self.total_size // replicas
+        if trainer:  # on a resume, Lightning starts the workers before it calls set_epoch
+            self.set_epoch(trainer.fit_loop.epoch_progress.current.processed)
 
     def __iter__(self) -> Iterator[Any]:
-        return self.read()
+        for index in super().__iter__():
+            yield self.epoch, index
 
 
-class Transformed(Dataset):
-    """Any Dataset of (PIL image, label), in RGB and under a transform."""
+class Seeded(Dataset):
+    """Seeds each image's augmentation from its epoch and index, so it is the same in any worker.
 
-    def __init__(self, source: Any, transform: Callable[[Image.Image], Any]) -> None:
-        self.source, self.transform = source, transform
+    An unreadable image gives way to the next, so that batches keep their size. Its problem is the
+    item's last part.
+    """
 
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        image, label = self._read(index)
-        return self.transform(image), label
-
-    def _read(self, index: int) -> tuple[Image.Image, int]:
-        image, label = self.source[int(index)]
-        if not isinstance(image, Image.Image):
-            raise DataError("create_datasets: Transformed needs a Dataset of PIL images")
-        return image.convert("RGB"), label
-
-    def digest(self) -> str:
-        """How a resume knows its data again: by the source's own digest, or by some images."""
-        if hasattr(self.source, "digest"):
-            return self.source.digest()
-        checksum = 0
-        for image, label in map(self._read, spread(len(self))):
-            checksum = zlib.crc32(image.tobytes() + ascii(label).encode(), checksum)
-        return f"{checksum:08x}"
-
-
-class Cifar:
-    """A split of CIFAR-10, which is downloaded if --data-dir lacks it."""
-
-    def __init__(self, args: Config, split: str) -> None:
-        (self.split,) = load_cifar(args.data_dir, split)
-        self.classes, self.digest = self.split.classes, self.split.digest
+    def __init__(self, dataset: Any, seed: int, like: Tensor | None = None) -> None:
+        self.dataset, self.seed, self.like = dataset, seed, like
 
     def __len__(self) -> int:
-        return len(self.split.labels)
+        return len(self.dataset)
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
-        pixels = self.split.images[index].permute(1, 2, 0).numpy()
-        return Image.fromarray(pixels), int(self.split.labels[index])
+    def __getitem__(self, key: int | tuple[int, int]) -> tuple[Tensor, Any, int, str]:
+        epoch, first = key if isinstance(key, tuple) else (0, key)
+        problem = ""
+        for index in chain(range(first, len(self)), range(first)):
+            seed_everything(self.seed, epoch, index, gpus=False)
+            try:
+                image, label = self.dataset[index]
+            except UnreadableImage as error:
+                problem = problem or str(error)
+                continue
+            image = to_tensor(image)
+            if self.like is not None and image.is_floating_point() != self.like.is_floating_point():
+                raise DataError(
+                    f"create_datasets gives both {image.dtype} and {self.like.dtype} images, but "
+                    "only uint8 is normalised for you.\nEnd a transform that makes floats with "
+                    "v2.ToDtype(torch.uint8, scale=True), or normalise all images yourself."
+                )
+            return image, label, index, problem
+        raise DataError(f"create_datasets gives a Dataset with no readable image; {problem}")
 
 
-class Noise:
-    """Random images, to time a run without a disk. Under --data synthetic, all are the same one."""
+def seed_everything(*position: int, gpus: bool = True) -> None:
+    """Seed each generator from a position, such as (seed, epoch, index), which a resume repeats."""
+    seed = int(np.random.SeedSequence(position).generate_state(1)[0])
+    (torch if gpus else torch.default_generator).manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
 
-    def __init__(self, args: Config, count: int) -> None:
-        self.count, self.size = count, args.image_size
-        self.classes = args.trained_on["classes"] if args.trained_on else range(1000)
-        self.only = self.draw(0) if args.data == "synthetic" else None
 
-    def draw(self, index: int) -> Image.Image:
-        shape = (self.size, self.size, 3)
-        pixels = np.random.default_rng(index).integers(256, size=shape, dtype=np.uint8)
-        return Image.fromarray(pixels)
+def digest_of(dataset: Any) -> str:
+    return images.dataset_digest(dataset) + getattr(dataset, "checksum", "")
 
-    def __len__(self) -> int:
-        return self.count
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
-        return self.only or self.draw(index), index % len(self.classes)
+def choose_workers(args: Namespace) -> int:
+    """Loader processes for each replica. A GPU needs many; on a CPU they take the model's cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    own_cores = (cores or 1) // args.replicas
+    return own_cores // 8 if args.device == "cpu" else min(max(own_cores - 1, 1), 16)
+
+
+def to_tensor(image: Any) -> Tensor:
+    if isinstance(image, Image.Image):
+        image = v2.functional.pil_to_tensor(image.convert("RGB"))
+    return image.contiguous()  # which is faster to stack
+
+
+def normalise(pixels: Tensor, args: Namespace) -> Tensor:
+    """Bytes are normalised on the device, as they are a quarter as much to copy."""
+    if pixels.dtype != torch.uint8:
+        return pixels.float()
+    statistics = 255 * torch.tensor([args.mean, args.std]).view(2, 3, 1, 1)
+    mean, std = statistics.to(pixels.device, non_blocking=pixels.is_cuda)
+    return pixels.float().sub_(mean).div_(std)
+
+
+def to_input(pixels: Tensor, args: Namespace) -> Tensor:
+    """For predict.py, which has no Trainer to move a batch."""
+    return normalise(pixels.to(args.device).contiguous(), args)

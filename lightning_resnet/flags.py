@@ -1,186 +1,303 @@
-"""Every flag, declared once: its name, its default, and what a resume does with it.
+"""The command line. To add a flag, call add_argument in build_parser, and do nothing else.
 
-Unless it says otherwise, a flag is FIXED, as part of the recipe: it is saved in the checkpoint,
-inherited by a resume, --evaluate, predict.py and export.py, and refused if a resume contradicts it.
-A resume inherits one that is KEPT, but may change it. One that is FREE holds for one command.
+Every flag is saved in the checkpoint, and a resume, --evaluate, predict.py and export.py inherit
+it from there. The exceptions are in PER_COMMAND.
+
+`read_command` gives what the user asked for. One of the three functions below it then lays that
+over the defaults or a checkpoint's flags, and parses again. So nothing assigns to `args`.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import argparse
+import json
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from image_files import Preprocessing
+import torch
+
+import parsing
 from model import MODELS
-from plumbing import (
-    AMOUNT,
-    COUNT,
-    FREE,
-    KEPT,
-    PROBABILITY,
-    WHOLE,
-    UsageError,
-    at_least,
-    flag,
-    fraction,
-    unsaved,
-)
+from parsing import UsageError, amount, as_flag, count, fraction, path, positive, whole
+from parsing import short_errors as short_errors  # for predict.py and export.py
+
+Argv = Sequence[str] | None
+Values = dict[str, Any]  # of some flags, by their names in `args`
 
 RUNS = Path("runs/lightning_resnet")
 KINDS_OF_DATA = ("cifar10", "imagenet", "synthetic", "generated")
-IMAGENET_SCALE = (0.08, 1.0)
-# predict.py and export.py take these too.
-PREDICT_FLAGS = ("image_size", "val_resize_size", "interpolation", "mean", "std")
-IPU_FLAGS = ("device_iterations", "pipeline_splits", "loss_scaling", "initial_loss_scaling")
+
+# These flags hold for one command, and are not saved.
+PER_COMMAND = {
+    "imagenet_data_path", "data_dir", "config", "output", "checkpoint_output_dir", "resume",
+    "evaluate", "split", "max_steps", "device", "replicas", "num_nodes", "dataloader_worker",
+    "compile",
+}  # fmt: skip
+# Of the saved flags, a resume may change only these.
+MAY_CHANGE = {
+    "epoch", "micro_batch_size", "gradient_accumulation", "precision", "validation_mode",
+    "skip_bad_images", "score_copies", "tensorboard", "wandb",
+}  # fmt: skip
+INPUT_FLAGS = ("image_size", "val_resize_size", "interpolation", "mean", "std")
+
+OPTIMIZERS = ["sgd", "sgd_combined", "adamw", "rmsprop", "rmsprop_tf"]
+PRECISIONS = ["auto", "fp32", "bf16", "fp16", "16.16", "16.32", "32.32"]
+SCHEDULES = ["step", "cosine", "exponential"]
+switch = argparse.BooleanOptionalAction  # gives both --name and --no-name
 
 
-# fmt: off
-@dataclass(frozen=True)
-class Config:
-    """What the seams get as `args`."""
+def build_parser(description: str | None = None) -> ArgumentParser:
+    parser = ArgumentParser(
+        description=description,
+        usage="%(prog)s [flags]",
+        formatter_class=parsing.HelpWithDefaults,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument_group("data").add_argument
+    add("--data", default="cifar10", help="an image folder, cifar10, synthetic or generated")
+    add("--imagenet-data-path", type=path, metavar="DIR", help="the same as --data DIR")
+    add("--data-dir", type=path, default="~/.torch/datasets", help="holds CIFAR-10, or receives it")
+    add("--val-fraction", type=fraction, default=0.2, help="part to validate on, without a val/")
+    add("--skip-bad-images", action=switch, default=False, help="leave out unreadable files")
+    add("--score-copies", action=switch, default=False, help="also score images it has trained on")
+    add("--dataloader-worker", "--workers", type=whole, help="loader processes for each replica")
 
-    data: str = flag("cifar10",
-        "a folder of images, cifar10, imagenet (with --imagenet-data-path), or random pixels: synthetic, generated",
-        title="data", metavar="DIR|KIND")
-    imagenet_data_path: Path = flag(None, "images in a folder per class, alone or under train/ and val/", resume=FREE)
-    data_dir: Path = flag(Path("~/.torch/datasets"), "holds CIFAR-10, or receives its download", resume=FREE)
-    val_fraction: float = flag(0.2, "part of each class to validate on, if there is no val/", type=fraction)
-    skip_bad_images: bool = flag(False, "leave out and count unreadable files", resume=KEPT)
-    score_copies: bool = flag(False, "also score validation images that are copies of training images", resume=KEPT)
-    dataloader_worker: int | None = flag(None, "loader processes for each training process (default: by the cores)",
-        "--workers", type=WHOLE, resume=FREE)
+    add = parser.add_argument_group("model").add_argument
+    add("--model", choices=MODELS, default="resnet18", metavar="NAME", help=", ".join(MODELS))
+    add("--norm-type", choices=["batch", "group", "none"], default="batch", help="normalisation")
+    add("--norm-num-groups", type=count, default=32, help="groups of --norm-type group")
+    add(
+        "--stem",
+        choices=["standard", "small", "pooled"],
+        default="standard",
+        help="first layer: 7 x 7 with pooling, 3 x 3 (the default up to 64 px), or that pooled",
+    )
+    add("--width", type=count, default=64, help="channels of the first stage")
 
-    model: str = flag("resnet18", ", ".join(MODELS), title="model", choices=list(MODELS), metavar="NAME")
-    norm_type: str = flag("batch", "normalisation layer", choices=["batch", "group", "none"])
-    norm_num_groups: int = flag(32, "number of groups for --norm-type group", type=COUNT)
-    stem: str = flag("standard",
-        "first layer: standard is 7 x 7 with pooling; small is 3 x 3, the default up to 64 px; pooled adds pooling",
-        choices=["standard", "small", "pooled"])
-    # Below 16 channels, PyTorch's strided 1 x 1 convolution can crash in channels-last on a CPU.
-    width: int = flag(64, "channels of the first stage", type=at_least(16))
+    add_input_flags(parser)
 
-    image_size: int = flag(224, "side of the model's square input, in px; 32 for cifar10",
-        title="preprocessing", type=COUNT)
-    val_resize_size: int = flag(256, "short side before the centre crop, in px; follows the image size",
-        "--resize", type=COUNT)
-    interpolation: str = flag("bilinear", "filter for resizing", choices=["bilinear", "bicubic"])
-    mean: tuple[float, ...] = flag((0.485, 0.456, 0.406), "of red, green and blue, from 0 to 1", type=AMOUNT, nargs=3)
-    std: tuple[float, ...] = flag((0.229, 0.224, 0.225), "of red, green and blue, from 0 to 1",
-        type=at_least(1e-6, float), nargs=3)
+    add = parser.add_argument_group("augmentation and regularisation").add_argument
+    add("--scale", type=fraction, nargs=2, help="a crop's least and most area; 0.08 1 for a folder")
+    add("--hflip", type=fraction, default=0.5, help="chance of a horizontal flip")
+    add("--trivial-augment", action=switch, default=False, help="apply TrivialAugment")
+    add("--random-erasing", type=fraction, default=0.0, help="chance of erasing a rectangle")
+    add("--mixup-alpha", type=amount, default=0.0, help="strength of mixup, which blends images")
+    add("--cutmix-alpha", type=amount, default=0.0, help="strength of CutMix, which pastes patches")
+    add("--label-smoothing", type=fraction, default=0.0, help="part of a label to spread evenly")
+    add("--ema-decay", type=fraction, default=0.0, help="keep a moving average of the weights")
+    add("--ema-warmup", action=switch, default=True, help="raise the average's decay gradually")
 
-    scale: tuple[float, float] | None = flag(None,
-        "a random crop's part of the image's area (default: 0.08 1 for a folder; cifar10 is shifted instead)",
-        title="augmentation and regularisation", type=PROBABILITY, nargs=2, metavar=("MIN", "MAX"))
-    hflip: float = flag(0.5, "probability of a horizontal flip", type=PROBABILITY, metavar="P")
-    trivial_augment: bool = flag(False, "augment with TrivialAugment; --no-trivial-augment overrides a preset")
-    random_erasing: float = flag(0.0, "probability of erasing a random rectangle", type=PROBABILITY, metavar="P")
-    mixup_alpha: float = flag(0.0, "strength of mixup, which blends two images; 0 is off", type=AMOUNT)
-    cutmix_alpha: float = flag(0.0, "strength of CutMix, which pastes in a patch; 0 is off", type=AMOUNT)
-    label_smoothing: float = flag(0.0, "part of each label to spread over all classes", type=PROBABILITY)
-    ema_decay: float = flag(0.0, "score and save an exponential moving average (EMA) of the weights; 0 is off",
-        type=PROBABILITY)
-    ema_warmup: bool = flag(True, "raise the EMA's decay gradually, so that it forgets the untrained weights (default)")
+    add = parser.add_argument_group("optimizer").add_argument
+    add("--micro-batch-size", "--batch-size", type=count, default=32, help="images in one pass")
+    add("--gradient-accumulation", type=count, default=1, help="passes that add up to one step")
+    add("--global-batch-size", type=count, help="images in a step; it sets the accumulation")
+    add("--optimizer", choices=OPTIMIZERS, default="sgd", help="sgd_combined is sgd, off IPUs")
+    add("--lr", type=amount, default=0.01, help="peak learning rate, for the global batch")
+    add("--momentum", type=amount, default=0.9, help="momentum of SGD; 0 for RMSprop")
+    add("--weight-decay", type=amount, default=1e-4, help="biases and norms get none")
+    add("--optimizer-eps", type=amount, default=1e-8, help="epsilon of AdamW and RMSprop")
+    add("--rmsprop-decay", type=fraction, default=0.99, help="decay of RMSprop's mean square")
+    add("--clip-grad", type=amount, default=0.0, help="largest norm of the gradient; 0 is off")
 
-    micro_batch_size: int = flag(32, "images that one replica takes at once", "--batch-size",
-        title="batch", type=COUNT, resume=KEPT)
-    gradient_accumulation: int = flag(1, "micro-batches whose gradients add up to one step", type=COUNT, resume=KEPT)
-    global_batch_size: int = flag(None, "images in a step, over all replicas; it sets the accumulation", type=COUNT)
+    add = parser.add_argument_group("schedule").add_argument
+    add("--epoch", "--epochs", type=count, default=10, help="passes over the data")
+    add("--lr-schedule", choices=SCHEDULES, default="cosine", help="how the learning rate falls")
+    add("--lr-decay", type=fraction, default=0.5, help="factor of a drop or an exponential update")
+    add("--lr-epoch-decay", type=amount, nargs="+", default=[], help="epochs of the step's drops")
+    add("--warmup-epoch", type=amount, default=0.0, help="epochs of linear warm-up")
+    add("--lr-scheduler-freq", type=amount, default=0.0, help="updates an epoch; 0 is every step")
 
-    optimizer: str = flag("sgd", "update rule; sgd_combined differs from sgd only on IPUs",
-        title="optimizer", choices=["sgd", "sgd_combined", "adamw", "rmsprop", "rmsprop_tf"])
-    lr: float = flag(0.01, "peak learning rate, for the global batch", type=AMOUNT)
-    momentum: float = flag(0.9, "momentum of SGD; 0 for RMSprop", type=AMOUNT)
-    weight_decay: float = flag(1e-4, "weight decay; biases and normalisation layers get none", type=AMOUNT)
-    optimizer_eps: float = flag(1e-8, "epsilon of AdamW and RMSprop", type=AMOUNT)
-    rmsprop_decay: float = flag(0.99, "decay of RMSprop's mean squared gradient", type=PROBABILITY)
-    clip_grad: float = flag(0.0, "largest norm of the gradient; 0 is off", type=AMOUNT)
+    add = parser.add_argument_group("the run").add_argument
+    add("--config", help="a preset of presets.yaml, or a YAML file; flags override it")
+    add("--output", type=path, help=f"the run folder; by default {RUNS}/<n>")
+    add("--resume", action="store_true", help="continue the run in --output, or the newest")
+    add("--evaluate", type=path, metavar="CHECKPOINT", help="score this checkpoint and stop")
+    add("--split", choices=["val", "test"], default="val", help="what --evaluate scores")
+    add("--max-steps", type=count, help="validate, save and stop after this step")
+    add("--seed", type=whole, default=0, help="for the weights, the order and the augmentation")
+    add(
+        "--validation-mode",
+        choices=["none", "during", "after"],
+        default="during",
+        help="validate never, after each epoch, or once at the end",
+    )
+    add("--checkpoint-output-dir", type=path, help="where to save; by default the run folder")
+    add("--tensorboard", action=switch, default=False, help="also log for TensorBoard")
+    add("--wandb", action=switch, default=False, help="also log to Weights & Biases")
 
-    epoch: int = flag(10, "passes over the training set", "--epochs", title="schedule", type=COUNT, resume=KEPT)
-    lr_schedule: str = flag("cosine", "how the learning rate decays; step with --lr-epoch-decay",
-        choices=["step", "cosine", "exponential"])
-    lr_decay: float = flag(0.5, "factor on the learning rate at a drop or an exponential update", type=PROBABILITY)
-    lr_epoch_decay: tuple[float, ...] = flag((), "epochs at which the learning rate drops", type=AMOUNT)
-    warmup_epoch: float = flag(0.0, "epochs of linear warm-up, which multiplies the schedule", type=AMOUNT)
-    lr_scheduler_freq: float = flag(0.0, "updates of the learning rate per epoch; 0 is every step", type=AMOUNT)
-
-    config: str | None = flag(None, "a preset (cifar10, resnet50, torchvision-v2) or a YAML file; flags override it",
-        title="the run", resume=FREE)
-    output: Path = flag(None, f"the run folder (default: {RUNS}/<n>)", resume=FREE)
-    resume: bool = flag(False, "continue the run in --output, or the newest, with its settings", resume=FREE)
-    evaluate: Path | None = flag(None, "score this checkpoint and stop", resume=FREE)
-    split: str = flag("val", "the split that --evaluate scores", choices=["val", "test"], resume=FREE)
-    max_steps: int | None = flag(None, "save, validate and stop after step N", type=COUNT, resume=FREE)
-    seed: int = flag(0, "random seed of the weights, the order and the augmentation", type=WHOLE)
-    validation_mode: str = flag("during", "validate never, after each epoch, or once at the end",
-        choices=["none", "during", "after"], resume=KEPT)
-    checkpoint_output_dir: Path | None = flag(None, "where last.ckpt goes (default: the run folder)", resume=FREE)
-    tensorboard: bool = flag(False, "also log for TensorBoard, in the run folder", resume=KEPT)
-    wandb: bool = flag(False, "also log to Weights & Biases", resume=KEPT)
-
-    device: str = flag("auto", "where to train",
-        title="the machine", choices=["auto", "cpu", "cuda", "mps"], resume=FREE)
-    precision: str = flag("auto", "number format; auto takes mixed precision where it pays, and 16.* is fp16",
-        choices=["auto", "fp32", "bf16", "fp16", "16.16", "16.32", "32.32"], resume=KEPT)
-    replicas: int = flag(1, "copies of the model on each machine, which share each batch", type=COUNT, resume=FREE)
-    num_nodes: int = flag(1, "machines, each with --replicas processes", type=COUNT, resume=FREE)
-    compile: bool = flag(False, "compile the model with torch.compile", resume=FREE)
-
-    device_iterations: int = flag(1, "optimizer steps that one call to the IPUs takes",
-        title="only for train_ipu.py", type=COUNT)
-    pipeline_splits: tuple[str, ...] = flag((), "layers that begin a new IPU, such as layer3/0", resume=KEPT)
-    loss_scaling: float = flag(1.0, "factor on the loss that keeps small gradients in float16",
-        type=at_least(1, float), resume=KEPT)
-    initial_loss_scaling: float | None = flag(None, "start there, and double up to --loss-scaling",
-        type=at_least(1, float), resume=KEPT)
-
-    trained_on: dict[str, Any] | None = unsaved()  # no flag: the checkpoint's record of its data
-    # fmt: on
-
-    @property
-    def preprocessing(self) -> Preprocessing:
-        sizes = self.image_size, self.val_resize_size
-        return Preprocessing(*sizes, self.interpolation, self.mean, self.std)
-
-    @property
-    def validates(self) -> bool:
-        return bool(self.evaluate) or self.validation_mode != "none"
-
-    @property
-    def mixes_labels(self) -> bool:
-        return bool(self.mixup_alpha or self.cutmix_alpha)
+    add = parser.add_argument_group("the machine").add_argument
+    add("--device", type=device, default="auto", help="auto, cpu, cuda or mps")
+    add("--precision", choices=PRECISIONS, default="auto", help="in training; 16.* is fp16")
+    add("--replicas", type=count, default=1, help="processes on each machine, which share a batch")
+    add("--num-nodes", type=count, default=1, help="machines")
+    add("--compile", action=switch, default=False, help="use torch.compile")
+    return parser
 
 
-def dependent_defaults(values: dict[str, Any]) -> dict[str, Any]:
-    """For a new run, the defaults that depend on other flags."""
-    given = Config(**values)
-    size = values.get("image_size", 32 if given.data == "cifar10" else 224)
-    defaults: dict[str, Any] = {"image_size": size, "val_resize_size": size}
-    if given.data == "imagenet":
-        defaults.update(val_resize_size=Preprocessing.default(size).resize, scale=IMAGENET_SCALE)
+def add_input_flags(parser: ArgumentParser) -> None:
+    """How an image becomes the model's input. predict.py and export.py take these flags too."""
+    add = parser.add_argument_group("preprocessing").add_argument
+    add("--image-size", type=count, default=224, help="side of the input; 32 for cifar10")
+    add("--val-resize-size", "--resize", type=count, default=256, help="short side before the crop")
+    add("--interpolation", choices=["bilinear", "bicubic"], default="bilinear", help="for resizing")
+    add("--mean", type=amount, nargs=3, default=[0.485, 0.456, 0.406], help="of red, green, blue")
+    add("--std", type=positive, nargs=3, default=[0.229, 0.224, 0.225], help="of red, green, blue")
+
+
+def preprocessing(args: Namespace) -> Values:
+    """Those flags as a checkpoint and an export state them, for other programs to read."""
+    view = {"image_size": args.image_size, "resize": args.val_resize_size}
+    return {**view, "interpolation": args.interpolation, "mean": args.mean, "std": args.std}
+
+
+def device(name: str) -> str:
+    """PyTorch can count a GPU that it cannot use, so ask whether one is available."""
+    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    usable = [*filter(found.get, found), "cpu"]
+    if name not in ("auto", *usable):
+        parsing.refuse(f"PyTorch can use only {' and '.join(usable)} here")
+    return usable[0] if name == "auto" else name
+
+
+# The layers of defaults
+
+
+def parse_args(argv: Argv = None) -> Namespace:
+    """The flags of a new run, for a script with a Trainer of its own."""
+    return for_new_run(read_command(argv))
+
+
+def read_command(argv: Argv, description: str | None = None) -> Values:
+    """The flags that were typed, over those of --config."""
+    parser = lenient_parser(description)
+    typed = typed_flags(parser, argv)
+    if "config" not in typed:
+        return typed
+    preset = typed_flags(parser, parsing.config_words(parser, typed["config"]))
+    if "gradient_accumulation" in typed:  # the two are ways of saying the same
+        preset.pop("global_batch_size", None)
+    return preset | typed
+
+
+def for_new_run(asked: Values) -> Namespace:
+    """Some defaults follow from other flags."""
+    for action in build_parser()._actions:
+        if action.required and action.dest not in asked:
+            raise UsageError(f"a new run needs {as_flag(action.dest)}")
+    args = parse(asked)
+    size = asked.get("image_size", 32 if args.data == "cifar10" else 224)
+    defaults = {"image_size": size, "val_resize_size": size}
+    if args.data == "imagenet":
+        defaults |= {"val_resize_size": round(size * 256 / 224), "scale": [0.08, 1.0]}
     if size <= 64:
         defaults["stem"] = "small"
-    if given.lr_epoch_decay:
+    if args.lr_epoch_decay:
         defaults["lr_schedule"] = "step"
-    if not given.optimizer.startswith("sgd"):
+    if not args.optimizer.startswith("sgd"):
         defaults["momentum"] = 0.0
-    if given.validation_mode == "none":
+    if args.validation_mode == "none":
         defaults["val_fraction"] = 0.0
-    return defaults
+    return checked(parse(defaults | asked | split_batch(args, asked)))
 
 
-def checked(args: Config) -> Config:
-    """Refuse flags that contradict each other."""
-    if args.data == "imagenet" and not args.imagenet_data_path:
-        raise UsageError("name the folder of images, with --data DIR or --imagenet-data-path DIR")
-    if args.data == "cifar10" and args.imagenet_data_path:
-        raise UsageError("--imagenet-data-path needs --data imagenet")
-    if args.split == "test" and not args.evaluate:
-        raise UsageError("--split test is for --evaluate")
+def for_resume(asked: Values, saved: Values) -> Namespace:
+    """Take the run's flags, and refuse a flag that contradicts them."""
+    for name, before in to_save(parse(saved)).items():
+        if name in asked and name not in MAY_CHANGE and plain(asked[name]) != before:
+            raise UsageError(
+                f"cannot resume: the run was started with {as_flag(name)} {before}, not "
+                f"{asked[name]}.\nLeave that out to resume, or choose another --output."
+            )
+    args = parse(saved | asked)
+    # BatchNorm sees one micro-batch, so that shrinks only if more replicas demand it.
+    share = args.global_batch_size // (args.replicas * args.num_nodes)
+    fitting = max(size for size in range(1, args.micro_batch_size + 1) if share % size == 0)
+    values = saved | {"micro_batch_size": fitting} | asked
+    return checked(parse(values | split_batch(parse(values), asked)))
+
+
+def for_model(asked: Values, saved: Values) -> Namespace:
+    """The checkpoint decides the model. The flags may choose the data, and how it is seen."""
+    free = {*PER_COMMAND, *MAY_CHANGE, *INPUT_FLAGS, "data", "val_fraction"}
+    chosen = {name: value for name, value in asked.items() if name in free or name not in saved}
+    zoom = asked.get("image_size", saved["image_size"]) / saved["image_size"]
+    defaults = {"val_resize_size": round(saved["val_resize_size"] * zoom)}  # the same view
+    return parse(saved | defaults | ({"data": "cifar10"} if "data_dir" in asked else {}) | chosen)
+
+
+def split_batch(args: Namespace, asked: Values) -> Values:
+    """The accumulation and the global batch, which must agree at this count of replicas."""
+    replicas, total = args.replicas * args.num_nodes, args.global_batch_size
+    at_once = args.micro_batch_size * replicas
+    passes = asked.get("gradient_accumulation", max(1, (total or 0) // at_once))
+    if total not in (None, at_once * passes):
+        raise UsageError(
+            f"the run's --global-batch-size {total} is not --batch-size {args.micro_batch_size} x "
+            f"--gradient-accumulation {passes} x {replicas} replicas"
+        )
+    return {"gradient_accumulation": passes, "global_batch_size": at_once * passes}
+
+
+def checked(args: Namespace) -> Namespace:
+    """Refuse a recipe whose flags contradict each other."""
+    if args.split == "test":
+        raise UsageError("--split test is for --evaluate; training validates on val/")
     if args.lr_epoch_decay and args.lr_schedule != "step":
         raise UsageError("--lr-epoch-decay needs --lr-schedule step")
-    if not 1 <= args.val_resize_size / args.image_size <= 1.5:
-        raise UsageError(
-            f"--val-resize-size {args.val_resize_size} is not 1 to 1.5 times --image-size"
-        )
+    if args.scale and not 0 < args.scale[0] <= args.scale[1]:
+        raise UsageError("--scale needs two rising numbers above 0")
+    last_side = args.image_size / {"standard": 32, "pooled": 16, "small": 8}[args.stem]
+    if args.norm_type == "batch" and args.micro_batch_size == 1 and last_side <= 1:
+        raise UsageError("BatchNorm needs two images or more in a pass; raise --batch-size")
     return args
+
+
+def parse(values: Values) -> Namespace:
+    """These values, over the parser's defaults."""
+    parser = lenient_parser()
+    if unknown := values.keys() - vars(parser.parse_args([])).keys():
+        raise UsageError(
+            f"the model asks for {as_flag(min(unknown))}, which flags.py lacks; "
+            "use the scripts of the project that trained it"
+        )
+    parser.set_defaults(**values)
+    # A file holds a path as text. argparse converts one such default back, but not a list.
+    for action in parser._actions:
+        if action.type in (Path, path) and isinstance(action.default, list):
+            action.default = [Path(each) for each in action.default]
+    return parser.parse_args([])
+
+
+def lenient_parser(description: str | None = None) -> ArgumentParser:
+    """No flag is required, as a checkpoint or --config may supply it."""
+    parser = build_parser(description)
+    for action in parser._actions:  # argparse has no public list of its flags
+        action.required = False
+    return parser
+
+
+def typed_flags(parser: ArgumentParser, argv: Argv) -> Values:
+    """Only the flags that stand in `argv`. --data DIR becomes the original's pair of flags."""
+    unset = Namespace(**dict.fromkeys(vars(parser.parse_args(argv))))  # no default replaces a None
+    values = vars(parser.parse_args(argv, unset))
+    typed = {name: value for name, value in values.items() if value is not None}
+    if typed.get("data", "cifar10") not in KINDS_OF_DATA:
+        folder = path(typed.pop("data"))
+        if not folder.is_dir():
+            raise UsageError(
+                f"--data {folder} is no folder, and none of {', '.join(KINDS_OF_DATA)}"
+            )
+        if typed.setdefault("imagenet_data_path", folder) != folder:
+            raise UsageError("--data and --imagenet-data-path name two folders; leave one out")
+    return {"data": "imagenet"} | typed if "imagenet_data_path" in typed else typed
+
+
+def to_save(args: Namespace) -> Values:
+    return {name: plain(value) for name, value in vars(args).items() if name not in PER_COMMAND}
+
+
+def plain(value: Any) -> Any:
+    """The value as a file can hold it: a Path becomes text, and a tuple a list."""
+    return json.loads(json.dumps(value, default=str))

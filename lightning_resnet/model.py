@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
-from plumbing import UsageError
+from parsing import UsageError
 
 # The block, the blocks per stage, the groups and their width.
 MODELS = {
@@ -31,6 +33,8 @@ class ScaledResNet(ResNet):
     def __init__(
         self, name: str, classes: int, norm_type: str, norm_groups: int, stem: str, width: int
     ) -> None:
+        if width < 16:  # PyTorch's strided 1 x 1 convolution can then crash in channels-last
+            raise UsageError("--width must be 16 or more")
         if norm_type == "group" and width % norm_groups:
             raise UsageError(f"--norm-num-groups {norm_groups} must divide the width, {width}")
         norms: dict[str, Any] = {"batch": nn.BatchNorm2d, "none": nn.Identity}
@@ -55,3 +59,15 @@ class ScaledResNet(ResNet):
         if planes == 64:  # the first stage, which the stem feeds
             self.inplanes = self.width
         return super()._make_layer(block, planes * self.width // 64, *args, **kwargs)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for a while. Then each layer has its own mode back, so a frozen one stays so."""
+    modes = [(layer, layer.training) for layer in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes:  # parents come first
+            layer.train(training)

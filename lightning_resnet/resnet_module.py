@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import math
+from argparse import Namespace
+from itertools import count
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from torchvision.transforms import v2
 
-from common.accuracy import Predictions, Scorecard, ScoreMeter
+from common.accuracy import Row, Scorecard, ScoreMeter, score_batch
+from common.meters import gather
 
-import harness
-import plumbing
-import ranks
-from flags import Config
-from image_folder import Batch
+import checkpoint
+import flags
+from data import seed_everything
+from flags import UsageError
 from model import ScaledResNet
 from resnet_optim import OPTIMIZERS, optimizer_options, parameter_groups, rate_factor
 
@@ -26,23 +30,29 @@ from resnet_optim import OPTIMIZERS, optimizer_options, parameter_groups, rate_f
 # EDITS.md has worked examples.
 
 
-def create_model(args: Config, num_classes: int) -> nn.Module:
+def create_model(args: Namespace, num_classes: int) -> nn.Module:
     """Any module from normalised images (N, C, H, W) to logits (N, num_classes)."""
     norm = args.norm_type, args.norm_num_groups
-    return ScaledResNet(args.model, num_classes, *norm, args.stem, args.width)
+    model = ScaledResNet(args.model, num_classes, *norm, args.stem, args.width)
+    # Channels-last is faster, but PyTorch gets some of its gradients wrong: BatchNorm's on MPS,
+    # and on CUDA before 2.14 those of padded average pooling, which a ResNet does not have.
+    return model if args.device == "mps" else model.to(memory_format=torch.channels_last)
 
 
-def create_optimizer(model: nn.Module, args: Config) -> Optimizer:
+def create_optimizer(model: nn.Module, args: Namespace) -> Optimizer:
     """Any optimizer. Each group follows the schedule, and peaks at its own learning rate."""
-    options = optimizer_options(args)
-    if args.device != "mps" and not args.optimizer.startswith("rmsprop"):
-        options["fused"] = True  # one kernel for all weights
-    return OPTIMIZERS[args.optimizer](parameter_groups(model, args.weight_decay), **options)
+    groups = parameter_groups(model, args.weight_decay)
+    return OPTIMIZERS[args.optimizer](groups, **optimizer_options(args))
 
 
-def compute_loss(logits: Tensor, labels: Tensor, args: Config) -> Tensor:
+def compute_loss(logits: Tensor, labels: Tensor, args: Namespace) -> Tensor:
     """The batch's mean. Under mixup or CutMix, the labels are probabilities (N, classes)."""
     return F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing)
+
+
+def to_probabilities(logits: Tensor) -> Tensor:
+    """What predict.py and an exported model report, from logits (N, classes)."""
+    return logits.softmax(1)
 
 
 def extra_metrics(scorecard: Scorecard) -> dict[str, Any]:
@@ -51,24 +61,27 @@ def extra_metrics(scorecard: Scorecard) -> dict[str, Any]:
 
 
 class Classifier(pl.LightningModule):
-    """`flags` are fields of Config. The checkpoint keeps them, for `load_from_checkpoint`."""
+    """`settings` are flags, as in Classifier(classes, width=32). The rest take their defaults."""
 
-    def __init__(self, classes: list[str], steps_per_epoch: int, **flags: Any) -> None:
+    def __init__(self, classes: list[str], **settings: Any) -> None:
         super().__init__()
-        self.save_hyperparameters()
-        self.args = Config(**plumbing.resumed(Config, flags, typed={}))
-        self.classes, self.steps_per_epoch = classes, steps_per_epoch
+        self.classes, self.args = classes, flags.parse(checkpoint.without_retired(settings))
+        self.save_hyperparameters({"classes": classes, **flags.to_save(self.args)})
         self.model = create_model(self.args, len(classes))
+        if not self.model.training:  # as some libraries return it. Lightning would leave it so.
+            self.model.train()
         strengths = {v2.MixUp: self.args.mixup_alpha, v2.CutMix: self.args.cutmix_alpha}
         mixers = [kind(alpha=a, num_classes=len(classes)) for kind, a in strengths.items() if a]
         self.mix = v2.RandomChoice(mixers) if mixers else None
-        self.train_meter = ScoreMeter(self.device)  # this rank's sums; each epoch gets a new one
-        self.scorecard: Scorecard | None = None  # the last validation, image by image
+        self.steps_per_epoch, self.total_steps = 1, math.inf  # until training starts
+        self.train_meter = ScoreMeter("cpu")  # this process's sums, over the epoch so far
+        self.rows: list[Row] | None = None  # its answers, while a validation is under way
+        self.scorecard: Scorecard | None = None  # of all processes, until the weights move on
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)
 
-    def training_step(self, batch: Batch) -> Tensor:
+    def training_step(self, batch: Any) -> Tensor:
         """The loss of one micro-batch. Lightning then runs backward, unscale, clip and update."""
         images, labels = batch[:2]
         if self.mix:
@@ -80,54 +93,60 @@ class Classifier(pl.LightningModule):
         return loss
 
     def configure_optimizers(self) -> Any:
-        optimizer = self.build_optimizer()
-        schedule = LambdaLR(
-            optimizer, lambda step: rate_factor(self.args, step, self.steps_per_epoch)
-        )
+        def factor(step: int) -> float:
+            return rate_factor(self.args, step, self.steps_per_epoch, self.total_steps)
+
+        optimizer = create_optimizer(self.model, self.args)
+        schedule = LambdaLR(optimizer, factor)
         # By default, Lightning would move the schedule only once in each epoch.
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
-    def build_optimizer(self, saved: dict[str, Any] | None = None) -> Optimizer:
-        """The seam's optimizer, checked against the model and against a `saved` state."""
-        optimizer = create_optimizer(self.model, self.args)
-        if "initial_lr" in optimizer.param_groups[0]:
-            raise plumbing.UsageError(
-                "create_optimizer attaches a scheduler, which would never be stepped; "
-                "put your schedule into the function rate_factor"
-            )
-        harness.adopt_optimizer(optimizer, self.model, self.args.lr, saved)
-        return optimizer
-
     def on_train_start(self) -> None:
-        """A resume with more epochs stretches the schedule, so its saved rate is out of date."""
-        schedule = self.lr_schedulers()
+        """Fit the schedule to the Trainer's run. After a resume, that may have more epochs."""
+        trainer, schedule = self.trainer, self.lr_schedulers()
+        self.steps_per_epoch = math.ceil(
+            trainer.num_training_batches / trainer.accumulate_grad_batches
+        )
+        self.total_steps = trainer.estimated_stepping_batches
         if isinstance(schedule, LambdaLR):
             for group, factor in zip(schedule.optimizer.param_groups, schedule.lr_lambdas):
                 group["lr"] = group["initial_lr"] * factor(schedule.last_epoch)
+        self.train_meter = ScoreMeter(self.device)
 
-    def configure_gradient_clipping(
-        self, optimizer: Optimizer, gradient_clip_val: Any = 0, gradient_clip_algorithm: Any = None
-    ) -> None:
-        """Lightning's own clipping refuses a fused optimizer in mixed precision."""
-        if not gradient_clip_val:
-            return
-        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
-        if scaler and optimizer.defaults.get("fused"):  # Lightning unscales for the others
-            scaler.unscale_(optimizer)
-        if gradient_clip_algorithm == "value":
-            nn.utils.clip_grad_value_(self.parameters(), gradient_clip_val)
-        else:
-            nn.utils.clip_grad_norm_(self.parameters(), gradient_clip_val)
+    def on_train_epoch_start(self) -> None:
+        self.train_meter = ScoreMeter(self.device)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        # For dropout and mixup. The 1 keeps these seeds apart from the augmentation's.
+        seed_everything(self.args.seed, self.current_epoch, batch_idx, self.global_rank, 1)
+        self.scorecard = None
 
     def on_validation_epoch_start(self) -> None:
-        ranks.sync_buffers(self.model)
-        self.predictions = Predictions(self.classes, self.device)
+        self.rows = []
 
-    def validation_step(self, batch: Batch) -> None:
-        if len(batch.labels):  # an empty batch only keeps this rank in step with the others
-            self.predictions.add(batch.indices, self(batch.images), batch.labels)
+    def validation_step(self, batch: Any) -> None:
+        """In fp32: a score is then the same in predict.py, and fp16 could overflow early on."""
+        images, labels, *indices = batch
+        with torch.autocast(self.device.type, enabled=False):
+            logits = self(images)
+        assert self.rows is not None
+        replicas = self.trainer.world_size
+        in_turn = count(
+            len(self.rows) * replicas + self.global_rank, replicas
+        )  # for your own loader
+        self.rows += score_batch(indices[0].tolist() if indices else in_turn, logits, labels)
 
     def on_validation_epoch_end(self) -> None:
-        self.scorecard = self.predictions.scorecard(ranks.gather)
+        # Lightning repeats images to give all processes as many. By its index, each counts once.
+        by_image = {row.image: row for part in gather(self.rows) for row in part or []}
+        self.rows, self.scorecard = None, Scorecard(self.classes, by_image.values())
+        if not math.isfinite(self.scorecard.scores.loss):
+            raise UsageError("the validation loss is not finite: the weights diverged; lower --lr")
+        self.log_dict(self.scorecard.metrics, sync_dist=True)
         self.log("Validation_accuracy", self.scorecard.scores.top1, prog_bar=True, sync_dist=True)
-        self.log("val_loss", self.scorecard.scores.loss, sync_dist=True)
+
+    def on_save_checkpoint(self, content: dict[str, Any]) -> None:
+        checkpoint.add_description(content, self)
+
+    def on_load_checkpoint(self, content: dict[str, Any]) -> None:
+        checkpoint.check_outputs(content, self)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
+from argparse import Namespace
 from typing import Any
 
 import torch
 from torch import nn
 
-from flags import Config
 
-
-def rate_factor(args: Config, step: int, steps_per_epoch: int) -> float:
+def rate_factor(args: Namespace, step: int, steps_per_epoch: int, total_steps: float) -> float:
     """What --lr is multiplied by at optimizer step 0, 1, 2..."""
     epochs = step / steps_per_epoch
     if args.lr_scheduler_freq:  # the decay stands still between its updates
@@ -21,7 +20,7 @@ def rate_factor(args: Config, step: int, steps_per_epoch: int) -> float:
         updates = last_update = epochs
 
     if args.lr_schedule == "cosine":
-        decay = (1 + math.cos(math.pi * last_update / args.epoch)) / 2
+        decay = (1 + math.cos(math.pi * last_update * steps_per_epoch / total_steps)) / 2
     elif args.lr_schedule == "step":
         drops = sum(last_update >= drop for drop in args.lr_epoch_decay)
         decay = args.lr_decay**drops
@@ -41,7 +40,7 @@ def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, An
     ]
 
 
-def optimizer_options(args: Config) -> dict[str, float]:
+def optimizer_options(args: Namespace) -> dict[str, float]:
     """The arguments that PyTorch's optimizers and PopTorch's have in common."""
     options = {"lr": args.lr, "weight_decay": args.weight_decay}
     if args.optimizer != "adamw":

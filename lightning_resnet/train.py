@@ -2,10 +2,11 @@
 
   python train.py --config cifar10
   python train.py --data DIR --replicas 2 --label-smoothing 0.1 --ema-decay 0.99
-  python train.py --evaluate runs/lightning_resnet/1/last.ckpt
+  python train.py --data DIR --evaluate runs/lightning_resnet/1/last.ckpt
 
 The seams, the functions that you edit to make this example yours, stand at the top of
-resnet_module.py (model, optimizer, loss, metrics) and of data.py (datasets, augmentation).
+resnet_module.py (model, optimizer, loss, metrics) and of data.py (datasets, transforms).
+Lightning's own options and callbacks go into build_trainer, in this file.
 """
 
 from __future__ import annotations
@@ -14,9 +15,9 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from argparse import Namespace
+from contextlib import ExitStack, redirect_stdout
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -25,216 +26,294 @@ sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import TQDMProgressBar
-from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
 from pytorch_lightning.plugins import MixedPrecision
-from pytorch_lightning.utilities.exceptions import SIGTERMException
+from pytorch_lightning.strategies import DDPStrategy
 from torch import nn
 
-from common.accuracy import Scorecard
-from common.meters import Log, code_digest, say
+from common.locking import newest_run, run_folder
+from common.meters import Log, code_digest, finished_result, gather, say
 
 import checkpoint
 import cluster
-import harness
-import plumbing
-import presets
-import ranks
-import slurm
-import start
-from callbacks import Repeatable, Saving, Stoppable, Timing, ema
-from checkpoint import Checkpoint
-from cluster import Place
-from data import DataModule
-from flags import IPU_FLAGS, Config
-from image_files import Preprocessing
-from plumbing import UsageError
-from presets import Request
-from resnet_module import Classifier, extra_metrics
+import flags
+from callbacks import ExitOnSigterm, RunLog, SettleBuckets, ema
+from checkpoint import EXAMPLE, Checkpoint, SafeCheckpointIO
+from cluster import Launcher
+from data import DataModule, digest_of
+from data import validation_transform as validation_transform  # for predict.py
+from flags import Argv, UsageError
+from images import ImageFiles
+from resnet_module import Classifier, create_optimizer, extra_metrics
+from resnet_module import to_probabilities as to_probabilities  # for predict.py
 
-ORIGINAL_PRECISIONS = {"16.16": "fp16", "16.32": "fp16", "32.32": "fp32"}
 NEEDLESS_WARNINGS = (  # advice that does not fit this script
-    "Be aware that when using `ckpt_path`, callbacks",
+    "Checkpoint directory .* exists and is not empty",  # it holds the run's lock
+    "The dirpath has changed|Be aware that when using `ckpt_path`",  # a moved or an older run
+    "Using `DistributedSampler` with the dataloaders",  # Classifier drops the repeats
+    "The '.*' does not have many workers|.* available but not used",
     "The number of training batches .* is smaller than the logging interval",
     "Found .* in eval mode at the start of training",  # a frozen layer
-    ".* available but not used",
     "Detected call of `lr_scheduler.step",  # when fp16's scaler skips the first step
     ".*LeafSpec.* is deprecated",  # between Lightning and PyTorch
 )
 
 
-def build_trainer(
-    args: Config, place: Place, callbacks: list[pl.Callback], **options: Any
-) -> pl.Trainer:
-    plugins: list[Any] = [place.environment, checkpoint.SafeCheckpointIO()]
-    if args.precision == "fp16":  # as a plug-in, since the Trainer's flag refuses it on a CPU
-        plugins.append(MixedPrecision("16-mixed", args.device, torch.amp.GradScaler(args.device)))
-    terminal = sys.stdout.isatty()
+def build_trainer(args: Namespace, data: DataModule, log: Log, launcher: Launcher) -> pl.Trainer:
+    """An ordinary Trainer. Add any of Lightning's options and callbacks here."""
+    folder = args.checkpoint_output_dir or args.output
+    callbacks = [
+        RunLog(log, args),
+        ExitOnSigterm(),
+        SettleBuckets(),
+        ModelCheckpoint(
+            folder,
+            filename="last",
+            save_on_train_epoch_end=True,
+            enable_version_counter=False,
+            mode="max",  # unused, but Lightning tells a ModelCheckpoint of yours from it by this
+        ),
+    ]
+    if args.ema_decay:
+        callbacks.append(ema(args))
+    plugins: list[Any] = [launcher, SafeCheckpointIO(log, args.gradient_accumulation)]
+    precision = cluster.choose_precision(args)
+    if precision == "fp16":  # as a plug-in, since the Trainer's own option refuses it on a CPU
+        plugins.append(MixedPrecision("16-mixed", args.device))
+    has_nccl = args.device == "cuda" and torch.distributed.is_nccl_available()  # Windows has none
+    ddp = DDPStrategy(process_group_backend="nccl" if has_nccl else "gloo")
     return pl.Trainer(
         accelerator=args.device,
         devices=args.replicas,
         num_nodes=args.num_nodes,
-        strategy="ddp" if ranks.world_size() > 1 else "auto",
-        precision="bf16-mixed" if args.precision == "bf16" else None,
-        plugins=plugins,
-        callbacks=[*callbacks, TQDMProgressBar()] if terminal else callbacks,
+        strategy=ddp if args.replicas * args.num_nodes > 1 else "auto",
+        precision="bf16-mixed" if precision == "bf16" else None,
+        benchmark=True,
         max_epochs=args.epoch,
         accumulate_grad_batches=args.gradient_accumulation,
         gradient_clip_val=args.clip_grad,
+        check_val_every_n_epoch=args.epoch if args.validation_mode == "after" else 1,
+        limit_val_batches=None if data.validates else 0,
         num_sanity_val_steps=0,
-        use_distributed_sampler=False,  # the DataModule shards the batches
-        reload_dataloaders_every_n_epochs=1,
-        default_root_dir=os.devnull,  # under SLURM, Lightning would load any hpc_ckpt_* in it
-        enable_checkpointing=False,  # the callback Saving does that
-        enable_progress_bar=terminal,
+        default_root_dir=folder,  # under SLURM, Lightning loads any hpc_ckpt_* that it finds here
+        logger=False if args.evaluate else build_loggers(args, log),
+        log_every_n_steps=min(50, len(data.train_set or []) // args.global_batch_size),
+        enable_progress_bar=sys.stdout.isatty(),
         enable_model_summary=False,
-        **options,
+        callbacks=callbacks,
+        plugins=plugins,
     )
 
 
-def fit(
-    module: Classifier, data: DataModule, state: Checkpoint, log: Log, args: Config, place: Place
-) -> Scorecard | None:
-    """Take the run's remaining steps, and return the last scores."""
-    each_epoch, logger = args.validation_mode == "during", CSVLogger(args.output, "csv")
-    with ranks.Sigterm() as sigterm, slurm.requeueing(sigterm, ranks.rank()), true_exit_status():
-        if start.row_is_missing(log, state, args, data):
-            scorecard = validate(module, data, args, place, sigterm, logger) if each_epoch else None
-            start.add_row(log, state, args, data, scorecard)
+def build_loggers(args: Namespace, log: Log) -> list[Logger]:
+    """They get all that the module gives to `self.log`. A resume continues their curves."""
+    for name in ("tensorboard", "wandb"):
+        if getattr(args, name) and not find_spec(name):
+            raise UsageError(f"--{name} needs `pip install {name}`")
+    loggers: list[Logger] = [CSVLogger(args.output, "csv")]
+    if args.tensorboard:  # purging hides what a killed run logged after its last checkpoint
+        options: Any = {"default_hp_metric": False, "purge_step": log.logged_step + 1}
+        loggers.append(TensorBoardLogger(args.output, "tensorboard", version="", **options))
+    if args.wandb and log.folder:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # its own crash reports
+        import wandb
 
-        if state.step < start.last_step(args, data):
-            callbacks = [
-                Repeatable(args.seed, data.sample),
-                Saving(args, data, state, log, sigterm),
-                Timing(args, state, log),
-            ]
-            if args.ema_decay:  # first, so that a step's update is in before anything saves
-                callbacks.insert(0, ema(args))
-            trainer = build_trainer(
-                args,
-                place,
-                callbacks,
-                logger=logger,
-                log_every_n_steps=min(50, data.steps_per_epoch),
-                limit_val_batches=None if each_epoch else 0,
-            )
-            resumed = start.checkpoint_path(args) if args.resume else None
-            trainer.fit(module, datamodule=data, ckpt_path=resumed)
-
-        if args.validates and not module.scorecard:
-            validate(module, data, args, place, sigterm, logger)
-    return module.scorecard
+        project = os.environ.get("WANDB_PROJECT") or EXAMPLE
+        logger = WandbLogger(project=project, id=log.run_id, save_dir=args.output)
+        try:
+            run = logger.experiment
+        except wandb.Error as error:
+            raise UsageError(f"--wandb: {error}") from error
+        # Lightning never ends the run, so W&B would not learn that it failed.
+        log.push(lambda failure, *_: run.finish(exit_code=1 if failure else 0))
+        loggers.append(logger)
+    return loggers
 
 
-def validate(
-    module: Classifier,
-    data: DataModule,
-    args: Config,
-    place: Place,
-    sigterm: ranks.Sigterm,
-    logger: CSVLogger | bool = False,
-) -> Scorecard | None:
-    """Score every validation image once, outside of training."""
-    trainer = build_trainer(args, place, [Stoppable(sigterm)], logger=logger, inference_mode=False)
-    trainer.validate(module, datamodule=data, verbose=False)
-    return module.scorecard
+def run(asked: flags.Values, launcher: Launcher, stack: ExitStack) -> dict[str, Any]:
+    """Start, resume or evaluate a run. Every process does all of this, and the first writes."""
+    is_first = launcher.node_rank() == launcher.local_rank() == 0
+    with redirect_stdout(sys.stdout if is_first else None):  # until the Trainer joins them
+        asked = asked | choose_folder(flags.parse(asked), stack if is_first else None)
+        args, saved = read_flags(asked)
+        cluster.set_up_device(args)
+        data = DataModule(args, saved)
+        module = build_module(args, data.classes, saved)
+        if args.evaluate:
+            checkpoint.check_input(saved, data)
+        elif args.resume:
+            check_resume(args, saved, module)
+        has_steps = not args.evaluate and not has_ended(args, saved)
+        if args.resume and not has_steps:
+            digests = code_digest(HERE), digest_of(data.val_set)
+            if result := finished_result(args.output, saved["step"], *digests):
+                return result
+        log = open_log(args, saved, is_first)
+        stack.push(log)  # for W&B's end. Entering it would start loggers beside Lightning's.
+        announce(args, data, saved)
+
+    trainer = build_trainer(args, data, log, launcher)
+    if has_steps:
+        if args.compile:
+            module.model.compile()
+        trainer.fit(module, datamodule=data, ckpt_path=checkpoint_path(args) if saved else None)
+    if data.validates and not module.scorecard:
+        trainer.validate(module, datamodule=data, verbose=False)
+    return finish(log, module, data, step=max(trainer.global_step, saved.get("step", 0)))
 
 
-@contextmanager
-def true_exit_status() -> Iterator[None]:
-    """Lightning ends with status 1 after Ctrl-C, and with 0 after a SIGTERM as it starts up."""
-    try:
-        yield
-    except SIGTERMException:
-        raise SystemExit(ranks.SIGTERM_STATUS) from None
-    except SystemExit as ended:
-        if isinstance(ended.__context__, KeyboardInterrupt):
-            raise ended.__context__ from None
-        raise
+def choose_folder(args: Namespace, locks: ExitStack | None) -> flags.Values:
+    """The values of --output and --resume. The first process takes `locks` on the run's folders."""
+    if args.evaluate and args.resume:
+        raise UsageError("--evaluate and --resume exclude each other")
+    output, resume, apart = args.output, args.resume, args.checkpoint_output_dir
+    if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and not (args.evaluate or resume):
+        if not (apart or output):
+            raise UsageError("a requeued job needs --output, to find its run again")
+        resume = checkpoint.find(apart or output).is_file()  # it repeats its first command
+    if apart and resume and not output:
+        output = Path(checkpoint.read(checkpoint.find(apart)).get("run_folder") or apart)
+    if args.evaluate or (apart and output and apart.resolve() == output.resolve()):
+        apart = None
+    if locks:
+        if apart:
+            locks.enter_context(run_folder(apart, flags.RUNS, "*.ckpt", resume))
+        sign_of_a_run = "metrics.jsonl" if apart and resume else "*.ckpt"
+        output = locks.enter_context(run_folder(output, flags.RUNS, sign_of_a_run, resume))
+    elif not output:  # the others write nothing, and need only find the checkpoint
+        output = newest_run(flags.RUNS, "*.ckpt") if resume else flags.RUNS
+    return {"output": output, "resume": resume, "checkpoint_output_dir": apart}
 
 
-def build_module(
-    args: Config, classes: list[str], steps: int, saved: Checkpoint | None
-) -> Classifier:
+def checkpoint_path(args: Namespace) -> Path:
+    return checkpoint.find(args.evaluate or args.checkpoint_output_dir or args.output)
+
+
+def read_flags(asked: flags.Values) -> tuple[Namespace, Checkpoint]:
+    """All the flags, and the checkpoint that they inherit from. A new run's is empty."""
+    args = flags.parse(asked)
+    if args.evaluate:
+        saved = checkpoint.read(checkpoint_path(args))
+        return flags.for_model(asked, saved["settings"]), saved
+    if args.resume:
+        saved = checkpoint.read(checkpoint_path(args), args.output, checkpoint.TO_RESUME)
+        return flags.for_resume(asked, saved["settings"]), saved
+    return flags.for_new_run(asked), {}
+
+
+def build_module(args: Namespace, classes: list[str], saved: Checkpoint) -> Classifier:
     torch.manual_seed(args.seed)
-    module = Classifier(classes, steps, **plumbing.values_of(args))
+    module = Classifier(classes, **vars(args))
     if saved:
-        plumbing.load_weights(module, saved.state_dict, checkpoint.MISFIT)
+        module.on_load_checkpoint(saved)  # which stops if this code computes something else
+        try:
+            module.load_state_dict(saved["state_dict"])
+        except RuntimeError as error:
+            cause = str(error).splitlines()[1].strip()[:200]
+            raise UsageError(f"the weights do not fit create_model's model: {cause}") from error
     return module
 
 
-def fit_to_machine(module: Classifier, args: Config, data: DataModule) -> Config:
-    """Lay the model out for the device, and settle the precision."""
-    module.to(data.device)
-    harness.choose_memory_format(module.model, data.sample, len(data.classes))
-    if args.compile and not args.evaluate:
-        module.model.compile()
-    if data.device.type == "cuda":
-        torch.backends.cudnn.benchmark = True
-    name = ORIGINAL_PRECISIONS.get(args.precision, args.precision)
-    return replace(args, precision=plumbing.choose_precision(name, data.device, module))
+def check_resume(args: Namespace, saved: Checkpoint, module: Classifier) -> None:
+    if args.epoch * saved["steps_per_epoch"] < saved["step"]:
+        raise UsageError(f"cannot resume: the run is already past --epochs {args.epoch}")
+    optimizer, theirs = create_optimizer(module.model, args), saved["optimizer_states"][0]
+    own_sizes, sizes = (
+        [len(group["params"]) for group in groups]
+        for groups in (optimizer.param_groups, theirs["param_groups"])
+    )
+    name = saved.get("optimizer_class", type(optimizer).__name__)
+    if (type(optimizer).__name__, own_sizes) != (name, sizes):
+        raise UsageError(
+            f"cannot resume: create_optimizer no longer gives the run's {name} with its groups of "
+            "weights.\nUndo the edit, or choose another --output for a new run."
+        )
 
 
-def run(request: Request, place: Place) -> dict[str, Any]:
-    """Start, resume or evaluate a run. Every rank does all of this, but only rank 0 writes."""
-    with ExitStack() as stack:
-        folder = stack.enter_context(start.claimed(request.flags())) if ranks.rank() == 0 else {}
-        machine = {"replicas": place.replicas, "num_nodes": place.num_nodes}
-        settled = {**machine, "device": place.device.type, **ranks.broadcast(folder)}
-        args, saved = start.configure(request, settled)
-        workers = plumbing.choose_workers(args.dataloader_worker, place.device, place.replicas)
-        data = stack.enter_context(closing(DataModule(args, place.device, workers)))
-        module = build_module(args, data.classes, data.steps_per_epoch, saved)
-        if saved and args.resume and (result := start.result_if_finished(args, saved, data)):
-            return result
-        state = start.current_state(args, request, saved, data)
-        if len(set(ranks.gather((state.trained_on["digest"], data.val_count, state.step)))) > 1:
-            raise UsageError("the machines do not all have the same data and checkpoint")
-        args = fit_to_machine(module, args, data)  # after the state, so that "auto" is saved
+def has_ended(args: Namespace, saved: Checkpoint) -> bool:
+    """Whether no step is left. A run that stopped early goes on only with more --epochs."""
+    if not saved:
+        return False
+    is_finished = saved["is_finished"] and args.epoch <= saved["settings"]["epoch"]
+    last_step = min(args.epoch * saved["steps_per_epoch"], args.max_steps or sys.maxsize)
+    return is_finished or saved["step"] >= last_step
 
-        start.announce(args, data, state, ranks.world_size())
-        log = start.open_log(args, data, state, request, ranks.rank())
-        if args.evaluate:
-            with ranks.Sigterm() as sigterm, true_exit_status():
-                scorecard = validate(module, data, args, place, sigterm)
-        else:
-            scorecard = fit(module, data, state, stack.enter_context(log), args, place)
-        details = extra_metrics(scorecard) if scorecard else {}
-        details = {**details, "skipped_pictures": len(data.skipped())}
-        return start.finish(log, state, args, data, scorecard, details)
+
+def open_log(args: Namespace, saved: Checkpoint, writes: bool) -> Log:
+    state = saved.get("log", {})
+    state = {"code": state.get("code", [])} if args.evaluate else state
+    used = flags.plain(vars(args)) | {"precision": cluster.choose_precision(args)}
+    return Log(
+        EXAMPLE, args.output if writes else None, used, code_digest(HERE), args.device, state
+    )
+
+
+def announce(args: Namespace, data: DataModule, saved: Checkpoint) -> None:
+    precision = "fp32" if args.evaluate else cluster.choose_precision(args)
+    say(f"device {args.device}, precision {precision}, processes {args.replicas * args.num_nodes}")
+    if args.evaluate:
+        say(f"evaluating {checkpoint_path(args)} on {len(data.val_set):,} images")
+    else:
+        say(
+            f"{args.model}: epochs {args.epoch}, global batch {args.global_batch_size}, "
+            f"learning rate {args.lr:g}\n{len(data.train_set):,} training and "
+            f"{len(data.val_set):,} validation images in {len(data.classes)} classes"
+        )
+    view = ", ".join(f"{name} {value}" for name, value in flags.preprocessing(args).items())
+    say(f"preprocessing: {view}")
+    if args.resume:
+        say(f"resuming {args.output} at step {saved['step']}")
+
+
+def finish(log: Log, module: Classifier, data: DataModule, step: int) -> dict[str, Any]:
+    """Write predictions.csv and result.json. All processes call this together."""
+    args, scorecard, skipped = data.args, module.scorecard, set().union(*gather(data.skipped))
+    details = {
+        **(extra_metrics(scorecard) if scorecard else {}),
+        "model": args.model if args.width == 64 else f"{args.model} of width {args.width}",
+        "step": step,
+        "data_digest": data.record.get("data_digest"),
+        "val_digest": digest_of(data.val_set),
+        "unscored_copies": data.unscored_copies,
+        "skipped_pictures": len(skipped),
+    }
+    if skipped:
+        say(f"note: {len(skipped):,} unreadable images were skipped")
+    files = data.val_set.split.paths() if isinstance(data.val_set, ImageFiles) else []
+    return log.finish(scorecard, checkpoint_path(args), details, [f.absolute() for f in files])
 
 
 def load_classifier(
-    path: Path, typed: dict[str, Any]
-) -> tuple[nn.Module, list[str], Preprocessing]:
-    """For predict.py and export.py: the model of a checkpoint."""
-    saved, code = checkpoint.read(path), code_digest(HERE)
-    plumbing.check_before_predicting(saved, bool(typed), code)
-    args = start.evaluation_config(typed, saved)
-    say(f"preprocessing: {args.preprocessing}")
-    return build_module(args, saved.classes, 0, saved).model, saved.classes, args.preprocessing
+    path: Path, device: str = "cpu", **given: Any
+) -> tuple[nn.Module, list[str], Namespace]:
+    """For predict.py and export.py: the model, its classes, and its flags under those `given`."""
+    saved = checkpoint.read(checkpoint.find(path))
+    args = flags.for_model({"device": device, **given}, saved["settings"])
+    checkpoint.check_input(saved)
+    if saved.get("own_transform") and given.keys() != set(flags.INPUT_FLAGS):
+        raise UsageError(
+            "this run prepared its validation images in a way of its own; describe it with all of "
+            "--image-size, --resize, --interpolation, --mean and --std"
+        )
+    return build_module(args, saved["classes"], saved).model.to(args.device), saved["classes"], args
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Request:
-    """The flags that were typed, and those of --config. The rest depend on the checkpoint."""
-    request = presets.parse(__doc__, argv)
-    for name in request.flags().keys() & IPU_FLAGS:
-        raise UsageError(f"--{name.replace('_', '-')} is for IPUs: use train_ipu.py")
-    return request
-
-
-@plumbing.short_errors()
-@plumbing.safe_printing()
-def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
+@flags.short_errors()
+def main(argv: Argv = None) -> dict[str, Any]:
     """Train or evaluate. Return what result.json holds, with the run folder as `run_folder`."""
-    request = parse_args(argv)
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     for message in NEEDLESS_WARNINGS:
         warnings.filterwarnings("ignore", message)
-    command = [__file__, *(sys.argv[1:] if argv is None else argv)]
-    with cluster.joined(Config(**request.flags()), command) as place:
-        return run(request, place)
+    asked = flags.read_command(argv, __doc__)
+    launcher, replicas, nodes = cluster.find_launcher(flags.parse(asked))
+    if replicas > 1 and argv is not None and not launcher.creates_processes_externally:
+        raise UsageError("Lightning starts --replicas by repeating the command line; run train.py")
+    with ExitStack() as stack:
+        result = run(asked | {"replicas": replicas, "num_nodes": nodes}, launcher, stack)
+    cluster.leave()
+    return result
 
 
 if __name__ == "__main__":

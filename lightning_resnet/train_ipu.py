@@ -1,69 +1,177 @@
-"""train.py's job on Graphcore IPUs. Not run on IPU hardware: it is tested against a mock.
+"""Train a ResNet on Graphcore IPUs. Not run on IPU hardware: it is tested against a mock.
 
   python train_ipu.py --config cifar10 --replicas 4 --precision 16.16 --loss-scaling 128
   poprun --num-instances 2 --num-replicas 4 --ipus-per-replica 2 \\
       python train_ipu.py --config cifar10 --pipeline-splits layer3 --gradient-accumulation 4
 
 It needs Lightning 1.9.5, the last of its line with IPUStrategy, and so has a module of its own:
-edit its model, loss and optimizer here. The flags, the data and the checkpoint are train.py's.
+edit its data, model, loss and optimizer here. train.py evaluates the checkpoint that it writes.
 """
 
 from __future__ import annotations
 
-import io
+import argparse
 import logging
 import math
-import os
+import random
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, redirect_stdout, suppress
-from dataclasses import replace
+from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
 sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
 
-import numpy as np
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from torch import Tensor, nn
+from torch.utils.data import DistributedSampler, default_collate
+from torchvision import transforms as T
 
-from common.accuracy import Predictions, Scorecard, ScoreMeter
-from common.meters import Log
+from common.accuracy import Scorecard, ScoreMeter, Scores, score_batch
+from common.locking import atomic_write, run_folder
+from common.meters import Log, code_digest, say
 
-import checkpoint
-import plumbing
-import presets
-import ranks
-import slurm
-import start
-from checkpoint import Checkpoint
-from data import Batches, DataModule
-from flags import Config
-from image_folder import mix_seeds, to_input
-from ipu_instances import Instances
-from model import ScaledResNet
-from plumbing import UsageError
-from presets import Request
-from resnet_optim import optimizer_options, parameter_groups, rate_factor
+import images
+import parsing
+from builtin_data import Cifar, Noise
+from images import ImageFiles
+from model import MODELS, ScaledResNet
+from parsing import UsageError, amount, count, fraction, path, positive, whole
+from resnet_optim import OPTIMIZERS, optimizer_options, parameter_groups, rate_factor
 
-with suppress(ImportError):  # Instances says what is missing
+try:
+    import popdist
+    import popdist.poptorch
     import poptorch
+except ImportError:  # --help needs no SDK
+    poptorch = None
 
-HOST = torch.device("cpu")
-PRECISIONS = {"auto": "16.32", "fp16": "16.32", "fp32": "32.32"}  # bits of inputs, then weights
-NOT_FOR_IPUS = ("cutmix_alpha", "ema_decay", "clip_grad", "compile", "num_nodes", "device")
+EXAMPLE = "lightning_resnet"
+MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+VAL_FRACTION = 0.2  # of class folders that have no val/
+# The flags that train.py needs, to rebuild the model
+SAVED = [
+    "data", "image_size", "val_resize_size", "model", "norm_type", "norm_num_groups", "stem",
+    "width", "micro_batch_size", "global_batch_size",
+]  # fmt: skip
 
 
-def create_model(args: Config, num_classes: int) -> nn.Module:
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        usage="%(prog)s [flags]",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument_group("as in train.py, whose --help explains them").add_argument
+    add("--config")
+    add("--data", choices=["cifar10", "imagenet", "synthetic", "generated"], default="cifar10")
+    add("--imagenet-data-path", type=path)
+    add("--data-dir", type=path, default="~/.torch/datasets")
+    add("--dataloader-worker", type=whole, default=8)
+    add("--image-size", type=count)
+    add("--model", choices=MODELS, default="resnet18")
+    add("--norm-type", choices=["batch", "group", "none"], default="batch")
+    add("--norm-num-groups", type=count, default=32)
+    add("--stem", choices=["standard", "small", "pooled"])
+    add("--width", type=count, default=64)
+    add("--micro-batch-size", "--batch-size", type=count, default=32)
+    add("--gradient-accumulation", type=count)
+    add("--global-batch-size", type=count)
+    add("--optimizer", choices=OPTIMIZERS, default="sgd")
+    add("--lr", type=amount, default=0.01)
+    add("--momentum", type=amount)
+    add("--weight-decay", type=amount, default=1e-4)
+    add("--optimizer-eps", type=amount, default=1e-8)
+    add("--rmsprop-decay", type=fraction, default=0.99)
+    add("--epoch", "--epochs", type=count, default=10)
+    add("--lr-schedule", choices=["step", "cosine", "exponential"])
+    add("--lr-decay", type=fraction, default=0.5)
+    add("--lr-epoch-decay", type=amount, nargs="+", default=[])
+    add("--warmup-epoch", type=amount, default=0.0)
+    add("--lr-scheduler-freq", type=amount, default=0.0)
+    add("--label-smoothing", type=fraction, default=0.0)
+    add("--mixup-alpha", type=amount, default=0.0)
+    add("--validation-mode", choices=["none", "during", "after"], default="during")
+    add("--output", type=path)
+    add("--checkpoint-output-dir", type=path)
+    add("--wandb", action="store_true")
+    add("--seed", type=whole, default=0)
+
+    add = parser.add_argument_group("for IPUs").add_argument
+    add("--replicas", type=count, default=1, help="copies of the model, unless poprun decides")
+    add("--precision", choices=["16.16", "16.32", "32.32"], default="16.32", help="input.weights")
+    add("--device-iterations", type=count, default=1, help="optimizer steps in one call")
+    add("--pipeline-splits", nargs="+", default=[], help="layers that begin an IPU, as layer3/0")
+    add("--loss-scaling", type=positive, default=1.0, help="keeps small gradients in float16")
+    add("--initial-loss-scaling", type=positive, help="start there, and double to --loss-scaling")
+    return parser
+
+
+def parse_args(argv: list[str]) -> Namespace:
+    """Flags override --config, and some defaults follow from other flags."""
+    parser = build_parser()
+    config = parser.parse_args(argv).config
+    argv = [*parsing.config_words(parser, config), *argv] if config else argv
+    args = parser.parse_args(argv)
+    if args.data == "imagenet" and not args.imagenet_data_path:
+        raise UsageError("name the folder of images with --imagenet-data-path DIR")
+    if (args.initial_loss_scaling or 0) > args.loss_scaling:
+        raise UsageError("--initial-loss-scaling must not be above --loss-scaling")
+    if poptorch is None or not poptorch.ipuHardwareIsAvailable():
+        raise UsageError("this needs IPUs, Graphcore's Poplar SDK and requirements-ipu.txt")
+
+    data = "imagenet" if args.imagenet_data_path else args.data
+    size = args.image_size or (32 if data == "cifar10" else 224)
+    replicas = popdist.getNumTotalReplicas() if popdist.isPopdistEnvSet() else args.replicas
+    at_once = args.micro_batch_size * replicas
+    passes = args.gradient_accumulation or max(1, (args.global_batch_size or 0) // at_once)
+    if not args.gradient_accumulation and args.global_batch_size not in (None, at_once * passes):
+        raise UsageError(f"--global-batch-size must be a multiple of {at_once}")
+    if passes < (needed := 2 * len(args.pipeline_splits) + 1):
+        raise UsageError(f"these --pipeline-splits need --gradient-accumulation {needed} or more")
+    parser.set_defaults(
+        image_size=size,
+        val_resize_size=round(size * 256 / 224) if data == "imagenet" else size,
+        stem="small" if size <= 64 else "standard",
+        momentum=0.9 if args.optimizer.startswith("sgd") else 0.0,
+        lr_schedule="step" if args.lr_epoch_decay else "cosine",
+    )
+    batch = {"gradient_accumulation": passes, "global_batch_size": at_once * passes}
+    return Namespace(**{**vars(parser.parse_args(argv)), **batch, "data": data})
+
+
+def create_datasets(args: Namespace) -> tuple[Any, Any, list[str]]:
+    """Two Datasets of (PIL image, label), for training and validation, and the class names."""
+    size, flip, centre = args.image_size, T.RandomHorizontalFlip(), validation_transform(args)
+    if args.data == "imagenet":
+        held_out = 0 if args.validation_mode == "none" else VAL_FRACTION
+        files, val_files = images.list_for_training(args.imagenet_data_path, held_out, say)
+        augment = T.Compose([images.RandomCrop(size, (0.08, 1)), T.Resize((size, size)), flip])
+        return ImageFiles(files, augment), ImageFiles(val_files, centre), files.classes
+    if args.data == "cifar10":
+        augment = T.Compose([T.RandomCrop(32, 4, padding_mode="reflect"), T.Resize(size), flip])
+        cifar = Cifar(args.data_dir, True, augment)
+        return cifar, Cifar(args.data_dir, False, centre), cifar.classes
+    noise = partial(Noise, size=size, repeat=args.data == "synthetic", transform=centre)
+    return noise(20 * args.global_batch_size), noise(100), noise(1).classes
+
+
+def validation_transform(args: Namespace) -> T.Compose:
+    return T.Compose([T.Resize(args.val_resize_size), T.CenterCrop(args.image_size)])
+
+
+def create_model(args: Namespace, num_classes: int) -> nn.Module:
     norm = args.norm_type, args.norm_num_groups
     return ScaledResNet(args.model, num_classes, *norm, args.stem, args.width)
 
 
-def create_optimizer(model: nn.Module, args: Config) -> Any:
+def create_optimizer(model: nn.Module, args: Namespace) -> Any:
     name, scale = args.optimizer, loss_scale(args, 0)
     options: dict[str, Any] = {**optimizer_options(args), "loss_scaling": scale}
     if name.startswith("sgd"):
@@ -77,18 +185,71 @@ def create_optimizer(model: nn.Module, args: Config) -> Any:
     return kind(parameter_groups(model, args.weight_decay), **options)
 
 
-def compute_loss(logits: Tensor, targets: Tensor, args: Config) -> Tensor:
+def compute_loss(logits: Tensor, targets: Tensor, args: Namespace) -> Tensor:
     """`targets` are probabilities (N, classes). PopTorch's cross-entropy has no smoothing."""
     logs, smoothing = F.log_softmax(logits, dim=1), args.label_smoothing
     losses = -(1 - smoothing) * (targets * logs).sum(1) - smoothing * logs.mean(1)
     return poptorch.identity_loss(losses, reduction="mean")
 
 
-def loss_scale(args: Config, share_done: float) -> float:
+def loss_scale(args: Namespace, share_done: float) -> float:
     """Double from the initial scale to the final one, in equal stretches of the run."""
     first = args.initial_loss_scaling or args.loss_scaling
     stretches = math.ceil(math.log2(args.loss_scaling / first)) + 1
     return min(args.loss_scaling, first * 2 ** int(share_done * stretches))
+
+
+def to_input(image: Any) -> Tensor:
+    return T.functional.normalize(T.functional.to_tensor(image), MEAN, STD)
+
+
+def collate(args: Namespace, classes: int, mixup: float, items: list[Any]) -> list[Tensor]:
+    """On the host: the images in the input's type, and each class's probability."""
+    pixels, labels = default_collate([(to_input(image), label) for image, label in items])
+    targets = F.one_hot(labels, classes).float()
+    if mixup:
+        weight = random.betavariate(mixup, mixup)
+        pixels, targets = (each.lerp(each.roll(1, 0), weight) for each in (pixels, targets))
+    return [pixels.half() if args.precision.startswith("16") else pixels, targets]
+
+
+def ipu_options(args: Namespace, training: bool) -> Any:
+    stages = len(args.pipeline_splits) + 1
+    if popdist.isPopdistEnvSet():
+        options = popdist.poptorch.Options(ipus_per_replica=stages)  # has its replicas set
+    else:
+        options = poptorch.Options().replicationFactor(args.replicas).autoRoundNumIPUs(True)
+    # Inference does not accumulate, so it is device iterations that must fill its pipeline.
+    options.deviceIterations(max(args.device_iterations, 1 if training else stages))
+    options.Training.gradientAccumulation(args.gradient_accumulation if training else 1)
+    options.randomSeed(args.seed)
+    options.enableExecutableCaching(str(path(f"~/.cache/vision-recipes/{EXAMPLE}")))
+    if training and args.precision == "16.16":  # round-to-nearest would drop small updates
+        options.Precision.enableStochasticRounding(True)
+    return options.outputMode(poptorch.OutputMode.All)  # the default keeps one micro-batch
+
+
+class Instances:
+    """poprun's host processes. The IPUs average the gradients; Horovod carries the rest."""
+
+    def __init__(self) -> None:
+        self.index, self.count = 0, 1
+        if popdist.isPopdistEnvSet():
+            popdist.init()
+            self.index, self.count = popdist.getInstanceIndex(), popdist.getNumInstances()
+        if self.count > 1:
+            import horovod.torch as hvd
+
+            hvd.init()
+            self.hvd = hvd
+
+    def gather(self, value: Any) -> list[Any]:
+        # Horovod's own name is the value's type, and instances whose names differ wait for ever.
+        return self.hvd.allgather_object(value, name="gather") if self.count > 1 else [value]
+
+    def share_weights(self, module: nn.Module) -> None:
+        if self.count > 1:
+            self.hvd.broadcast_parameters(module.state_dict(), root_rank=0)
 
 
 class IpuClassifier(pl.LightningModule):
@@ -98,12 +259,9 @@ class IpuClassifier(pl.LightningModule):
     the replicas and the device iterations.
     """
 
-    def __init__(self, args: Config, num_classes: int, saved: Checkpoint | None) -> None:
+    def __init__(self, args: Namespace, num_classes: int) -> None:
         super().__init__()
-        self.args, self.saved = args, saved
-        self.model = create_model(args, num_classes)
-        if saved:
-            plumbing.load_weights(self, saved.state_dict, checkpoint.MISFIT)
+        self.args, self.model = args, create_model(args, num_classes)
         if args.precision == "16.16":
             self.model.half()
         elif args.precision == "16.32":
@@ -111,284 +269,191 @@ class IpuClassifier(pl.LightningModule):
             for linear in self.model.modules():
                 if isinstance(linear, nn.Linear):
                     linear.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
-        layers = {name.replace(".", "/"): layer for name, layer in self.model.named_modules()}
+        layers = dict(self.model.named_modules())
         for stage, name in enumerate(args.pipeline_splits, 1):
-            layer = layers.pop(name.replace(".", "/"), None)
-            if layer is None:
-                raise UsageError(
-                    f"--pipeline-splits: {name} is no layer of {args.model}, or comes twice"
-                )
+            if (layer := layers.pop(name.replace("/", "."), None)) is None:
+                raise UsageError(f"--pipeline-splits: {name} is no layer, or comes twice")
             poptorch.BeginBlock(layer, ipu_id=stage)
 
-    def training_step(self, batch: Sequence[Tensor], batch_idx: Any) -> dict[str, Tensor]:
-        images, targets = batch
-        logits = self.model(images).float()
+    def training_step(self, batch: Any, batch_idx: Any) -> dict[str, Tensor]:
+        pixels, targets = batch
+        logits = self.model(pixels).float()
         return {"loss": compute_loss(logits, targets, self.args), "logits": logits}
 
-    def validation_step(self, batch: Sequence[Tensor], batch_idx: Any) -> Tensor:
+    def validation_step(self, batch: Any, batch_idx: Any) -> Tensor:
         return self.model(batch[0])
 
     def configure_optimizers(self) -> Any:
-        optimizer = create_optimizer(self.model, self.args)
-        if self.saved:
-            optimizer.load_state_dict(self.saved.optimizer_states[0])
-        for group in optimizer.param_groups:
-            group.setdefault("initial_lr", group["lr"])
-        return optimizer
-
-
-class Feed(pl.LightningDataModule):
-    """Makes each call's batch ready on the host. All have one shape, which is compiled in."""
-
-    def __init__(self, args: Config, data: DataModule, state: Checkpoint, job: Instances) -> None:
-        super().__init__()
-        self.args, self.data, self.state, self.job = args, data, state, job
-
-    def train_dataloader(self) -> Batches:
-        args, job, first = self.args, self.job, self.state.step
-        size = args.global_batch_size * args.device_iterations // job.count
-        batches = self.data.training_batches(first, size, job.index, job.count)
-
-        def read() -> Iterator[list[Tensor]]:
-            for call, batch in enumerate(batches):
-                images = to_input(batch.images, HOST, args.preprocessing)
-                targets = F.one_hot(batch.labels, len(self.data.classes)).float()
-                if args.mixup_alpha:
-                    seed = mix_seeds(args.seed, first + call * args.device_iterations, job.index)
-                    weight = np.random.default_rng(seed).beta(args.mixup_alpha, args.mixup_alpha)
-                    images = images.lerp(images.roll(1, 0), weight)
-                    targets = targets.lerp(targets.roll(1, 0), weight)
-                yield [self.as_input(images), targets]
-
-        return Batches(len(batches), read)
-
-    def val_dataloader(self) -> Batches:
-        args, job = self.args, self.job
-        options = job.options(args, training=False)
-        size = args.micro_batch_size * options.replication_factor * options.device_iterations
-        batches = self.data.validation_batches(size, job.index, job.count)
-
-        def read() -> Iterator[list[Tensor]]:
-            for batch in batches:
-                count = len(batch.labels)
-                images = torch.zeros(size, *self.data.sample.shape[1:])
-                if count:
-                    images[:count] = to_input(batch.images, HOST, args.preprocessing)
-                padded = [F.pad(each, (0, size - count), value=-1) for each in batch[1:]]
-                yield [self.as_input(images), *padded]
-
-        return Batches(len(batches), read)
-
-    def as_input(self, images: Tensor) -> Tensor:
-        return (images.half() if self.args.precision.startswith("16") else images).contiguous()
+        return create_optimizer(self.model, self.args)
 
 
 class Host(pl.Callback):
-    """The schedule, the counting and the saving. IPUStrategy knows nothing of the instances."""
+    """The data, the schedule, the counting and the saving. IPUStrategy knows nothing of poprun."""
 
-    def __init__(self, feed: Feed, log: Log, sigterm: ranks.Sigterm) -> None:
-        self.args, self.data, self.state, self.job = feed.args, feed.data, feed.state, feed.job
-        self.run_log, self.sigterm = log, sigterm
+    def __init__(self, args: Namespace, job: Instances, log: Log, checkpoint: Path) -> None:
+        self.args, self.job, self.run_log, self.checkpoint = args, job, log, checkpoint
+        self.train_set, self.val_set, self.classes = create_datasets(args)
+        call = args.global_batch_size * args.device_iterations
+        if call > len(self.train_set):
+            raise UsageError(f"the images do not fill a call of {call:,}; lower --batch-size")
+        self.step, self.steps_per_epoch = 0, len(self.train_set) // call * args.device_iterations
         self.scorecard: Scorecard | None = None
-        self.unsaved = False  # whether `state` is ahead of the file
+        self.seen = ""  # digests of the training files, whose copies are never scored
+        if isinstance(self.train_set, ImageFiles) and len(self.train_set) <= images.MAX_HASHED:
+            self.seen = " ".join(images.file_digests(self.train_set.split.paths()))
+        if isinstance(self.val_set, ImageFiles):
+            unseen = images.without_seen(self.val_set.split, self.seen, [])
+            self.val_set = ImageFiles(unseen, self.val_set.transform)
+        if len(self.val_set) == 0 and args.validation_mode != "none":
+            raise UsageError("every validation image is also a training image")
 
-    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
-        self.sigterm.listen()
-        self.meter = ScoreMeter(HOST, self.state.train_sums if self.job.index == 0 else None)
-        self.scorecard = None
+    def loader(self, options: Any, training: bool) -> Any:
+        """Every call has the shape that is compiled in. So validation's last is filled up."""
+        args, job, size = self.args, self.job, len(self.val_set)
+        call = args.micro_batch_size * options.replication_factor * options.device_iterations
+        padded = range(math.ceil(size / (call * job.count)) * call * job.count)
+        self.val_order = [place % size for place in padded[job.index :: job.count]]
+        shuffled: Any = DistributedSampler(
+            self.train_set, job.count, job.index, seed=args.seed, drop_last=True
+        )
+        return poptorch.DataLoader(
+            options,
+            self.train_set if training else self.val_set,
+            args.micro_batch_size,
+            sampler=shuffled if training else self.val_order,
+            collate_fn=partial(collate, args, len(self.classes), args.mixup_alpha * training),
+            num_workers=args.dataloader_worker,
+            auto_distributed_partitioning=False,
+        )
+
+    def on_train_epoch_start(self, *_: Any) -> None:
+        self.meter, self.scorecard = ScoreMeter("cpu"), None
         self.run_log.throughput.start()
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         """IPUStrategy sends the optimizer, with its learning rate and scale, after this hook."""
-        args, step, optimizer = self.args, self.state.step, trainer.optimizers[0]
-        steps_per_epoch = self.data.steps_per_epoch
-        optimizer.loss_scaling = loss_scale(args, step / (args.epoch * steps_per_epoch))
+        args, optimizer = self.args, trainer.optimizers[0]
+        total = args.epoch * self.steps_per_epoch
+        optimizer.loss_scaling = loss_scale(args, self.step / total)
+        factor = rate_factor(args, self.step, self.steps_per_epoch, total)
         for group in optimizer.param_groups:
-            group["lr"] = group["initial_lr"] * rate_factor(args, step, steps_per_epoch)
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
             if args.optimizer == "sgd_combined":
                 group["velocity_scaling"] = optimizer.loss_scaling
-        self.state.rate = optimizer.param_groups[0]["lr"]
 
-    def on_train_batch_end(
-        self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        args, state, targets = self.args, self.state, batch[1]
-        self.meter.add(outputs["logits"], targets, outputs["loss"].mean() * len(targets))
-        state.step += args.device_iterations
-        self.run_log.throughput.step(args.global_batch_size * args.device_iterations)
-        votes, losses = zip(*self.job.gather((self.sigterm.received, self.meter.scores().loss)))
-        plumbing.check_finite(sum(losses), state.step)
-        trainer.should_stop = state.step >= start.last_step(args, self.data)
-        if any(votes) or trainer.should_stop or state.step % self.data.steps_per_epoch == 0:
+    def on_train_batch_end(self, trainer: Any, _: Any, outputs: Any, batch: Any, *__: Any) -> None:
+        self.meter.add(outputs["logits"], batch[1], outputs["loss"].mean() * len(batch[1]))
+        self.step += self.args.device_iterations
+        self.run_log.throughput.step(self.args.global_batch_size * self.args.device_iterations)
+        if self.step % self.steps_per_epoch == 0:
             self.run_log.throughput.stop()
-            self.agree_on_state(trainer, module)
-        if any(votes):
-            self.stop()
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
-        self.sigterm.listen()
-        self.predictions = Predictions(self.data.classes, HOST)
-        if self.job.count > 1:  # each instance's BatchNorm statistics come from its own images
-            self.job.share_weights(module)
-            for executor in trainer.strategy.poptorch_models.values():
-                if executor.isCompiled() and executor.isAttachedToDevice():
-                    executor.copyWeightsToDevice()
+        self.rows: list[Any] = []
+        self.job.share_weights(module)  # each instance has its own BatchNorm statistics
+        for executor in trainer.strategy.poptorch_models.values() if self.job.count > 1 else []:
+            if executor.isCompiled() and executor.isAttachedToDevice():
+                executor.copyWeightsToDevice()
 
-    def on_validation_batch_end(  # type: ignore[override]
-        self, trainer: Any, module: Any, logits: Tensor, batch: Any, *_: Any
-    ) -> None:
-        _images, labels, indices = batch
-        real = labels >= 0
-        self.predictions.add(indices[real], logits[real], labels[real])
-        if any(self.job.gather(self.sigterm.received)):
-            self.stop()
+    def on_validation_batch_end(self, _: Any, __: Any, logits: Any, batch: Any, *___: Any) -> None:
+        indices = self.val_order[len(self.rows) : len(self.rows) + len(logits)]
+        self.rows += score_batch(indices, logits, batch[1].argmax(1))
 
     def on_validation_end(self, *_: Any) -> None:
-        self.scorecard = self.predictions.scorecard(self.job.gather)
+        by_image = {row.image: row for part in self.job.gather(self.rows) for row in part}
+        self.scorecard = Scorecard(self.classes, by_image.values())  # each image once
 
-    def on_train_epoch_end(self, *_: Any) -> None:
-        self.unsaved = False  # for now: weights that fail their validation are not kept
-        start.add_row(self.run_log, self.state, self.args, self.data, self.scorecard)
-        self.write_checkpoint()
-
-    def on_exception(self, *_: Any) -> None:
-        if self.unsaved:  # a failed validation must not cost the epoch
-            self.write_checkpoint()
-
-    def stop(self) -> None:
-        self.on_exception()
-        self.job.gather(None)  # a launcher may end the others when one ends, so wait for the save
-        ranks.exit_after_saving(self.state.step)
-
-    def agree_on_state(self, trainer: Any, module: Any) -> None:
-        """All instances read the device together. A run that has diverged stops here, unsaved."""
-        state, optimizer = self.state, trainer.optimizers[0]
-        state.train_sums = np.sum(self.job.gather(self.meter.sums.tolist()), axis=0).tolist()
-        state.skipped = tuple(self.data.skipped(self.job.gather))
-        state.optimizer_states = [optimizer.state_dict()]
-        state.optimizer_class = type(optimizer).__name__
-        # PopTorch gives buffers a class of its own, which a safe load would refuse.
-        weights = module.state_dict().items()
-        state.state_dict = {key: value.as_subclass(Tensor) for key, value in weights}
-        plumbing.check_finite(0.0, state.step, module)
-        self.unsaved = True
-
-    def write_checkpoint(self) -> None:
-        """With the keys that resnet_module's `Classifier.load_from_checkpoint` needs."""
-        self.unsaved, self.state.log = False, self.run_log.state()
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        args, log, rate = self.args, self.run_log, trainer.optimizers[0].param_groups[0]["lr"]
+        train = Scores.from_sums(*map(sum, zip(*self.job.gather(self.meter.sums.tolist()))))
+        if not math.isfinite(train.loss + (self.scorecard.scores.loss if self.scorecard else 0)):
+            raise UsageError("the loss is not finite; lower --lr or --loss-scaling")
+        epoch, is_mixed = trainer.current_epoch + 1, bool(args.mixup_alpha)
+        log.add_epoch(epoch, args.epoch, self.step, rate, train, self.scorecard, is_mixed)
+        content = self.describe(module)  # all instances read their IPUs together
         if self.job.index == 0:
-            sizes = {"classes": self.data.classes, "steps_per_epoch": self.data.steps_per_epoch}
-            content = {
-                **self.state.own_keys(),
-                **vars(self.state),
-                "hyper_parameters": {**sizes, **self.state.settings},
-                "pytorch-lightning_version": pl.__version__,
-            }
-            checkpoint.write(content, start.checkpoint_path(self.args))
-            self.run_log.write_metrics()
+            with atomic_write(self.checkpoint) as file:
+                torch.save(content, file)
+            log.write_metrics()
+
+    def describe(self, module: Any) -> dict[str, Any]:
+        """The checkpoint, as checkpoint.py explains it. With no optimizer, it cannot resume."""
+        args = self.args
+        plain = create_model(args, len(self.classes)).eval()  # in float32, without PopTorch's types
+        plain.load_state_dict(module.model.state_dict())
+        image = validation_transform(args)(images.drawn_image())
+        fingerprint = {"image": T.functional.pil_to_tensor(image), "is_drawn": True}
+        settings = {name: getattr(args, name) for name in SAVED}
+        view = {"image_size": args.image_size, "resize": args.val_resize_size}
+        held_out = 0 if args.validation_mode == "none" else VAL_FRACTION
+        return {
+            "example": EXAMPLE,
+            "format_version": 4,
+            "pytorch-lightning_version": pl.__version__,
+            "classes": self.classes,
+            "step": self.step,
+            "state_dict": plain.state_dict(prefix="model."),
+            "settings": settings,
+            "hyper_parameters": {"classes": self.classes, **settings},
+            "preprocessing": {**view, "interpolation": "bilinear", "mean": MEAN, "std": STD},
+            "fingerprint": {**fingerprint, "logits": plain(to_input(image)[None]).detach()},
+            "seen_digests": self.seen,
+            "unhashed": [] if self.seen else [(len(self.train_set), held_out)],
+        }
 
 
-def build_trainer(host: Host, **options: Any) -> pl.Trainer:
-    training, inference = (host.job.options(host.args, each) for each in (True, False))
+def train(args: Namespace, job: Instances, host: Host) -> None:
+    training, inference = ipu_options(args, training=True), ipu_options(args, training=False)
+    module = IpuClassifier(args, len(host.classes))
+    job.share_weights(module)
+    pl.seed_everything(args.seed + job.index)  # for the augmentation and mixup
     strategy = pl.strategies.IPUStrategy  # type: ignore[attr-defined]
-    return pl.Trainer(
+    trainer = pl.Trainer(
         accelerator="ipu",
         devices=1,  # the options decide
         strategy=strategy(training_opts=training, inference_opts=inference),
         plugins=[LightningEnvironment()],  # poprun launches, not SLURM
         callbacks=[host],
-        logger=False,
+        max_epochs=args.epoch,
+        check_val_every_n_epoch=args.epoch if args.validation_mode == "after" else 1,
         num_sanity_val_steps=0,
         inference_mode=False,  # Horovod's thread cannot write to an inference tensor
-        reload_dataloaders_every_n_epochs=1,
-        default_root_dir=os.devnull,  # under SLURM, Lightning would load any hpc_ckpt_* in it
+        default_root_dir=host.checkpoint.parent,  # under SLURM, it loads any hpc_ckpt_* in there
+        logger=False,
         enable_checkpointing=False,
-        enable_progress_bar=sys.stdout.isatty(),
+        enable_progress_bar=job.index == 0 and sys.stdout.isatty(),
         enable_model_summary=False,
-        **options,
     )
-
-
-def fit(module: IpuClassifier, feed: Feed, host: Host) -> None:
-    """Take the run's remaining steps."""
-    args, data, state = feed.args, feed.data, feed.state
-    each_epoch = args.validation_mode == "during"
-    if start.row_is_missing(host.run_log, state, args, data):
-        if each_epoch:
-            validate(module, feed, host)
-        start.add_row(host.run_log, state, args, data, host.scorecard)
-    if state.step < start.last_step(args, data):
-        epochs = args.epoch - state.step // data.steps_per_epoch
-        trainer = build_trainer(
-            host, max_epochs=epochs, limit_val_batches=None if each_epoch else 0
-        )
-        trainer.fit(module, datamodule=feed)
-        pass_on_ctrl_c(trainer)
-
-
-def validate(module: IpuClassifier, feed: Feed, host: Host) -> None:
-    trainer = build_trainer(host)
-    trainer.validate(module, datamodule=feed, verbose=False)
-    pass_on_ctrl_c(trainer)
-
-
-def pass_on_ctrl_c(trainer: pl.Trainer) -> None:
-    if trainer.interrupted:  # Lightning 1.9 swallows it
+    loader = host.loader(training, training=True)
+    val_loader = None if args.validation_mode == "none" else host.loader(inference, training=False)
+    trainer.fit(module, loader, val_loader)
+    if trainer.interrupted:  # Lightning 1.9 swallows Ctrl-C
         raise KeyboardInterrupt
 
 
-def for_ipus(args: Config) -> Config:
-    needed = 2 * len(args.pipeline_splits) + 1
-    if args.gradient_accumulation < needed and not args.evaluate:
-        raise UsageError(f"these --pipeline-splits need --gradient-accumulation {needed} or more")
-    if (args.initial_loss_scaling or 1) > args.loss_scaling:
-        raise UsageError("--initial-loss-scaling must not be above --loss-scaling")
-    if args.precision == "bf16":
-        raise UsageError("--precision bf16 is not for IPUs: choose 16.16, 16.32 or 32.32")
-    return replace(args, precision=PRECISIONS.get(args.precision, args.precision))
-
-
-def run(request: Request, job: Instances) -> dict[str, Any]:
-    with ExitStack() as stack:
-        folder = stack.enter_context(start.claimed(request.flags())) if job.index == 0 else {}
-        settled = {"replicas": job.replicas, "device": "ipu", **job.gather(folder)[0]}
-        args, saved = start.configure(request, settled)
-        args = for_ipus(args)
-        workers = 8 if args.dataloader_worker is None else args.dataloader_worker
-        data = stack.enter_context(closing(DataModule(args, HOST, workers)))
-        torch.manual_seed(args.seed)
-        module = IpuClassifier(args, len(data.classes), saved)
-        job.share_weights(module)
-        if saved and args.resume and (result := start.result_if_finished(args, saved, data)):
-            return result
-        state = start.current_state(args, request, saved, data)
-
-        start.announce(args, data, state, job.count)
-        log = start.open_log(args, data, state, request, job.index)
-        sigterm, feed = stack.enter_context(ranks.Sigterm()), Feed(args, data, state, job)
-        host = Host(feed, log, sigterm)
-        if not args.evaluate:
-            stack.enter_context(slurm.requeueing(sigterm, job.index))
-            stack.enter_context(log)
-            fit(module, feed, host)
-        if args.validates and not host.scorecard:
-            validate(module, feed, host)
-        details = {"skipped_pictures": len(data.skipped(job.gather))}
-        return start.finish(log, state, args, data, host.scorecard, details)
-
-
-@plumbing.short_errors()
-@plumbing.safe_printing()
-def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
-    request = presets.parse(__doc__, argv)
-    asked = Config(**request.flags())
-    for name in NOT_FOR_IPUS:
-        if getattr(asked, name) != getattr(Config, name):
-            raise UsageError(f"--{name.replace('_', '-')} is not for IPUs: use train.py")
-    job = Instances(asked.replicas)
-    logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
-    with redirect_stdout(sys.stdout if job.index == 0 else io.StringIO()):
-        return run(request, job)
+@parsing.short_errors()
+def main(argv: list[str] | None = None) -> dict[str, Any]:
+    args, runs = parse_args(sys.argv[1:] if argv is None else argv), Path("runs", EXAMPLE)
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    job, folder, apart = Instances(), None, args.checkpoint_output_dir
+    with ExitStack() as stack, redirect_stdout(sys.stdout if job.index == 0 else None):
+        if job.index == 0:
+            folder = stack.enter_context(run_folder(args.output, runs, "*.ckpt", resume=False))
+            if apart and apart.resolve() != folder.resolve():
+                stack.enter_context(run_folder(apart, runs, "*.ckpt", resume=False))
+        log = Log(EXAMPLE, folder, {**vars(args), "device": "ipu"}, code_digest(HERE), "cpu")
+        host = Host(args, job, stack.enter_context(log), (apart or folder or runs) / "last.ckpt")
+        say(
+            f"device ipu, precision {args.precision}, processes {job.count}\n"
+            f"{args.model}: epochs {args.epoch}, global batch {args.global_batch_size}, "
+            f"learning rate {args.lr:g}\n{len(host.train_set):,} training and "
+            f"{len(host.val_set):,} validation images in {len(host.classes)} classes"
+        )
+        train(args, job, host)
+        files = host.val_set.split.paths() if isinstance(host.val_set, ImageFiles) else []
+        details = {"model": args.model, "step": host.step}
+        return log.finish(host.scorecard, host.checkpoint, details, [f.absolute() for f in files])
 
 
 if __name__ == "__main__":

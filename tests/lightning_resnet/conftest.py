@@ -26,6 +26,14 @@ def stopped_run(folder, tmp_path_factory):
     return place
 
 
+@pytest.fixture(scope="session")
+def whole_run(folder, tmp_path_factory):
+    """The same run, uninterrupted."""
+    place = tmp_path_factory.mktemp("whole")
+    script.main(words(BASE, "--imagenet-data-path", folder, "--output", place))
+    return place
+
+
 @pytest.fixture
 def rates():
     """The learning rate of each step that an optimizer really takes."""

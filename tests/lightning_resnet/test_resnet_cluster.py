@@ -1,5 +1,6 @@
 """SLURM, as its variables and a mock `scontrol` present it."""
 
+import os
 import signal
 import sys
 from pathlib import Path
@@ -7,13 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import (
-    assert_identical,
-    refusal,
-    result,
-    weights,
-    words,
-)
+from support import assert_identical, metrics, refusal, result, weights, words
 from support.resnet import BASE, Classifier, script
 
 
@@ -27,17 +22,16 @@ def slurm(monkeypatch):
     return set_variables
 
 
-def test_only_the_named_checkpoint_is_loaded(train, stopped_run, slurm):
-    other = torch.load(stopped_run / "last.ckpt", weights_only=True)
-    other["state_dict"]["model.fc.bias"][0] = 100
-    Path("new").mkdir()
-    for place in ("hpc_ckpt_1.ckpt", "new/hpc_ckpt_1.ckpt"):
-        torch.save(other, place)
+def test_another_runs_requeue_save_is_never_loaded(train, stopped_run, whole_run, slurm, capsys):
+    Path("taken").mkdir()
+    for place in ("hpc_ckpt_1.ckpt", "taken/hpc_ckpt_1.ckpt"):
+        Path(place).write_bytes((whole_run / "last.ckpt").read_bytes())
     slurm()
     scored = train("scored", "--evaluate", stopped_run / "last.ckpt")
     assert result(scored)["val_loss"] == result(stopped_run)["val_loss"]
     new = train("new", "--max-steps 1")
     assert_identical(weights(new / "last.ckpt"), weights(stopped_run / "last.ckpt"))
+    assert "already holds a checkpoint" in refusal(capsys, train, "taken")
 
 
 @pytest.mark.parametrize(
@@ -47,6 +41,7 @@ def test_only_the_named_checkpoint_is_loaded(train, stopped_run, slurm):
         ({"NTASKS": 4, "NTASKS_PER_NODE": 4}, "--replicas 2"),
         ({"NTASKS": 2}, "--replicas 2"),
         ({"NTASKS": 2, "NTASKS_PER_NODE": 1, "NNODES": 2}, "--replicas 2"),
+        ({"NTASKS": 2, "STEP_NUM_TASKS": 2, "JOB_NAME": "interactive"}, ""),
         ({}, "--num-nodes 2"),
     ],
 )
@@ -56,28 +51,48 @@ def test_tasks_that_are_not_the_replicas_are_refused(variables, flags, train, sl
     assert not Path("run").exists()
 
 
+def test_a_job_says_that_it_waits_for_sruns_tasks(train, slurm, monkeypatch, capsys):
+    """As in an sbatch file that forgot srun."""
+    slurm(NTASKS=2, NTASKS_PER_NODE=2)
+    monkeypatch.setattr(script, "build_trainer", lambda *_: sys.exit(9))
+    with pytest.raises(SystemExit, match="9"):
+        train("run", "--replicas 2")
+    assert "2 tasks, which only srun starts" in capsys.readouterr().out
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGUSR1")
-@pytest.mark.parametrize("output", ["", "--output runs/lightning_resnet/1"])
-def test_a_requeued_job_resumes_from_its_run_folder(output, train, folder, slurm, monkeypatch):
-    whole = train("whole", "--epochs 1")
+@pytest.mark.parametrize(
+    ("hook", "step"), [("on_train_batch_end", 2), ("on_validation_batch_end", 8)]
+)
+def test_a_requeued_job_goes_on_from_the_signal(hook, step, train, slurm, rates, monkeypatch):
     Path("scontrol").write_text('#!/bin/sh\necho "$@" > asked')
     Path("scontrol").chmod(0o755)
-    monkeypatch.setenv("PATH", str(Path.cwd()))
+    monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
+    whole = train("whole", "--ema-decay 0.9")
     slurm()
-    command = words(BASE, output, "--epochs 1 --imagenet-data-path", folder)
 
-    def warn(_, batch, batch_idx):
-        if batch_idx == 1:
+    def run_out_of_time(module, *_):
+        if module.global_step == step:
             signal.raise_signal(signal.SIGUSR1)
+            signal.raise_signal(signal.SIGTERM)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(Classifier, "on_train_batch_start", warn)
-        script.main(command)
+        patch.setattr(Classifier, hook, run_out_of_time)
+        train("run", "--ema-decay 0.9")
     assert Path("asked").read_text() == "requeue 77\n"
 
     slurm(RESTART_COUNT=1)
-    another = script.main(words(BASE, "--max-steps 1 --imagenet-data-path", folder))
-    resumed = script.main(command)
-    assert [each["flags"]["resume"] for each in (another, resumed)] == [False, True]
-    assert resumed["run_folder"] == str(Path("runs/lightning_resnet/1"))
-    assert_identical(weights(resumed["checkpoint"]), weights(whole / "last.ckpt"))
+    final = result(train("run", "--ema-decay 0.9"))
+    assert rates[8:] == rates[:8] and final["step"] == 8
+    if step == 8:  # the signal came while the EMA stood in the model
+        assert_identical(weights(final["checkpoint"]), weights(whole / "last.ckpt"))
+        assert final["val_loss"] == result(whole)["val_loss"]
+    else:
+        assert [path.name for path in Path("run").glob("*.ckpt")] == ["last.ckpt"]
+        assert [row["step"] for row in metrics(Path("run"))] == [4, 8]
+        assert torch.load(final["checkpoint"], weights_only=True)["step"] == 8
+
+
+def test_a_requeued_job_does_not_start_a_second_run(folder, slurm, capsys):
+    slurm(RESTART_COUNT=1)
+    assert "--output" in refusal(capsys, script.main, words(BASE, "--data", folder))

@@ -2,6 +2,7 @@
 
 import json
 import struct
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ def edited(title):
 
 def assert_resumes_exactly(main, *data, flags=""):
     whole = main(words(BASE, flags, *data, "--output whole"))
-    main(words(BASE, flags, *data, "--output run --max-steps 3"))
+    main(words(BASE, flags, *data, "--output run --max-steps 4"))
     main(words(MACHINE, *data, "--output run --resume"))
     assert_identical(weights("run/last.ckpt"), weights("whole/last.ckpt"))
     again = main(words(MACHINE, *data, "--evaluate run/last.ckpt"))
@@ -29,14 +30,18 @@ def assert_resumes_exactly(main, *data, flags=""):
     return whole
 
 
-def assert_holds_everywhere(main_of, folder, capsys, flags=""):
-    """Through a resume, --evaluate, predict.py and export.py."""
-    whole = assert_resumes_exactly(main_of(), "--data", folder, flags=flags)
+def assert_predicts_as_it_scored(main_of, folder, capsys):
     capsys.readouterr()
     main_of("predict.py")(words("run/last.ckpt", folder / "val", "--device cpu --workers 0"))
     lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     scored = [float(row["confidence"]) for row in predictions(Path("run"))]
     assert [line["probabilities"][0] for line in lines] == pytest.approx(scored, abs=1e-5)
+
+
+def assert_holds_everywhere(main_of, folder, capsys, flags=""):
+    """Through a resume, --evaluate, predict.py and export.py."""
+    whole = assert_resumes_exactly(main_of(), "--data", folder, flags=flags)
+    assert_predicts_as_it_scored(main_of, folder, capsys)
     main_of("export.py")(["run/last.ckpt", "model.safetensors"])
     exported = {f"model.{key}": value for key, value in load_file("model.safetensors").items()}
     assert_identical(exported, weights("run/last.ckpt"))
@@ -66,17 +71,27 @@ def test_own_model(folder, capsys):
     assert "create_model's model" in refusal(capsys, script.main, unedited)
 
 
-def test_own_augmentation(folder, train, capsys):
+def test_own_augmentation(folder, whole_run, capsys):
     with edited("Own augmentation") as main_of:
         whole = assert_holds_everywhere(main_of, folder, capsys)
-    assert whole["val_loss"] != result(train("plain"))["val_loss"]
+    assert whole["val_loss"] != result(whole_run)["val_loss"]
+
+
+def test_own_validation_transform(folder, whole_run, capsys):
+    with edited("Own validation transform") as main_of:
+        whole = main_of()(words(BASE, "--data", folder, "--output run"))
+        assert_predicts_as_it_scored(main_of, folder, capsys)
+        assert "resize and centre crop" in refusal(capsys, main_of("export.py"), ["run", "m.onnx"])
+    assert whole["val_loss"] != result(whole_run)["val_loss"]
+    unedited = words("--evaluate run --data", folder)
+    assert "validation_transform" in refusal(capsys, script.main, unedited)
 
 
 def test_own_data():
     """Fashion-MNIST's four files, with a brightness for each of two classes."""
     raw = Path("data/FashionMNIST/raw")
     raw.mkdir(parents=True)
-    for split, count in (("train", 48), ("t10k", 7)):
+    for split, count in (("train", 24), ("t10k", 7)):
         labels = [index % 2 for index in range(count)]
         pixels = b"".join(bytes([50 + 150 * label]) * 28 * 28 for label in labels)
         header = struct.pack(">4i", 2051, count, 28, 28)
@@ -84,7 +99,7 @@ def test_own_data():
         header = struct.pack(">2i", 2049, count)
         (raw / f"{split}-labels-idx1-ubyte").write_bytes(header + bytes(labels))
     with edited("Own data") as main_of:
-        final = assert_resumes_exactly(main_of(), "--data-dir data")
+        final = assert_resumes_exactly(main_of(), "--data-dir data", flags="--epochs 4")
     assert (final["val_count"], final["per_class_top1"]["Trouser"]) == (7, 100)
     assert final["top1"] == 100
 
@@ -94,7 +109,7 @@ def test_own_optimizer(folder, rates, capsys):
         assert_holds_everywhere(main_of, folder, capsys)
     assert (rates[0], rates[4]) == pytest.approx((0.002, 0.001))  # the cosine, halfway down
     unedited = words(MACHINE, "--output run --resume --epochs 3 --data", folder)
-    assert "that one is NAdam" in refusal(capsys, script.main, unedited)
+    assert "the run's NAdam" in refusal(capsys, script.main, unedited)
 
 
 def test_own_loss(folder, monkeypatch, capsys):
@@ -114,11 +129,13 @@ def test_own_loss(folder, monkeypatch, capsys):
 
 def test_own_metric(folder):
     with edited("Own metric") as main_of:
-        whole = assert_resumes_exactly(main_of(), "--data", folder)
-    *_, value = filter(None, (row["overconfidence"] for row in logged(Path("whole"))))
+        whole = main_of()(words(BASE, "--data", folder, "--output whole"))
     confidence = sum(float(row["confidence"]) for row in predictions(Path("whole"))) / 13
     expected = pytest.approx(100 * confidence - whole["top1"], abs=1e-3)
-    assert float(value) == expected and whole["overconfidence"] == expected
+    assert (
+        logged(Path("whole"), "overconfidence")[8] == expected
+        and whole["overconfidence"] == expected
+    )
 
 
 def test_own_callback(folder):
@@ -127,4 +144,35 @@ def test_own_callback(folder):
     with edited("Own callback") as main_of:
         main_of()(words(BASE, flags, folder, "--output run --max-steps 8"))
         final = main_of()(words(MACHINE, "--output run --resume --data", folder))
+        assert main_of()(words(MACHINE, "--output run --resume --data", folder)) == final
     assert (final["step"], len(metrics(Path("run")))) == (16, 4)
+    assert torch.load("run/best.ckpt", weights_only=True)["step"] == 4
+
+
+def test_own_trainer(folder, monkeypatch):
+    monkeypatch.setattr(sys, "argv", words("mine.py", BASE, "--data", folder))
+    with edited("Own Trainer") as main_of:
+        sys.path.insert(0, "project")  # as `python project/mine.py` would
+        main_of("mine.py")()
+    (path,) = Path("lightning_logs").rglob("*.ckpt")
+    assert script.main(words(MACHINE, "--data", folder, "--evaluate", path))["step"] == 8
+
+
+def test_a_flag_of_any_kind_is_saved_and_inherited(folder, capsys):
+    diff = """--- flags.py
+@@ in build_parser
++    add("--tag", action="append", required=True)
++    add("--notes", type=Path, nargs="+")
+     add("--num-nodes", type=count, default=1, help="machines")
+--- resnet_module.py
+@@ in create_model
++    assert (args.tag, [path.name for path in args.notes]) == (["a", "b"], ["x", "y"])
+     norm = args.norm_type, args.norm_num_groups
+"""
+    first = words(BASE, "--output run --data", folder)
+    with edited_copy("lightning_resnet", diff) as main_of:
+        assert "--tag" in refusal(capsys, main_of(), first)
+        main_of()(words(*first, "--tag a --tag b --notes x y --max-steps 1"))
+        main_of()(words(*first, "--tag a --tag b --resume --max-steps 2"))
+        assert main_of()(words(*first, "--resume --max-steps 3"))["flags"]["tag"] == ["a", "b"]
+        assert "--tag" in refusal(capsys, main_of(), words(*first, "--resume --tag c"))

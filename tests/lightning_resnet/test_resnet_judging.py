@@ -11,7 +11,7 @@ from PIL import Image
 from torchvision import transforms
 
 from support import STORED, assert_identical, load_script, refusal, result, weights, words
-from support.resnet import MACHINE, Classifier, predictions, script
+from support.resnet import BASE, MACHINE, Classifier, data, predictions, resnet_module, script
 
 
 def evaluate(checkpoint, *flags):
@@ -36,10 +36,10 @@ def torchvisions_confidences(checkpoint, paths, resize, size, statistics):
 
 def test_a_model_of_cifar_sees_the_whole_image(train, cifar, capsys):
     run = train("run", "--data cifar10 --image-size 32 --max-steps 2 --data-dir", cifar)
-    (test,) = load_script("lightning_resnet/cifar_files.py").load_cifar(cifar, "test")
+    test = load_script("lightning_resnet/builtin_data.py").Cifar(cifar, False, None)
     paths = [Path(f"{index}.png") for index in range(3)]
-    for path, pixels in zip(paths, test.images):
-        transforms.functional.to_pil_image(pixels).save(path)
+    for path, pixels in zip(paths, test.pixels):
+        Image.fromarray(pixels).save(path)
     scored = [float(row["confidence"]) for row in predictions(run)[:3]]
     labelled = predict(capsys, run / "last.ckpt", *paths)
     assert [each["probabilities"][0] for each in labelled] == pytest.approx(scored, abs=1e-5)
@@ -67,14 +67,22 @@ def test_class_folders_with_no_split_keep_their_held_out_part(train, folder, cap
     assert "24 training and 0 validation images" in capsys.readouterr().out
 
 
+@pytest.fixture(scope="module")
+def own_view(folder, tmp_path_factory):
+    run = tmp_path_factory.mktemp("own_view")
+    view = "--max-steps 1 --resize 30 --mean 0.5 0.5 0.5 --std 0.1 0.2 0.3"
+    script.main(words(BASE, view, "--data", folder, "--output", run))
+    return run
+
+
 @pytest.mark.parametrize(
     ("flags", "resize", "size"),
     [("", 30, 24), ("--image-size 28", 35, 28), ("--resize 36", 36, 24)],
 )
 def test_evaluating_and_predicting_use_the_stored_preprocessing(
-    flags, resize, size, train, folder, capsys
+    flags, resize, size, own_view, folder, capsys
 ):
-    run = train("run", "--max-steps 1 --resize 30 --mean 0.5 0.5 0.5 --std 0.1 0.2 0.3")
+    run = own_view
     statistics = {"mean": (0.5, 0.5, 0.5), "std": (0.1, 0.2, 0.3)}
     rows = evaluate(run / "last.ckpt", flags, "--batch-size 4 --data", folder)
     paths = [Path(row["path"]) for row in rows]
@@ -86,7 +94,7 @@ def test_evaluating_and_predicting_use_the_stored_preprocessing(
     assert [each["probabilities"][0] for each in labelled] == expected
 
 
-@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4"])
 def test_load_from_checkpoint_opens_every_stored_version(version):
     packed = STORED / version / "lightning_resnet" / "last.ckpt.gz"
     Path("last.ckpt").write_bytes(gzip.decompress(packed.read_bytes()))
@@ -103,8 +111,47 @@ def test_the_test_split_is_scored_when_asked_for(stopped_run, folder):
     assert {Path(row["path"]).parts[-3] for row in rows} == {"test"} and len(rows) == 13
 
 
-def test_predict_asks_what_an_own_validation_transform_does(train, monkeypatch, capsys):
-    data = load_script("lightning_resnet/data.py")
+def test_a_trained_image_is_never_scored_under_any_name(stopped_run, folder, train, capsys):
+    shutil.copytree(folder / "val", "mixed")
+    shutil.copytree(folder, "data")
+    for number, path in enumerate(sorted(folder.glob("train/*/*"))[::5]):
+        for place in ("mixed", "data/val"):
+            shutil.copy(path, Path(place, path.parent.name, f"copy{number}.jpg"))
+    for run in (
+        train("scored", "--data mixed --evaluate", stopped_run),
+        train("trained", "--data data --max-steps 1"),
+    ):
+        assert (result(run)["val_count"], result(run)["unscored_copies"]) == (13, 5)
+        assert result(run)["val_loss"] == pytest.approx(result(stopped_run)["val_loss"], rel=1e-5)
+    assert len(evaluate(stopped_run, "--data mixed --score-copies")) == 18
+    assert "--score-copies" in refusal(capsys, evaluate, stopped_run, "--data", folder / "train")
+
+
+def test_without_hashes_a_folder_that_may_have_been_trained_on_is_refused(folder, capsys):
+    packed = STORED / "v3" / "lightning_resnet" / "last.ckpt.gz"
+    Path("last.ckpt").write_bytes(gzip.decompress(packed.read_bytes()))
+    shutil.copytree(folder / "train", "many")
+    shutil.copytree(folder / "val", "few")
+    assert "--score-copies" in refusal(capsys, evaluate, "last.ckpt", "--data many")
+    assert len(evaluate("last.ckpt", "--data few")) == 13
+
+
+def test_a_model_with_another_stride_is_noticed(stopped_run, folder, monkeypatch, capsys):
+    create_model = resnet_module.create_model
+
+    def strided(*arguments):
+        model = create_model(*arguments)
+        model.conv1.stride = (2, 2)
+        return model
+
+    monkeypatch.setattr(resnet_module, "create_model", strided)
+    assert "outputs" in refusal(capsys, predict, capsys, stopped_run, folder / "val")
+    with pytest.raises(ValueError, match="outputs"):
+        Classifier.load_from_checkpoint(stopped_run / "last.ckpt")
+
+
+@pytest.mark.parametrize("flags", ["", "--image-size 32"])
+def test_predict_refuses_a_run_that_validated_past_the_seam(flags, train, monkeypatch, capsys):
     create_datasets = data.create_datasets
 
     def squashing(args):
@@ -113,5 +160,7 @@ def test_predict_asks_what_an_own_validation_transform_does(train, monkeypatch, 
         return train_set, val_set, classes
 
     monkeypatch.setattr(data, "create_datasets", squashing)
-    path = Path(predictions(train("run", "--max-steps 1"))[0]["path"])
-    assert "a way of its own" in refusal(capsys, predict, capsys, "run/last.ckpt", path)
+    rows = predictions(train("run", "--max-steps 1"))
+    assert predictions(train("again", "--evaluate run")) == rows
+    message = refusal(capsys, predict, capsys, "run/last.ckpt", flags, Path(rows[0]["path"]))
+    assert "validation_transform" in message

@@ -1,6 +1,5 @@
 import copy
 import random
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +13,11 @@ from support.resnet import Classifier, resnet_module, script
 
 models = load_script("lightning_resnet/model.py")
 TFRMSprop = load_script("lightning_resnet/resnet_optim.py").TFRMSprop
-start = load_script("lightning_resnet/start.py")
+parse_args = load_script("lightning_resnet/flags.py").parse_args
 
 
-def flags(*parts, **settled):
-    """The Config of a new run."""
-    return start.configure(script.parse_args(words(*parts)), settled)[0]
+def flags(*parts):
+    return parse_args(words(*parts))
 
 
 @pytest.mark.parametrize("name", models.MODELS)
@@ -35,7 +33,7 @@ def test_each_model_has_torchvisions_tensors(name):
 
 @pytest.mark.parametrize("smoothing", [0, 0.1])
 def test_loss_and_gradient_are_cross_entropys(smoothing):
-    module = Classifier(list("abc"), 1, width=16, label_smoothing=smoothing)
+    module = Classifier(list("abc"), width=16, label_smoothing=smoothing)
     twin, images, labels = (
         copy.deepcopy(module),
         torch.randn(4, 3, 32, 32),
@@ -71,18 +69,18 @@ def test_tf_rmsprop_is_the_numpy_form():
 
 @pytest.mark.parametrize("name", ["sgd", "sgd_combined", "adamw", "rmsprop", "rmsprop_tf"])
 def test_only_parameters_of_two_dimensions_or_more_decay(name):
-    module = Classifier(list("ab"), 1, width=16, optimizer=name, lr=0.1, weight_decay=0.5)
+    module = Classifier(list("ab"), width=16, optimizer=name, lr=0.1, weight_decay=0.5)
     before = copy.deepcopy(module)
     for weight in module.parameters():
         weight.grad = torch.zeros_like(weight)
-    module.build_optimizer().step()
+    resnet_module.create_optimizer(module.model, module.args).step()
     for old, new in zip(before.parameters(), module.parameters()):
         assert torch.equal(old, new) == (old.ndim == 1)
 
 
 def test_flags_override_a_preset_and_its_global_batch_holds_at_any_replica_count():
     for replicas in (1, 8):
-        args = flags("--config resnet50 --imagenet-data-path . --epochs 3", replicas=replicas)
+        args = flags("--config resnet50 --imagenet-data-path . --epochs 3 --replicas", replicas)
         assert (args.lr, args.weight_decay, args.epoch) == (2.0, 1e-4, 3)
         assert args.micro_batch_size * args.gradient_accumulation * replicas == 16416
     args = flags("--config torchvision-v2 --imagenet-data-path . --gradient-accumulation 2")
@@ -103,63 +101,27 @@ def test_a_file_says_what_the_same_flags_say(seed):
     Path("mine.yaml").write_bytes(text.encode(draw.choice(["utf-8", "utf-8-sig", "utf-16"])))
     plain = [f"--{key} {value}".replace("Yes", "") for key, value in chosen.items()]
     expected = flags(*(each.translate(str.maketrans("", "", "[],'")) for each in plain))
-    assert flags("--config mine.yaml") == replace(expected, config="mine.yaml")
+    assert vars(flags("--config mine.yaml")) == {**vars(expected), "config": "mine.yaml"}
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("label_smothing: 0.1", "the nearest is label-smoothing"),
+        ("label_smothing: 0.1", "the nearest is --label-smoothing"),
         ("model: resnet_50", "resnet50"),
         ("stem: POOLED", "pooled"),
-        ("epoch: 2.5", "line 1: epoch"),
-        ("lr: true", "line 1: lr"),
-        ("lr: [1, 2]", "single value"),
-        ("lr:", "single value"),
+        ("epoch: 2.5", "--epoch"),
+        ("lr: true", "--lr"),
+        ("lr: [1, 2]", "arguments: 2"),
+        ("lr:", "--lr"),
         ("lr: -1", "from 0"),
         ("wandb: maybe", "true or false"),
         ("lr: 1\nlr: 2", "twice"),
+        ("warmup-epoch: 1\nwarmup_epoch: 2", "twice"),
         ("lr: [", "not YAML"),
         ("", "flag: value"),
     ],
 )
 def test_a_wrong_file_gets_a_short_error(text, cause, capsys):
     Path("mine.yaml").write_text(text)
-    assert cause in refusal(capsys, script.main, ["--config", "mine.yaml"])
-
-
-def test_an_optimizer_that_would_go_wrong_in_silence_is_refused(train, monkeypatch, capsys):
-    def head_only(model, args):
-        return torch.optim.SGD(model.fc.parameters())
-
-    def with_a_scheduler(model, args):
-        return torch.optim.lr_scheduler.StepLR(torch.optim.SGD(model.parameters()), 1).optimizer
-
-    for edit, cause in ((head_only, "leaves out conv1.weight"), (with_a_scheduler, "rate_factor")):
-        monkeypatch.setattr(resnet_module, "create_optimizer", edit)
-        assert cause in refusal(capsys, train, "run")
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_the_samplers_give_each_image_once(seed):
-    draw = random.Random(seed)
-    world, micro = draw.randint(1, 4), draw.randint(1, 5)
-    args = flags(
-        "--data generated --image-size 8 --seed", seed, "--batch-size", micro, replicas=world
-    )
-    data = script.DataModule(args, torch.device("cpu"), workers=0)
-
-    def labels(batches):  # of generated images, these are the indices
-        return [label for batch in batches for label in batch.labels.tolist()]
-
-    shares = [
-        data.validation_batches(micro + 20 * (seed % 3), rank, world) for rank in range(world)
-    ]
-    assert len({len(share) for share in shares}) == 1
-    assert sorted(label for share in shares for label in labels(share)) == list(range(100))
-
-    stop = draw.randrange(20)
-    before = labels(data.training_batches(20, micro, 0, 1))[: stop * args.global_batch_size]
-    shares = [data.training_batches(20 + stop, micro, rank, world) for rank in range(world)]
-    after = [label for share in shares for label in labels(share)]
-    assert sorted(before + after) == list(range(20 * world * micro))
+    assert cause in refusal(capsys, script.main, words("--config mine.yaml --data generated"))

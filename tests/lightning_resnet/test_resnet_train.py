@@ -4,12 +4,13 @@ import shutil
 import signal
 import sys
 import warnings
+from argparse import Namespace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torchvision
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from support import (
     assert_identical,
@@ -18,11 +19,10 @@ from support import (
     metrics,
     refusal,
     result,
-    untimed_metrics,
     weights,
     words,
 )
-from support.resnet import EVERYTHING, MACHINE, Classifier, logged, resnet_module, script
+from support.resnet import BASE, MACHINE, Classifier, data, flags, logged, resnet_module, script
 
 
 def test_a_run_learns_without_a_warning_and_its_checkpoint_stands_alone(train, folder, capsys):
@@ -32,15 +32,11 @@ def test_a_run_learns_without_a_warning_and_its_checkpoint_stands_alone(train, f
     assert [str(each.message) for each in caught] == []
     assert capsys.readouterr().err == ""
     assert result(run)["top1"] == metrics(run)[-1]["top1"] > 45
-    assert logged(run)[0].keys() >= {
-        "Step elapsed time",
-        "Epoch_elapsed_time",
-        "Validation_accuracy",
-        "batch_loss",
-    }
+    for name in ("Step elapsed time", "Epoch_elapsed_time", "Validation_accuracy", "batch_loss"):
+        assert len(logged(run, name)) == 8, name
     for name in ("train_loss", "train_top1", "val_loss", "lr"):
-        values = [float(row[name]) for row in logged(run) if row[name]]
-        assert values == pytest.approx([row[name] for row in metrics(run)]), name
+        expected = {row["step"]: row[name] for row in metrics(run)}
+        assert logged(run, name) == pytest.approx(expected), name
 
     again = script.main(words(MACHINE, "--evaluate run/last.ckpt --imagenet-data-path", folder))
     assert again["val_loss"] == pytest.approx(result(run)["val_loss"], rel=1e-4)
@@ -50,7 +46,7 @@ def test_a_run_learns_without_a_warning_and_its_checkpoint_stands_alone(train, f
 
 
 def test_the_weights_load_into_torchvision(train):
-    run = train("run", "--width 64 --stem standard --max-steps 1")
+    run = train("run", "--width 64 --stem standard --max-steps 1 --validation-mode none")
     module = Classifier.load_from_checkpoint(run / "last.ckpt", map_location="cpu").eval()
     safetensors = pytest.importorskip("safetensors.torch")
     load_script("lightning_resnet/export.py").main(["run/last.ckpt", "model.safetensors"])
@@ -103,33 +99,9 @@ def test_accumulation_gives_the_whole_batchs_weights_and_loss(norm, train):
     )
 
 
-@pytest.mark.parametrize(
-    ("flags", "stops"),
-    [
-        (f"{EVERYTHING} --optimizer rmsprop_tf", [4]),
-        (EVERYTHING, [1, 5, 5]),
-        ("--optimizer adamw", [3, 8]),
-    ],
-    ids=["two and two", "mid-epoch", "finished"],
-)
-def test_stopping_and_resuming_equals_the_uninterrupted_run(flags, stops, train, rates):
-    flags += " --epochs 4 --gradient-accumulation 2"
-    whole, expected_rates = train("whole", flags), rates.copy()
-    rates.clear()
-    for index, stop in enumerate([*stops, 99]):
-        resumed = train("run", flags, "--max-steps", stop, "--resume" * (index > 0))
-    assert rates == expected_rates
-    ours, theirs = (torch.load(run / "last.ckpt", weights_only=True) for run in (resumed, whole))
-    for key in ("state_dict", "current_model_state")[: 1 + ("ema" in flags)]:
-        assert_identical(ours[key], theirs[key])
-    assert untimed_metrics(resumed) == untimed_metrics(whole)
-    assert result(resumed)["val_loss"] == result(whole)["val_loss"]
-    assert ("train_top1" in metrics(resumed)[0]) == ("mixup" not in flags)
-
-
 @pytest.mark.parametrize(("flags", "decay"), [("", 2 / 11), ("--no-ema-warmup", 0.75)])
-def test_the_ema_is_what_is_saved_and_scored(flags, decay, train):
-    first = weights(train("first", "--max-steps 1") / "last.ckpt")["model.fc.weight"]
+def test_the_ema_is_what_is_saved_and_scored(flags, decay, train, stopped_run):
+    first = weights(stopped_run / "last.ckpt")["model.fc.weight"]
     second = weights(train("second", "--max-steps 2") / "last.ckpt")["model.fc.weight"]
     run = train("run", "--max-steps 2 --ema-decay 0.75 --validation-mode after", flags)
     torch.testing.assert_close(
@@ -142,19 +114,18 @@ def test_the_ema_is_what_is_saved_and_scored(flags, decay, train):
     )
 
 
-def test_the_workers_last_for_the_whole_run_and_change_nothing(train, monkeypatch):
+def test_the_workers_last_for_the_whole_run_and_change_nothing(train, whole_run, monkeypatch):
     workers = []
 
     def note(_):
         workers.append({each.pid for each in multiprocessing.active_children()})
 
     before = set(multiprocessing.active_children())
-    alone = train("alone", "--trivial-augment")
     monkeypatch.setattr(Classifier, "on_train_epoch_end", note)
-    run = train("run", "--trivial-augment --dataloader-worker 1")
+    run = train("run", "--dataloader-worker 1")
     assert workers[0] == workers[1] and len(workers[0]) == len(before) + 2
     assert not any(each.is_alive() for each in set(multiprocessing.active_children()) - before)
-    assert_identical(weights(run / "last.ckpt"), weights(alone / "last.ckpt"))
+    assert_identical(weights(run / "last.ckpt"), weights(whole_run / "last.ckpt"))
 
 
 @pytest.mark.slow
@@ -191,28 +162,15 @@ def test_the_originals_precisions(train):
     assert half != full and half == pytest.approx(full, rel=0.02)
 
 
-def test_a_bad_image_is_named_or_skipped_and_counted(train, capsys):
-    data = messy_folder.write(Path("data"), "truncated")
-    (data / "val/ant/ant_val_4.jpg").write_text("<html>")
-    flags = "--imagenet-data-path data --dataloader-worker 1 --epochs 1"
-    assert "cat_train_0.jpg" in refusal(capsys, train, "run", flags)
-    final = result(train("run", flags, "--skip-bad-images"))
-    assert (final["skipped_pictures"], final["val_count"]) == (2, 11)
-
-
-def test_divergence_leaves_the_last_good_checkpoint(train, capsys, monkeypatch):
-    monkeypatch.setattr(resnet_module, "rate_factor", lambda _, step, __: 1 if step < 5 else 1e30)
-    assert "not finite" in refusal(capsys, train, "run")
-    assert torch.load("run/last.ckpt", weights_only=True)["step"] == 4
-
-
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
         ("--tensorboard", "pip install tensorboard"),
         ("--wandb", "pip install wandb"),
         ("--config resnet5", "no preset"),
-        ("--loss-scaling 128", "train_ipu.py"),
+        ("--replicas 2", "command line"),
+        ("--width 8", "--width"),
+        ("--batch-size 1 --image-size 16", "raise --batch-size"),
         ("--val-resize-size 232", "--val-resize-size"),
         ("--lr-schedule cosine --lr-epoch-decay 1", "--lr-schedule step"),
         ("--batch-size 25", "lower --batch-size"),
@@ -234,36 +192,48 @@ def test_a_mistake_gets_a_short_error(flags, cause, train, stopped_run, capsys, 
     assert not Path("new").exists()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_is_no_success(number, train, monkeypatch):
+def test_ctrl_c_is_no_success(train, monkeypatch):
+    number = signal.SIGINT
     monkeypatch.setattr(Classifier, "on_train_batch_start", lambda *_: signal.raise_signal(number))
     handler = signal.getsignal(number)
-    with pytest.raises(SystemExit) as ended:
+    with pytest.raises(SystemExit, match="130"):
         train("run")
-    assert signal.getsignal(number) == handler
-    assert ended.value.code == 128 + number and not Path("run/result.json").exists()
+    assert signal.getsignal(number) == handler and not Path("run/result.json").exists()
 
 
 def test_running_out_of_memory_gets_a_short_error(train, capsys):
     assert "out of memory" in refusal(capsys, train, "run", "--width 1000000")
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_clipping_bounds_the_true_gradient_of_a_fused_optimizer(precision, train, monkeypatch):
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_clipping_bounds_the_true_gradient(precision, train, monkeypatch):
     """Plain SGD moves the weights by the rate times the gradient."""
     monkeypatch.setattr(
         torch.amp.GradScaler.__init__, "__defaults__", ("cpu", 64.0, 2.0, 0.5, 9, True)
     )
     flags = "--max-steps 1 --batch-size 2 --momentum 0 --weight-decay 0 --validation-mode none"
     start = weights(train("start", flags, "--lr 0") / "last.ckpt")
-    fused = []
-    with register_optimizer_step_pre_hook(lambda each, *_: fused.append(each.defaults["fused"])):
-        run = train("run", flags, "--lr 1 --clip-grad 0.25 --precision", precision)
+    run = train("run", flags, "--lr 1 --clip-grad 0.25 --precision", precision)
     moved = weights(run / "last.ckpt")
     steps = [
         (moved[key] - start[key]).flatten() for key in start if key.endswith(("weight", "bias"))
     ]
-    assert torch.cat(steps).norm().item() == pytest.approx(0.25, rel=1e-3) and fused == [True]
+    assert torch.cat(steps).norm().item() == pytest.approx(0.25, rel=1e-3)
+
+
+def test_validation_is_in_fp32_whatever_the_training_is(train):
+    run = train("run", "--max-steps 1 --batch-size 2 --precision fp16")
+    again = train("again", "--batch-size 2 --evaluate", run)
+    assert result(run)["val_loss"] == result(again)["val_loss"]
+
+
+def test_several_gpus_without_nccl_use_gloo(folder, monkeypatch):
+    args = flags.parse_args(words(BASE, "--replicas 2 --data", folder))
+    on_gpus = Namespace(**{**vars(args), "device": "cuda", "output": Path("run")})
+    monkeypatch.setattr(script.pl, "Trainer", lambda strategy, **_: strategy.process_group_backend)
+    for has_nccl, backend in ((True, "nccl"), (False, "gloo")):
+        monkeypatch.setattr(torch.distributed, "is_nccl_available", Mock(return_value=has_nccl))
+        assert script.build_trainer(on_gpus, data.DataModule(args), None, None) == backend
 
 
 def test_a_frozen_layer_stays_frozen(train, monkeypatch):
@@ -295,7 +265,7 @@ def test_hflip_and_scale_reach_the_model(flags, change, train, monkeypatch):
         path.parent.mkdir(parents=True, exist_ok=True)
         torchvision.transforms.functional.to_pil_image(image).save(path)
     seen = []
-    monkeypatch.setattr(Classifier, "on_train_batch_start", lambda _, b, __: seen.append(b.images))
+    monkeypatch.setattr(Classifier, "on_train_batch_start", lambda _, b, __: seen.append(b[0]))
     train("run", flags, "--data data --scale 1 1 --epochs 1 --validation-mode none")
     normalise = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     torch.testing.assert_close(seen[0], change(normalise(image / 255).expand(6, -1, -1, -1)))

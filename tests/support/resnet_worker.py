@@ -1,7 +1,7 @@
 """Run lightning_resnet jobs with a launcher's variables, but forked, to pay the imports once.
 
-The argument is a JSON file of {name: [launcher, ranks, flags, step]}. In that step, if any, rank 1
-alone gets SIGTERM. The ranks print to NAME.out and NAME.err, and NAME.json gets their statuses.
+The argument is a JSON file of {name: [launcher, ranks, flags, step]}. In that step, if any, all
+get SIGTERM. The ranks print to NAME.out and NAME.err, and NAME.json gets their statuses.
 """
 
 import json
@@ -20,8 +20,11 @@ from support.resnet import script
 
 
 def variables(launcher, rank, ranks):
-    if launcher == "srun":
+    if launcher in ("sbatch", "salloc"):  # with srun inside
         slurm = {"PROCID": rank, "LOCALID": rank, "NTASKS": ranks, "NTASKS_PER_NODE": ranks}
+        slurm.update(
+            STEP_NUM_TASKS=ranks, JOB_NAME="interactive" if launcher == "salloc" else "job"
+        )
         return {f"SLURM_{name}": value for name, value in {**slurm, "NODEID": 0}.items()}
     # A cluster's script may export NODE_RANK for torchrun's flag, which need not keep that order.
     sizes = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "NODE_RANK": 1}
@@ -37,7 +40,7 @@ def run_rank(rank, name, launcher, ranks, flags, sigterm_step):
 
     def count(*_):
         steps.append(1)
-        if rank == 1 and len(steps) == sigterm_step:
+        if len(steps) == sigterm_step:
             signal.raise_signal(signal.SIGTERM)
 
     register_optimizer_step_pre_hook(count)
