@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from argparse import Namespace
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ def linear_head(width: int, outputs: int, seed: int) -> nn.Linear:
 
 
 class Standardised(nn.Module):
-    """A head that sees each feature with mean 0 and deviation 1, as the training set has them."""
+    """A head that sees each feature with mean 0, and with a deviation near 1."""
 
     feature_mean: Tensor
     feature_std: Tensor
@@ -32,6 +33,22 @@ class Standardised(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return self.head((features - self.feature_mean) / self.feature_std)
+
+
+def choose_recipe(
+    head: nn.Module, mean: Tensor, variance: Tensor, args: Namespace
+) -> tuple[nn.Module, float]:
+    """The head to train and its learning rate, from the statistics of the training features.
+
+    The rate that suits a head depends on the size of its features, so we standardise them. Then
+    0.5 / epochs does well for ViTs and for convolutional networks, with few images or with many.
+    """
+    variance = variance + 1e-12
+    if args.augment:  # crops have other statistics, so they stay raw, and need a lower top rate
+        return head, 0.5 / max(args.epochs, 25) / (variance + mean**2).mean().item()
+    # A feature that hardly varies would become loud noise, so each variance is drawn to their mean.
+    std = variance.lerp(variance.mean(), 0.25).sqrt()
+    return Standardised(head, mean, std), 0.5 / max(args.epochs, 5)
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ runs. The probe is one linear layer, the head, which learns the classes from tho
 
 from __future__ import annotations
 
+import gc
 import io
 import math
 import sys
@@ -22,6 +23,8 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
+if __name__ == "__main__":
+    gc.disable()  # for the imports: looking for garbage in them takes a quarter of a warm run
 
 import torch
 import torch.distributed as dist
@@ -42,7 +45,7 @@ from checkpoint import Checkpoint
 from data import Data, seed_everything, upload
 from features import Batch, Extractor, FeatureSet
 from flags import BASE_BATCH, Argv, Command, UsageError
-from head import Standardised, folded, linear_head, load_head
+from head import Standardised, choose_recipe, folded, linear_head, load_head
 from images import (
     File,
     ImageFiles,
@@ -56,8 +59,6 @@ from images import (
 from knn import knn_top1
 from model import Backbone, load_network, tokens_for
 from published import published_flags
-
-STANDARD_LR = 0.003  # suits features of deviation 1, from a ViT or from a convolutional network
 
 # The seams: the functions that you edit to make this example yours. Training, resuming,
 # --evaluate, predict.py and export.py all go through them. EDITS.md has worked examples.
@@ -306,8 +307,8 @@ def probe(backbone: Backbone, head: nn.Module, data: Data, state: Checkpoint) ->
             job.leave_group()  # the backbone's work is done, and rank 0 goes on alone
             if not train:
                 return {}
-        if train and state.chosen_lr is None:
-            head, state.chosen_lr = choose_recipe(head, train, args)
+        if train and state.chosen_lr is None:  # a new run without --lr
+            head, state.chosen_lr = choose_recipe(head, *train.mean_and_variance(), args)
         state.chosen_lr = job.broadcast(state.chosen_lr)
         trainer = Trainer(head.to(args.device), extractor, data, state, log)
         announce(trainer)
@@ -321,18 +322,6 @@ def probe(backbone: Backbone, head: nn.Module, data: Data, state: Checkpoint) ->
         details = {"knn_top1": knn, "chosen_lr": state.chosen_lr, **extra_metrics(scorecard)}
         details |= run_details(extractor, data, state, train, val)
         return log.finish(scorecard, args.output / checkpoint.NAME, details, data.val_paths())
-
-
-def choose_recipe(head: nn.Module, train: FeatureSet, args: Namespace) -> tuple[nn.Module, float]:
-    """The head to train and its learning rate, if there is no --lr.
-
-    The rate that suits a head depends on the size of its features. So we standardise them, by the
-    training set alone. Random crops have other statistics, so there we scale the rate instead.
-    """
-    mean, variance = train.mean_and_variance()
-    if args.augment:
-        return head, STANDARD_LR / (variance + mean**2).mean().item()
-    return Standardised(head, mean, (variance + 1e-6).sqrt()), STANDARD_LR
 
 
 def evaluate(command: Command, path: Path, state: Checkpoint) -> dict[str, Any]:
@@ -521,4 +510,6 @@ def main(argv: Argv = None) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # what was imported stays, so it need never be searched
+    gc.enable()
     main()

@@ -190,6 +190,17 @@ def test_a_released_run_resumes_with_no_other_flag(version, train, folder):
     torch.testing.assert_close(weights(resumed / LAST), weights(whole / LAST), atol=1e-4, rtol=0)
 
 
+def test_a_stored_run_on_standardised_features_scores_the_same_and_resumes(train, folder):
+    run = shutil.copytree(STORED / "v4" / "dino_linear" / "standardised", Path("run"))
+    stored, saved = result(run), torch.load(run / LAST, weights_only=True)
+    scored = script.main(words(MACHINE, "--evaluate run --data", folder))
+    assert scored["val_loss"] == pytest.approx(stored["val_loss"], abs=1e-4)
+    final = result(resume(folder))
+    assert final["val_loss"] < stored["val_loss"] and final["chosen_lr"] == stored["chosen_lr"]
+    now = torch.load(run / LAST, weights_only=True)["standardised"]
+    assert_identical(now["feature_std"], saved["standardised"]["feature_std"])
+
+
 def test_a_released_run_of_many_heads_resumes_with_its_best(train, folder):
     shutil.copytree(STORED / "v2" / "dino_linear_heads", "run")
     Path("run", LAST).write_bytes(gzip.decompress(Path(f"run/{LAST}.gz").read_bytes()))
