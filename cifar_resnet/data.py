@@ -28,7 +28,7 @@ class Data:
         train = test if train is None else train  # --evaluate reads no training images
         for split in test, train:
             check_split(split, test)
-        self.classes = list(test.classes)
+        self.classes = [str(name) for name in test.classes]
         self.digest, self.val_digest = digest(train), digest(test)
         self.train, self.test = train.to(args.device), test.to(args.device)
         # The few images beyond the last whole batch are different ones in each epoch.

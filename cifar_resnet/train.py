@@ -193,7 +193,7 @@ class Trainer:
             self.state.step += 1
             speed.step(args.global_batch_size)
             if self.state.step % 50 == 0:  # not more often, as reading the loss waits for the GPU
-                self.train_sums()
+                self.train_sums()  # which stops a run that has diverged
         speed.stop()
 
     def with_progress(self, epoch: int, steps: range) -> Iterator[int]:
@@ -206,7 +206,8 @@ class Trainer:
     def fit(self) -> Scorecard:
         """Take the run's remaining steps, validate after each epoch, and return the last scores."""
         data, state, length, scorecard = self.data, self.state, self.data.steps_per_epoch, None
-        epochs_done = max(state.step - 1, self.log.logged_step) // length  # trained and logged
+        # An epoch is done once all its steps are taken and it has its row in the log.
+        epochs_done = max(state.step - 1, self.log.logged_step) // length
         for epoch in range(epochs_done + 1, math.ceil(data.last_step / length) + 1):
             # If the epoch was stopped midway, one rank carries its sums on.
             carries_on = state.step > (epoch - 1) * length and rank() == 0
@@ -222,7 +223,8 @@ class Trainer:
         replicas.sync_buffers(self.model)
         scorecard = None if args.hurry and step < data.last_step else validate(self.model, data)
         rate = learning_rate(args, step - 1, data.total_steps)
-        rate *= 1 if 1 in self.ratios else self.ratios[0]  # if no group follows --lr, the first's
+        if 1 not in self.ratios:  # no group follows --lr, so log the first one's rate
+            rate *= self.ratios[0]
         self.log.add_epoch(epoch, args.epochs, step, rate, train, scorecard)
         self.save()
         return scorecard
@@ -252,8 +254,8 @@ class Trainer:
 def validate(model: nn.Module, data: Data, tta: bool = False, hurry: bool = False) -> Scorecard:
     """Score every validation image once. The ranks share them out, and merge their answers.
 
-    This runs in fp32, so that a score is the same on any machine. Besides, early in a run
-    BatchNorm's running statistics can overflow fp16.
+    This runs in fp32, so that --evaluate repeats the score on any machine. Besides, early in a
+    run BatchNorm's running statistics can overflow fp16.
     """
     rows = []
     with evaluating(model):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from support import assert_identical, load_script, refusal, untimed_metrics, weights, words
+from support.cifar import narrow_recipes
 from support.graphs import mock_cuda_graphs
 
 script = load_script("cifar_resnet/train.py")
@@ -18,7 +19,8 @@ def train(cifar):
 
     def run(output, *flags, device="--device cpu --precision fp32"):
         job = "--recipe standard --epochs 2 --batch-size 12 --cuda-graphs --data-dir"
-        script.main(words(job, cifar, device, "--output", output, *flags))
+        with narrow_recipes():
+            script.main(words(job, cifar, device, "--output", output, *flags))
         return weights(f"{output}/checkpoint-instance-0.pt"), untimed_metrics(Path(output))
 
     return run

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -28,7 +29,8 @@ from support import (
 from support.cifar import without_batch_norm, write_cifar
 
 SCRIPT = ROOT / "cifar_resnet" / "train.py"
-main = load_script("cifar_resnet/train.py").main
+script = load_script("cifar_resnet/train.py")
+main = script.main
 
 
 def instance(folder, index=0):
@@ -54,8 +56,10 @@ def test_three_replicas_agree_and_resume_exactly(cifar, monkeypatch, capfd):
     ]
     assert main(words(*flags, "--output unbroken"))["step"] == 10
     assert capfd.readouterr().out.count("global batch 12") == 1
-    assert main(words(*flags, "--max-steps 3"))["step"] == 3
-    assert main(words(*flags, "--resume"))["run_folder"] == "runs/cifar_resnet/1"
+    # The same processes run both parts in turn, since starting them costs more than the job.
+    parts = map(script.run, [words(*flags, "--max-steps 3"), words(*flags, "--resume")])
+    stopped, resumed = script.replicas.spawn(partial(list, parts), "cpu", 3)
+    assert (stopped["step"], resumed["run_folder"]) == (3, "runs/cifar_resnet/1")
     for index in range(3):
         assert_identical(instance("runs/cifar_resnet/1", index), instance("unbroken"))
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -214,6 +215,12 @@ def test_every_parameter_of_a_vit_trains(job, monkeypatch):
 
 
 IMAGES, LABELS = torch.zeros(20, 3, 32, 32).byte(), torch.zeros(20).long()
+
+
+def test_class_names_from_numpy_leave_the_checkpoint_loadable(job, monkeypatch):
+    split = script.Split(IMAGES, LABELS, list(np.array(["one", "two"])))
+    monkeypatch.setattr(script, "create_datasets", lambda _: (split, split))
+    assert script.load_classifier(script.main(job("--epochs 1"))["checkpoint"])[1] == ["one", "two"]
 
 
 @pytest.mark.parametrize(

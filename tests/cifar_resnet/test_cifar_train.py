@@ -20,7 +20,7 @@ from support import (
     weights,
     words,
 )
-from support.cifar import records, write_cifar
+from support.cifar import narrow_recipes, records, write_cifar
 from support.edits import edited_copy
 
 script = load_script("cifar_resnet/train.py")
@@ -31,7 +31,8 @@ CHECKPOINT = "checkpoint-instance-0.pt"
 def train(cifar):
     def run(output, *flags):
         base = "--recipe quick --epochs 4 --batch-size 12 --device cpu --precision fp32 --data-dir"
-        script.main(words(base, cifar, *(["--output", output] if output else []), *flags))
+        with narrow_recipes():
+            script.main(words(base, cifar, *(["--output", output] if output else []), *flags))
         return Path(output)
 
     return run

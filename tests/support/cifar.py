@@ -2,12 +2,13 @@
 
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torchvision.datasets import ImageFolder
 
-from . import words
+from . import load_script, words
 
 # Runs a script with BatchNorm's statistics taken out, so that shares of a batch add up exactly.
 # The stem gets fixed directions too, since each LAPACK gives eigenvectors its own signs.
@@ -31,6 +32,16 @@ def without_batch_norm(monkeypatch):
         exec(WITHOUT_BATCH_NORM, {})
 
     return run
+
+
+def narrow_recipes():
+    """A `with` block in which cifar_resnet's networks are a quarter as wide, and so quick."""
+    recipes = load_script("cifar_resnet/flags.py").RECIPES
+    narrow = {
+        name: recipe._replace(widths=[width // 4 for width in recipe.widths])
+        for name, recipe in recipes.items()
+    }
+    return patch.dict(recipes, narrow)
 
 
 def records(count, seed):
