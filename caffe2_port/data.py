@@ -358,10 +358,11 @@ def to_input(pixels: Tensor, args: Namespace) -> Tensor:
     return pixels.to(torch.float32, memory_format=torch.contiguous_format).sub_(mean).div_(std)
 
 
-def seed_everything(*position: int) -> None:
+def seed_everything(*position: int, device: str = "cpu") -> None:
     """Seed each generator from a position, such as (seed, step, rank), which a resume repeats."""
     seed = int(np.random.SeedSequence(position).generate_state(1)[0])
-    torch.manual_seed(seed)
+    # torch.manual_seed reaches every GPU too, and takes longer.
+    (torch.default_generator if device == "cpu" else torch).manual_seed(seed)
     np.random.seed(seed)
     seed_python(seed)
 

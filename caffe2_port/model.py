@@ -225,4 +225,5 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for layer, training in modes:  # parents come first
-            layer.train(training)
+            if layer.training != training:
+                layer.train(training)

@@ -170,7 +170,7 @@ class Trainer:
         for step in self.with_progress(epoch, steps):
             with watchdog(args.first_iter_timeout if step == steps.start else args.timeout):
                 images, labels = next(self.batches)
-                seed_everything(args.seed, step, rank())  # for dropout
+                seed_everything(args.seed, step, rank(), device=args.device)  # for dropout
                 loss = self.step(images, labels)
                 self.state.step += 1
                 speed.step(self.data.global_batch_size)
@@ -400,7 +400,7 @@ def open_data(typed: Values, run: Run, stack: ExitStack) -> Data:
 
 def open_model(args: Namespace, state: Checkpoint) -> nn.Module:
     """With new weights, or with the checkpoint's if this code still gives its outputs."""
-    seed_everything(args.seed)
+    seed_everything(args.seed, device=args.device)
     model = create_model(args, args.num_labels).to(args.device)
     if not model.training:  # as some libraries return it
         model.train()

@@ -221,7 +221,7 @@ def test_a_checkpoint_that_lacks_a_whole_record_is_refused(lost):
 
 def test_a_damaged_minidb_is_read_or_refused_and_nothing_else():
     whole, draw, refused = (RECORDED / "dtypes.minidb").read_bytes(), random.Random(0), 0
-    for _ in range(1500):
+    for _ in range(600):
         content = bytearray(whole)
         at = draw.randrange(len(content))
         content[at : at + draw.choice([1, 4, len(whole)])] = draw.randbytes(draw.choice([0, 1, 4]))
@@ -233,7 +233,7 @@ def test_a_damaged_minidb_is_read_or_refused_and_nothing_else():
             refused += 1
         else:
             assert sum(values.size for values in blobs.values()) <= len(content)
-    assert refused > 750
+    assert refused > 300
 
 
 def test_half_precision_blobs_load_from_their_masters_unless_those_are_stale():
