@@ -39,7 +39,7 @@ def stored_run(version, example):
     return run
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 @pytest.mark.parametrize("example", examples.EXAMPLES)
 def test_a_released_run_goes_through_the_door(
     example, version, cifar, folder, databases, monkeypatch, capsys

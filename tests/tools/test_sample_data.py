@@ -17,7 +17,7 @@ def digits(tmp_path_factory):
 
 
 def test_each_layout_holds_scikit_learns_digits(digits):
-    train, test = load_script("cifar_resnet/cifar_files.py").load_cifar(digits, "train", "test")
+    train, test = load_script("cifar_resnet/readers.py").load_dataset("cifar10", digits)
     source = load_digits()
     assert test.labels.tolist() == source.target[::5].tolist()
     assert len(train.labels) + len(test.labels) == len(source.target)
