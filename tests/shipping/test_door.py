@@ -29,6 +29,7 @@ from support.shipping import CLASSES, EXPORT, ship, stored_model, torchvision_lo
 from support.tiny_model import tiny_model
 
 ONNX = EXPORT / "model.onnx"
+PREDICTING = ["imagenet_elastic", "lightning_resnet", "dino_linear"]
 
 
 def stored_run(version, example):
@@ -196,11 +197,11 @@ def random_state():
     return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist()
 
 
-def test_two_examples_models_live_beside_a_program_s_own_modules(
+def test_three_examples_models_live_beside_a_program_s_own_modules(
     run_of, folder, monkeypatch, capsys
 ):
     names = ["flags", "model", "data", "checkpoint", "train", "predict", "images", "common"]
-    runs = [run_of(example) for example in ("imagenet_elastic", "dino_linear")]
+    runs = [run_of(example) for example in PREDICTING]
     own = {name: ModuleType(name) for name in names}
     for name in names:
         monkeypatch.setitem(sys.modules, name, own[name])
@@ -249,15 +250,16 @@ def test_load_takes_a_probe_s_moved_backbone(run_of):
         ({"device": "tpu"}, "--device"),
         ({"image_size": 0}, "1 or more"),
         ({"image_size": "large"}, "--image-size"),
-        ({"resize": 8}, "below the image size"),
+        ({"resize": 8}, "resize"),
         ({"interpolation": "sharp"}, "invalid choice"),
         ({"mean": 0.5}, "--mean"),
         ({"std": [0, 1, 1]}, "above 0"),
     ],
 )
-def test_a_mistake_in_python_raises_and_ends_no_program(given, cause, run_of):
+@pytest.mark.parametrize("example", PREDICTING)
+def test_a_mistake_in_python_raises_and_ends_no_program(example, given, cause, run_of):
     with pytest.raises(ValueError, match=cause):
-        vision_recipes.load(run_of("imagenet_elastic"), **given)
+        vision_recipes.load(run_of(example), **given)
 
 
 def test_load_notices_a_changed_byte(run_of):

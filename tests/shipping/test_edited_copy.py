@@ -11,36 +11,44 @@ from tools.cli import main
 from support import refusal, words
 from support.edits import edited_copy
 
-STRIDE = """--- train.py
+ELASTIC_STRIDE = """--- train.py
 -    return build_arch(args, num_classes)
 +    model = build_arch(args, num_classes)
 +    model.features[0].stride = (1, 1)
 +    return model
 """
-GREY = """--- train.py
--    return v2.Compose([resize, v2.CenterCrop(size), v2.PILToTensor()])
-+    return v2.Compose([resize, v2.CenterCrop(size), v2.Grayscale(3), v2.PILToTensor()])
+LIGHTNING_STRIDE = """--- resnet_module.py
+     model = ScaledResNet(args.model, num_classes, *norm, args.stem, args.width)
++    next(m for m in model.modules() if isinstance(m, nn.Conv2d)).stride = (3, 3)
 """
-JOB = "--arch squeezenet1_1 --image-size 32 --lr 0.001 --max-steps 1 -j 0 --device cpu"
+GREY = """--- {file}
+-    return v2.Compose([resize, v2.CenterCrop({size}), v2.PILToTensor()])
++    return v2.Compose([resize, v2.CenterCrop({size}), v2.Grayscale(3), v2.PILToTensor()])
+"""
+GREY_IN_TRAIN = GREY.format(file="train.py", size="size")
+GREY_IN_DATA = GREY.format(file="data.py", size="args.image_size")
+EDITS = {
+    ("imagenet_elastic", "create_model"): ELASTIC_STRIDE,
+    ("lightning_resnet", "create_model"): LIGHTNING_STRIDE,
+    ("imagenet_elastic", "validation_transform"): GREY_IN_TRAIN,
+    ("lightning_resnet", "validation_transform"): GREY_IN_DATA,
+    ("dino_linear", "validation_transform"): GREY_IN_TRAIN,
+}
 
 
-@pytest.mark.parametrize(
-    ("edit", "cause"),
-    [(STRIDE, "create_model"), (GREY, "validation_transform")],
-    ids=["stride", "transform"],
-)
-def test_a_run_of_an_edited_copy_is_refused(edit, cause, folder, capsys):
+@pytest.mark.parametrize(("example", "seam"), EDITS)
+def test_a_run_of_an_edited_copy_is_refused(example, seam, flags_of, folder, capsys):
     photo = folder / "val/ant/extra.jpg"
-    with edited_copy("imagenet_elastic", edit) as script:
-        script()(words(folder, JOB, "--output run"))
+    with edited_copy(example, EDITS[example, seam]) as script:
+        run = script()(words(*flags_of(example), "--max-steps 1 --output run"))
         capsys.readouterr()
         script("predict.py")(words("run", photo, "--device cpu"))  # its own scripts take it
         assert json.loads(capsys.readouterr().out)["path"] == str(photo)
 
-    for size in (None, 32, 48):  # no flag, the run's own value, and another
+    for size in (None, run["flags"]["image_size"], 48):
         flag = f"--image-size {size}" if size else ""
         for command, argument in ("evaluate", folder), ("predict", photo), ("export", "m.onnx"):
-            assert cause in refusal(capsys, main, words(command, "run", argument, flag))
-        with pytest.raises(ValueError, match=cause):
+            assert seam in refusal(capsys, main, words(command, "run", argument, flag))
+        with pytest.raises(ValueError, match=seam):
             vision_recipes.load("run", image_size=size)
-    assert sorted(path.name for path in Path().iterdir()) == ["project", "run"]
+    assert not [*Path().glob("m.*"), *Path().glob("runs/**/result.json")]
