@@ -69,6 +69,11 @@ def write(state: Checkpoint, args: Namespace, steps_per_epoch: int) -> None:
             torch.save(on_cpu(content), file)
 
 
+def refuse_kept_heads(folder: Path) -> None:
+    if kept := next(folder.glob("linear_*.pth"), None):
+        raise UsageError(f"{kept} is another run's; move it, or choose another --output")
+
+
 def find(path: Path) -> Path:
     """A run folder stands for its latest checkpoint."""
     return path / NAME if path.is_dir() else path

@@ -118,7 +118,7 @@ class Data:
         self.val_set = ImageFiles(unseen, self.val_set.transform)
 
     def describe(self, args: Namespace) -> str:
-        balance = ", which count equally in the loss (--no-balance-classes turns that off)"
+        balance = ", which count equally in the loss"
         return (
             f"{len(self.train_set):,} training and {len(self.val_set):,} validation images "
             f"in {len(self.classes)} classes{balance if args.balance_classes else ''}"

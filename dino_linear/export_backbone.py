@@ -45,7 +45,7 @@ def main(argv: flags.Argv = None) -> None:
     add = parser.add_argument
     add("weights", type=flags.weights_name, help="a file, a model folder or a Hugging Face name")
     add("output", type=flags.path, help="the .pth file to write")
-    add("--checkpoint_key", "--checkpoint-key", default="teacher", help="or DINO's student")
+    add("--checkpoint_key", "--checkpoint-key", default="teacher", help="teacher or student")
     args = parser.parse_args(argv)
     if args.output.exists():
         raise FileExistsError(f"{args.output} is already there; name another file")

@@ -74,8 +74,11 @@ class FeatureSet:
         room = torch.cuda.mem_get_info()[0] // 2 if self.device == "cuda" else HOST_BYTES
         if 4 * len(readable) * width > room:
             return self
+        rows = torch.empty(len(readable), width, device=self.device)
+        for part, (features, _, _) in zip(rows.split(CHUNK), self.chunks()):
+            part.copy_(features)
         places = self.places.index_put((readable,), torch.arange(len(readable)))
-        return replace(self, rows=self.take(readable)[0], places=places)
+        return replace(self, rows=rows, places=places)
 
 
 class Extractor:
@@ -100,9 +103,9 @@ class Extractor:
 
     def for_validation(self) -> Extractor:
         """A score never rests on fp16, whose range is too small for some networks."""
-        return (
-            Extractor(self.backbone, self.transform, "fp32") if self.precision == "fp16" else self
-        )
+        if self.precision == "fp16":
+            return Extractor(self.backbone, self.transform, "fp32")
+        return self
 
     @cached_property
     def fast_backbone(self) -> Callable:
@@ -123,7 +126,8 @@ class Extractor:
                 "for you.\nEnd a transform that makes floats from 0 to 1 with "
                 "v2.ToDtype(torch.uint8, scale=True), or normalise all images yourself."
             )
-        with torch.autocast(self.args.device, DTYPES[self.precision], self.precision != "fp32"):
+        half = torch.bfloat16 if self.precision == "bf16" else torch.float16
+        with torch.autocast(self.args.device, half, enabled=self.precision != "fp32"):
             return self.fast_backbone(to_input(images, self.args)).float()
 
     def digests(self, dataset: ImageFiles) -> list[str]:

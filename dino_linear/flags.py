@@ -23,7 +23,7 @@ import torch
 
 from common.locking import OUT_OF_MEMORY
 
-from images import DataError
+from images import DataError, is_mostly_tall
 
 Argv = Optional[Sequence[str]]
 
@@ -64,7 +64,7 @@ def build_parser(description: str | None = None) -> ArgumentParser:
     add("--skip-bad-images", action=switch, default=False, help="leave out unreadable files")
     add("--score-copies", action=switch, default=False, help="also score images it has trained on")
     add("--num_workers", "--num-workers", "--workers", type=whole, help="loader processes")
-    add("--cache_dir", "--cache-dir", type=path, default=CACHE, help="keeps the features")
+    add("--cache_dir", "--cache-dir", type=path, default=CACHE, help="folder for the features")
 
     add_input_flags(parser)
 
@@ -75,7 +75,12 @@ def build_parser(description: str | None = None) -> ArgumentParser:
 
     add = parser.add_argument_group("training the head").add_argument
     add("--epochs", type=count, default=100, help="passes over the data")
-    add("--lr", type=amount, help="peak rate on raw features at a batch of 256; best left out")
+    add(
+        "--lr",
+        type=amount,
+        help="peak learning rate for a global batch of 256, on the features as they are; "
+        "by default they are standardised, and the rate is chosen for you",
+    )
     add("--batch_size", "--batch-size", type=count, help="images that a process takes at once")
     add("--ga", type=count, help="gradient accumulation: batches in a step")
     add(
@@ -84,25 +89,25 @@ def build_parser(description: str | None = None) -> ArgumentParser:
         type=count,
         help="images in a step; by default --batch_size x --ga x processes, or else 256",
     )
-    add("--balance-classes", action=switch, help="let all classes count equally in the loss")
+    add("--balance-classes", action=switch, help="weigh all classes equally; by default if uneven")
     add("--num_labels", "--num-labels", type=count, help="outputs; by default one for each class")
     add("--seed", type=whole, default=0, help="for the head, the order and the augmentation")
 
     add = parser.add_argument_group("the run").add_argument
     add("--output", type=path, help=f"the run folder; by default {RUNS}/<n>")
     add("--resume", action="store_true", help="continue the run in --output, or the newest")
-    add("--evaluate", type=path, metavar="CHECKPOINT", help="score it, or any linear head")
+    add("--evaluate", type=path, metavar="CHECKPOINT", help="score a saved head, and stop")
     add("--split", choices=["val", "test"], default="val", help="what --evaluate scores")
     add("--max-steps", type=count, help="validate, save and stop after this step")
-    add("--save_freq", "--save-freq", type=count, default=10, help="epochs between kept heads")
-    add("--print_freq", "--print-freq", type=count, default=10, help="epochs between lines")
-    add("--log", "--log_name", "--log-name", default="linear.log", help="keeps what is printed")
+    add("--save_freq", "--save-freq", type=count, default=10, help="keep every Nth epoch")
+    add("--print_freq", "--print-freq", type=count, default=10, help="print every N epochs")
+    add("--log", "--log_name", "--log-name", default="linear.log", help="file for the output")
     add("--tensorboard", action=switch, default=False, help="also log for TensorBoard")
     add("--wandb", action=switch, default=False, help="also log to Weights & Biases")
 
     add = parser.add_argument_group("the machine, for the backbone").add_argument
     add("--device", type=device, default="auto", help="auto, cpu, cuda or mps")
-    add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="its numbers")
+    add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="number type")
     add("--compile", action=switch, default=False, help="use torch.compile")
     return parser
 
@@ -116,9 +121,9 @@ def add_input_flags(parser: ArgumentParser) -> None:
         default="facebook/dinov2-small",
         help="a file, a model folder, or a Hugging Face name such as timm/resnet50.a1_in1k",
     )
-    add("--checkpoint_key", "--checkpoint-key", default="teacher", help="or DINO's student")
+    add("--checkpoint_key", "--checkpoint-key", default="teacher", help="teacher or student")
     add("--arch", choices=list(WIDTHS), help="stop unless the weights are a ViT of this size")
-    add("--patch_size", "--patch-size", type=count, help="stop unless the weights have this one")
+    add("--patch_size", "--patch-size", type=count, help="stop if the weights have another")
     add("--num-heads", type=count, help="a ViT's attention heads; else config.json's or width / 64")
     add("--norm-eps", type=positive, help="a ViT's LayerNorm epsilon; else config.json's or 1e-6")
     add("--n_last_blocks", "--n-last-blocks", type=count, default=4, help="class tokens to use")
@@ -181,6 +186,12 @@ class Command:
         if not 0 < args.scale[0] <= args.scale[1]:
             raise UsageError("--scale needs two rising numbers above 0")
         return self.parse(global_batch_size=global_batch_size(args, processes))
+
+    def for_new_head(self, stated: dict[str, Any]) -> Namespace:
+        """The backbone's flags, but with no centre crop if that would drop most of each image."""
+        if not self.typed & {"resize", "whole_image"} and is_mostly_tall(self.parse().data_path):
+            stated = {**stated, "resize": 0}
+        return self.for_backbone({**stated, "antialias": True})  # see resize_positions in model.py
 
     def for_backbone(self, stated: dict[str, Any]) -> Namespace:
         """Take a backbone's flags as the defaults. --resize follows --image-size, for one view."""

@@ -20,7 +20,7 @@ def linear_head(width: int, outputs: int, seed: int) -> nn.Linear:
 
 
 class Standardised(nn.Module):
-    """A head that sees each feature with mean 0, and with a deviation near 1."""
+    """A head that sees the features centred, and scaled to a deviation of about 1."""
 
     feature_mean: Tensor
     feature_std: Tensor
@@ -41,14 +41,15 @@ def choose_recipe(
     """The head to train and its learning rate, from the statistics of the training features.
 
     The rate that suits a head depends on the size of its features, so we standardise them. Then
-    0.5 / epochs does well for ViTs and for convolutional networks, with few images or with many.
+    one rate does well for ViTs and for convolutional networks. A longer run needs a lower one, or
+    it grows too sure of itself.
     """
-    variance = variance + 1e-12
-    if args.augment:  # crops have other statistics, so they stay raw, and need a lower top rate
-        return head, 0.5 / max(args.epochs, 25) / (variance + mean**2).mean().item()
-    # A feature that hardly varies would become loud noise, so each variance is drawn to their mean.
-    std = variance.lerp(variance.mean(), 0.25).sqrt()
-    return Standardised(head, mean, std), 0.5 / max(args.epochs, 5)
+    rate, variance = 0.7 / args.epochs, variance + 1e-12
+    if args.augment:  # crops have other statistics, so they stay raw, and the rate is scaled
+        return head, min(rate, 0.02) / (variance + mean**2).mean().item()
+    # By its own variance alone, a feature that hardly varies would become loud noise.
+    std = (0.25 * variance + 0.75 * variance.mean()).sqrt()
+    return Standardised(head, mean, std), min(rate, 0.1)
 
 
 @torch.no_grad()

@@ -399,16 +399,25 @@ def _walk(folder: Path, above: Sequence[Path] = ()) -> Iterator[str]:
     real = folder.resolve()
     if any(real == each or real in each.parents for each in above):
         return
-    entries = [entry for entry in os.scandir(folder) if not JUNK.fullmatch(entry.name)]
-    folders = {subfolder.name for subfolder in _subfolders(folder)}
-    yield from sorted(entry.name for entry in entries if entry.name not in folders)
-    for name in sorted(folders):
+    folders, files = _entries(folder)
+    yield from files
+    for name in folders:
         yield from (f"{name}/{each}" for each in _walk(folder / name, [*above, real]))
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    names = next(os.walk(folder), ("", [], []))[1]
-    return [folder / name for name in sorted(names) if not JUNK.fullmatch(name)]
+    return [folder / name for name in _entries(folder)[0]]
+
+
+def _entries(folder: Path) -> tuple[list[str], list[str]]:
+    """The names of its folders and of its files, sorted and without junk."""
+    folders: list[str] = []
+    files: list[str] = []
+    for entry in os.scandir(folder):
+        if not JUNK.fullmatch(entry.name):
+            is_folder = Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()
+            (folders if is_folder else files).append(entry.name)
+    return sorted(folders), sorted(files)
 
 
 def _opens(path: Path) -> bool:

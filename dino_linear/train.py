@@ -52,7 +52,6 @@ from images import (
     RandomCrop,
     Split,
     dataset_digest,
-    is_mostly_tall,
     list_for_scoring,
     list_for_training,
 )
@@ -137,7 +136,7 @@ class Trainer:
     def __init__(
         self, head: nn.Module, extractor: Extractor, data: Data, state: Checkpoint, log: Log
     ) -> None:
-        self.args = args = flags.changed(extractor.args, lr=state.chosen_lr)
+        self.args = args = flags.changed(extractor.args, lr=state.chosen_lr)  # never None
         self.head, self.extractor, self.data = head, extractor, data
         self.state, self.log = state, log  # `state.step` is the position
         self.steps_per_epoch = data.steps_per_epoch(args)
@@ -148,7 +147,7 @@ class Trainer:
 
         self.optimizer = create_optimizer(head)
         rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.rate_ratios = [rate / rates[0] for rate in rates]
+        self.rate_ratios = [rate / rates[0] if rates[0] else 1 for rate in rates]
         if state.optimizer:
             checkpoint.restore_optimizer(state.optimizer, self.optimizer)
 
@@ -261,10 +260,9 @@ def validate(head: nn.Module, val: FeatureSet, classes: Sequence[str]) -> Scorec
 def start(command: Command) -> dict[str, Any]:
     """Begin a new run. Its defaults follow from the weights, and then from the data."""
     args = command.for_new_run(world_size())
-    if kept := next(args.output.glob("linear_*.pth"), None):
-        raise UsageError(f"{kept} is another run's; move it, or choose another --output")
+    checkpoint.refuse_kept_heads(args.output)
     own = own_backbone(args)
-    data = open_data(flags_of_new_run(command, own))
+    data = open_data(command.for_new_head(stated_flags(command, own)))
     args = command.parse(**data.default_flags())
     backbone = Backbone(*load_network(own, args), args)
     seed_everything(args.seed)
@@ -370,7 +368,7 @@ def cached_features(paths: Sequence[Path], **given: Any) -> tuple[Tensor, list[i
     """
     command = Command(flags.build_parser(), [], skip_bad_images=True, **given)
     own = own_backbone(command.parse())
-    args = flags_of_new_run(command, own)
+    args = command.for_new_head(stated_flags(command, own))
     job.set_up_device(args.device)
     extractor = Extractor(Backbone(*load_network(own, args), args), validation_transform(args))
     split = Split(args.data_path, [File(str(path.absolute()), "") for path in paths], [""])
@@ -402,14 +400,6 @@ def stated_flags(command: Command, own: nn.Module | None) -> dict[str, Any]:
         return {"n_last_blocks": 1}
     has_own_view = bool(command.typed & {"resize", "whole_image"})
     return published_flags(command.parse().pretrained_weights, exact=not has_own_view)
-
-
-def flags_of_new_run(command: Command, own: nn.Module | None) -> Namespace:
-    """The backbone's flags, but with no centre crop if that would drop most of each image."""
-    stated = {**stated_flags(command, own), "antialias": True}
-    if not command.typed & {"resize", "whole_image"} and is_mostly_tall(command.parse().data_path):
-        stated["resize"] = 0
-    return command.for_backbone(stated)
 
 
 def inherit_backbone(command: Command, saved: Checkpoint) -> nn.Module | None:

@@ -64,6 +64,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--data_path", "--data", type=flags.path, help="images, in a folder for each class")
+    add("--skip-bad-images", action="store_true", help="leave out unreadable files")
+    add("--score-copies", action="store_true", help="also score images it has trained on")
     add("--num_labels", type=count, help="outputs; by default one for each class")
     add("--epochs", type=count, default=100, help="passes over the data")
     add("--lr", type=flags.amount, default=0.001, help="peak learning rate at a batch of 256")
@@ -74,18 +76,17 @@ def build_parser() -> argparse.ArgumentParser:
     add("--precision", choices=["fp16", "fp32"], default="fp16", help="the backbone's, in training")
     add("--num_workers", type=flags.whole, default=8, help="loader processes")
     add("--compile-only", action="store_true", help="compile into --cache_dir and stop")
-    add("--cache_dir", type=flags.path, default=flags.CACHE, help="keeps the executables")
+    add("--cache_dir", type=flags.path, default=flags.CACHE, help="folder for the executables")
     add("--output", type=flags.path, help=f"the run folder; by default {flags.RUNS}/<n>")
     add("--resume", action="store_true", help="continue the run in --output, or the newest")
-    add("--log", default="linear.log", help="keeps what is printed")
-    add("--save_freq", type=count, default=10, help="epochs between kept heads")
+    add("--log", default="linear.log", help="file for the output")
+    add("--save_freq", type=count, default=10, help="keep every Nth epoch's head")
     add("--print_freq", type=count, default=10, help="calls between the lines of a log")
     flags.add_input_flags(parser)
     # The recipe's other parts are no flags here. `device` is that of the host's tensors.
     parser.set_defaults(augment=True, scale=[0.08, 1.0], hflip=0.5, seed=0, val_fraction=0.2)
     parser.set_defaults(global_batch_size=None, balance_classes=None, device="cpu")
-    parser.set_defaults(skip_bad_images=False, score_copies=False, tensorboard=False, wandb=False)
-    parser.set_defaults(evaluate=None, max_steps=None)
+    parser.set_defaults(tensorboard=False, wandb=False, evaluate=None)
     return parser
 
 
@@ -198,7 +199,9 @@ class Trainer:
         labels, rows = torch.tensor(self.data.val_set.targets), []
         for features, indices in parts:
             rows += score_batch(indices.tolist(), self.head(features), labels[indices])
-        return Scorecard(self.data.classes, [row for own in self.hosts.gather(rows) for row in own])
+        if not (rows := [row for own in self.hosts.gather(rows) for row in own]):
+            raise UsageError("no validation image could be read, so there is no score")
+        return Scorecard(self.data.classes, rows)
 
     def learning_rate(self, step: int) -> float:
         args = self.args
@@ -260,7 +263,7 @@ def settle_flags(command: Command, saved: Checkpoint | None, hosts: Instances) -
         args = command.for_resume(settings, replicas)
     else:
         command.for_new_run(replicas)
-        args = command.for_backbone({"antialias": True})
+        args = command.for_new_head({})
     if args.batch_size * args.ga * replicas != args.global_batch_size:
         raise UsageError(f"cannot resume: the run has a global batch of {args.global_batch_size}")
     return replicas
@@ -271,7 +274,10 @@ def run(command: Command, hosts: Instances, stack: ExitStack) -> dict[str, Any]:
     if hosts.index == 0:
         claimed = run_folder(args.output, flags.RUNS, checkpoint.NAME, args.resume)
         folder = stack.enter_context(claimed)
-        saved = checkpoint.read(folder / checkpoint.NAME) if args.resume else None
+        if args.resume:
+            saved = checkpoint.read(folder / checkpoint.NAME)
+        else:
+            checkpoint.refuse_kept_heads(folder)
     output, saved = hosts.gather((folder, saved))[0]
     replicas = settle_flags(command, saved, hosts)
     data = create_data(command.parse(output=output))

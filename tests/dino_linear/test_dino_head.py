@@ -88,7 +88,7 @@ def test_without_lr_the_features_size_and_offset_do_not_matter(train, monkeypatc
         return result(train(name, "--epochs 30 --global_batch_size 256", *flags))
 
     usual = scores("usual", 1, 0)
-    assert usual["top1"] == 100 and usual["chosen_lr"] == 0.5 / 30
+    assert usual["top1"] == 100 and usual["chosen_lr"] == 0.7 / 30
     assert scores("other", 0.01, 0.1)["val_loss"] == pytest.approx(usual["val_loss"], rel=1e-3)
     rates = [scores(f"crops{n}", n, 0, "--augment --epochs 1")["chosen_lr"] for n in (1, 10)]
     assert rates[0] == pytest.approx(100 * rates[1], rel=1e-4)

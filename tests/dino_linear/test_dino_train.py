@@ -281,7 +281,7 @@ def test_balancing_finds_the_rare_class(train, capsys):
     assert "always answering" in printed and "top-5" not in printed
     balanced = train("balanced", flags, data=Path("data"))
     assert result(balanced)["balanced_top1"] == 100
-    assert "--no-balance-classes" in capsys.readouterr().out
+    assert "count equally" in capsys.readouterr().out
     for path in sorted(Path("data/train/common").iterdir())[6:]:
         path.unlink()
     even_enough = train("even", flags, "--epochs 1", data=Path("data"))
