@@ -43,7 +43,7 @@ class ExitOnSigterm(pl.Callback):
             if trainer.strategy.launcher:  # pass it on to the processes that this one started
                 trainer.strategy.launcher.kill(signal.SIGTERM)
             if sys.platform != "win32":  # the loader's workers may have been signalled too
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                signal.signal(signal.SIGCHLD, lambda *_: None)
             sys.exit(128 + signal.SIGTERM)
 
         if threading.current_thread() is threading.main_thread():  # no other may set a handler

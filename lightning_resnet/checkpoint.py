@@ -29,15 +29,8 @@ Checkpoint = dict[str, Any]
 EXAMPLE = "lightning_resnet"
 FORMAT_VERSION = 4
 NAME = "last.ckpt"
-TO_SCORE = (
-    "format_version",
-    "classes",
-    "settings",
-    "state_dict",
-    "step",
-    "seen_digests",
-    "unhashed",
-)
+# The keys that a checkpoint must have
+TO_SCORE = ("classes", "settings", "state_dict", "step", "seen_digests", "unhashed")
 TO_RESUME = ("optimizer_states", "lr_schedulers", "loops", "callbacks", "log", "is_finished")
 
 
@@ -91,9 +84,8 @@ def check_outputs(content: Checkpoint, module: Any) -> None:
     )
     if "fingerprint" not in content or ours != theirs:
         return
-    if not same_outputs(
-        fingerprint_logits(content, module), content["fingerprint"]["logits"].cpu()
-    ):
+    logits = fingerprint_logits(content, module)
+    if not same_outputs(logits, content["fingerprint"]["logits"].cpu()):
         raise UsageError(
             "the model that create_model builds does not give the checkpoint's outputs.\n"
             "Use the scripts of the project that wrote it, without later edits."
@@ -170,7 +162,9 @@ def read(path: Path, run_folder: Path | None = None, needed: tuple[str, ...] = (
             raise UsageError(f"{path} has format {content['format_version']}, from a newer release")
         if content["format_version"] < FORMAT_VERSION:
             content = upgrade(content, run_folder or path.parent)
-        return content | {key: content[key] for key in TO_SCORE + needed}
+        if missing := [key for key in TO_SCORE + needed if key not in content]:
+            raise KeyError(missing[0])
+        return content
     except KeyError as error:
         raise UsageError(f"{path} is no whole checkpoint of train.py: it lacks {error}") from None
 
@@ -194,6 +188,8 @@ def upgrade(old: Checkpoint, run_folder: Path) -> Checkpoint:
         record = {"count": settings.pop("train_count")}
         new["log"] = log_from_folder(run_folder, old["step"])
     for state in old.get("optimizer_states", []):
+        if "ipu_state" in state:  # an IPU's optimizer cannot go on elsewhere
+            del new["optimizer_states"]
         for group in state["param_groups"]:
             group["fused"] = None  # Lightning cannot clip for a fused optimizer
     # A bad image that had been removed was still counted, and an empty file was not.

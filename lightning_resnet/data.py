@@ -18,6 +18,7 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 from PIL import Image
+from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchvision.transforms import InterpolationMode, v2
@@ -42,10 +43,10 @@ def create_datasets(args: Namespace) -> tuple[Any, Any, Sequence[str]]:
     """
     augment, centre = train_transform(args), validation_transform(args)
     folder = args.imagenet_data_path
-    if (args.data == "imagenet") != bool(folder):
-        raise UsageError(
-            "name a folder of images with --data DIR or --imagenet-data-path DIR alone"
-        )
+    if args.data == "imagenet" and not folder:
+        raise UsageError("name the folder of images, with --data DIR or --imagenet-data-path DIR")
+    if args.data != "imagenet" and folder:
+        raise UsageError(f"--data {args.data} takes no --imagenet-data-path; leave one out")
     if folder and args.evaluate:
         files = images.list_for_scoring(folder, args.split, say)
         return None, ImageFiles(files, centre), files.classes
@@ -93,10 +94,11 @@ class DataModule(pl.LightningDataModule):
     `saved` is the checkpoint that is being resumed or evaluated.
     """
 
+    @isolate_rng(include_cuda=False)  # a seed of yours still decides the model's weights
     def __init__(self, args: Namespace, saved: dict[str, Any] | None = None) -> None:
         super().__init__()
         self.args, saved = args, saved or {}
-        seed_everything(args.seed)  # so that a random split is the same in every process
+        seed_everything(args.seed, gpus=False)  # so that a random split is the same everywhere
         self.train_set, self.val_set, names = create_datasets(args)
         self.classes = saved.get("classes") or [str(name) for name in names]
         if args.evaluate and isinstance(self.val_set, ImageFiles):  # it may lack some classes
@@ -128,9 +130,8 @@ class DataModule(pl.LightningDataModule):
         seen = saved.get("seen_digests", "")
         if not seen and isinstance(self.train_set, ImageFiles) and count <= images.MAX_HASHED:
             digests = images.file_digests(self.train_set.split.paths())
-            seen = " ".join(
-                sorted({*progress(digests, "hashing the training images", count)} - {""})
-            )
+            distinct = set(progress(digests, "hashing the training images", count))
+            seen = " ".join(sorted(distinct - {""}))  # one text, as a long list is slow to load
         unhashed = [] if seen else [(count, self.args.val_fraction)]
         record = {"train_count": count, "data_digest": digest}
         return record | {"seen_digests": seen, "unhashed": unhashed}

@@ -104,9 +104,8 @@ class Classifier(pl.LightningModule):
     def on_train_start(self) -> None:
         """Fit the schedule to the Trainer's run. After a resume, that may have more epochs."""
         trainer, schedule = self.trainer, self.lr_schedulers()
-        self.steps_per_epoch = math.ceil(
-            trainer.num_training_batches / trainer.accumulate_grad_batches
-        )
+        batches = trainer.num_training_batches
+        self.steps_per_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
         self.total_steps = trainer.estimated_stepping_batches
         if isinstance(schedule, LambdaLR):
             for group, factor in zip(schedule.optimizer.param_groups, schedule.lr_lambdas):
@@ -130,10 +129,8 @@ class Classifier(pl.LightningModule):
         with torch.autocast(self.device.type, enabled=False):
             logits = self(images)
         assert self.rows is not None
-        replicas = self.trainer.world_size
-        in_turn = count(
-            len(self.rows) * replicas + self.global_rank, replicas
-        )  # for your own loader
+        replicas = self.trainer.world_size  # a loader of your own may give no indices
+        in_turn = count(len(self.rows) * replicas + self.global_rank, replicas)
         self.rows += score_batch(indices[0].tolist() if indices else in_turn, logits, labels)
 
     def on_validation_epoch_end(self) -> None:

@@ -72,7 +72,7 @@ def build_trainer(args: Namespace, data: DataModule, log: Log, launcher: Launche
             filename="last",
             save_on_train_epoch_end=True,
             enable_version_counter=False,
-            mode="max",  # unused, but Lightning tells a ModelCheckpoint of yours from it by this
+            mode="max",  # unused, but Lightning refuses two of these with the same settings
         ),
     ]
     if args.ema_decay:
@@ -83,6 +83,7 @@ def build_trainer(args: Namespace, data: DataModule, log: Log, launcher: Launche
         plugins.append(MixedPrecision("16-mixed", args.device))
     has_nccl = args.device == "cuda" and torch.distributed.is_nccl_available()  # Windows has none
     ddp = DDPStrategy(process_group_backend="nccl" if has_nccl else "gloo")
+    steps_per_epoch = len(data.train_set or []) // args.global_batch_size
     return pl.Trainer(
         accelerator=args.device,
         devices=args.replicas,
@@ -98,7 +99,7 @@ def build_trainer(args: Namespace, data: DataModule, log: Log, launcher: Launche
         num_sanity_val_steps=0,
         default_root_dir=folder,  # under SLURM, Lightning loads any hpc_ckpt_* that it finds here
         logger=False if args.evaluate else build_loggers(args, log),
-        log_every_n_steps=min(50, len(data.train_set or []) // args.global_batch_size),
+        log_every_n_steps=min(50, steps_per_epoch),
         enable_progress_bar=sys.stdout.isatty(),
         enable_model_summary=False,
         callbacks=callbacks,
@@ -150,7 +151,7 @@ def run(asked: flags.Values, launcher: Launcher, stack: ExitStack) -> dict[str, 
             if result := finished_result(args.output, saved["step"], *digests):
                 return result
         log = open_log(args, saved, is_first)
-        stack.push(log)  # for W&B's end. Entering it would start loggers beside Lightning's.
+        stack.push(log)  # to end W&B's run. A `with` would start loggers beside Lightning's.
         announce(args, data, saved)
 
     trainer = build_trainer(args, data, log, launcher)

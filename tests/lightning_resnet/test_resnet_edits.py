@@ -151,6 +151,8 @@ def test_own_callback(folder):
 
 def test_own_trainer(folder, monkeypatch):
     monkeypatch.setattr(sys, "argv", words("mine.py", BASE, "--data", folder))
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):  # so that the script's values are undone
+        monkeypatch.setenv(name, "0")
     with edited("Own Trainer") as main_of:
         sys.path.insert(0, "project")  # as `python project/mine.py` would
         main_of("mine.py")()

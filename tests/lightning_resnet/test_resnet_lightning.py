@@ -177,6 +177,14 @@ def test_a_stock_trainer_resumes_exactly_with_workers(folder):
     assert_identical(fit("--workers 1", "saved/epoch=0.ckpt"), whole)
 
 
+def test_a_seed_of_your_own_decides_the_first_weights(folder):
+    heads = []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        heads.append(own_parts(folder)[0].model.fc.weight)
+    assert torch.equal(*heads[:2]) and not torch.equal(*heads[1:])
+
+
 def test_the_module_takes_loaders_of_your_own(folder, capsys):
     images, labels = torch.randn(10, 3, 16, 16), torch.arange(10) % 6
     loader = DataLoader(list(zip(images, labels)), batch_size=4)

@@ -172,6 +172,15 @@ def test_a_version_1_checkpoint_with_no_result_beside_it_keeps_its_micro_batch(f
     assert not final["flags"]["ema_warmup"]  # which that release did not have
 
 
+def test_an_older_run_of_an_ipu_is_scored_but_not_resumed(folder, capsys):
+    content = stored_run("v2")
+    content["optimizer_states"][0].update(state={}, ipu_state={})
+    torch.save(content, "run/last.ckpt")
+    assert "optimizer_states" in refusal(capsys, resume, "--data", folder)
+    scored = script.main(words(MACHINE, "--evaluate run --data", folder))
+    assert scored["val_loss"] == pytest.approx(result(Path("run"))["val_loss"], rel=0.01)
+
+
 def test_an_older_run_that_has_lost_a_recorded_bad_image_resumes(folder, capsys):
     stored_run("v3")
     next(shutil.copytree(folder, Path("data")).glob("train/ant/*")).unlink()
