@@ -1,4 +1,7 @@
-"""Share a directory safely: one job at a time, no half-written files, and no damaged ones."""
+"""Share a directory safely: one job at a time, no half-written files, and no damaged ones.
+
+Only `checked_load` imports torch, so that a program without it can use the rest.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import torch
 from filelock import FileLock, Timeout
 
 PATIENCE = 6  # seconds; a killed job's loader workers hold its lock for up to five
@@ -142,11 +144,13 @@ def on_cpu(value: Any) -> Any:
         return moved
     if type(value) in (list, tuple):
         return type(value)(map(on_cpu, value))
-    return value.cpu() if torch.is_tensor(value) else value
+    return value.cpu() if hasattr(value, "cpu") else value
 
 
 def checked_load(path: Path) -> dict[str, Any]:
     """The dict that torch.save wrote, if the file is whole. No code in the file is run."""
+    import torch
+
     if not path.is_file():
         raise FileNotFoundError(f"there is no checkpoint file at {path}")
     with path.open("rb") as file:

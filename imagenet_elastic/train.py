@@ -171,9 +171,10 @@ class Trainer:
     """
 
     def __init__(
-        self, args: Namespace, model: nn.Module, data: Data, state: Checkpoint, log: Log
+        self, model: nn.Module, data: Data, state: Checkpoint, log: Log, precision: str
     ) -> None:
-        self.args, self.model, self.data, self.log = args, model, data, log
+        self.args = args = data.args
+        self.model, self.data, self.log, self.precision = model, data, log, precision
         self.state = state  # `state.step` is the position
         self.mix = batch_mixer(args, state.model["outputs"])
         self.meter = ScoreMeter(args.device)
@@ -182,9 +183,8 @@ class Trainer:
 
         self.optimizer = create_optimizer(model, args)
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.precision = choose_precision(model, args)
         # In fp16, small gradients would round to zero unless the loss is scaled up first.
-        self.scaler = torch.GradScaler(args.device, enabled=self.precision == "fp16")
+        self.scaler = torch.GradScaler(args.device, enabled=precision == "fp16")
         checkpoint.restore_optimizer(state, self.optimizer, self.scaler)
 
         # DistributedDataParallel (DDP) averages the ranks' gradients in the backward pass.
@@ -453,9 +453,9 @@ def train(model: nn.Module, data: Data, state: Checkpoint) -> dict[str, Any]:
     state.settings, state.preprocessing = flags.to_save(args), flags.preprocessing(args)
     state.fingerprint = fingerprint.take(model, data, validation_transform(args))
 
-    with open_log(args, state.log, writes=cluster.local_rank() == 0) as log:
-        trainer = Trainer(args, model, data, state, log)
-        log.flags = {**log.flags, "precision": trainer.precision}  # what "auto" has become
+    precision = choose_precision(model, args)
+    with open_log(args, precision, state.log, writes=cluster.local_rank() == 0) as log:
+        trainer = Trainer(model, data, state, log, precision)
         announce(trainer)
         scorecard = trainer.fit()
         best = args.checkpoint_file.with_name(checkpoint.BEST_NAME)
@@ -486,7 +486,7 @@ def evaluate(command: Command) -> dict[str, Any]:
         if rank() == 0:  # the results get a run folder of their own
             folder = run_folder(args.output, flags.RUNS / "evaluations", "*.pth.tar", resume=False)
             args = command.parse(output=stack.enter_context(folder))
-        log = open_log(args, {"code": state.log.get("code", [])}, writes=rank() == 0)
+        log = open_log(args, "fp32", {"code": state.log.get("code", [])}, writes=rank() == 0)
         say(f"evaluating {path} on {len(data.val_set):,} images")
         return finish(validate(model, data, args), data, state, log, path)
 
@@ -566,9 +566,9 @@ def restore_model(args: Namespace, saved: Checkpoint) -> nn.Module:
     return model if args.image_size == as_trained.image_size else load(args)
 
 
-def open_log(args: Namespace, saved: dict[str, Any], writes: bool) -> Log:
-    folder = args.output if writes else None
-    return Log(EXAMPLE, folder, flags.plain(vars(args)), code_digest(HERE), args.device, saved)
+def open_log(args: Namespace, precision: str, saved: dict[str, Any], writes: bool) -> Log:
+    folder, values = args.output if writes else None, vars(args) | {"precision": precision}
+    return Log(EXAMPLE, folder, flags.plain(values), code_digest(HERE), args.device, saved)
 
 
 def announce(trainer: Trainer) -> None:

@@ -1,6 +1,6 @@
 """The examples' images.py, so that the commands list and decode images as training does.
 
-This is the only module that takes private names from there. None of it imports torch.
+None of it imports torch.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from .isolation import example_module
 images = example_module("imagenet_elastic", "images")
 
 UnreadableImage, open_image = images.UnreadableImage, images.open_image
-fold, some, heic_hint = images._fold, images._some, images._heic_hint
-subfolders, find_splits = images._subfolders, images._find_splits
-find_label_file, label_by_table = images._label_file, images._label_by_table
+fold, some, heic_hint = images.fold, images.some, images.heic_hint
+subfolders, find_splits = images.subfolders, images.find_splits
+find_label_file, label_by_table = images.find_label_file, images.label_by_table
 
 
 class WholeImage(NamedTuple):

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 from ..reader import fold, images
 from .flags import Options
@@ -114,24 +113,13 @@ def _are_subjects(heading: str, cells: dict[Row, str], rows: Sequence[Row]) -> b
     return matches(SUBJECT_HEADING, heading) or 2 * numbered > len(ids)
 
 
-class _NoFileIsEmpty:
-    """Stands in for a split's folder, in which images.hold_out looks only for empty files.
-
-    Those are already left out here, and an image in a shard has no file to look at.
-    """
-
-    def __truediv__(self, _name: str) -> Path:
-        return Path(__file__)
-
-
 def _hold_out(rows: Sequence[Row], fraction: float) -> None:
     files = {  # the last part decides the side; the others tell apart files of one name
         images.File(f"{row.origin}/{row.base_name}", row.label): row
         for row in rows
         if row.left_out not in NEVER_LISTED
     }
-    _, held = images.hold_out(images.Split(_NoFileIsEmpty(), list(files), []), fraction)
-    for file in held.files:
+    for file in images.held_out(list(files), fraction):
         files[file].split = "val"
     readable = [row for row in rows if not row.left_out]
     _place_clusters(readable)
