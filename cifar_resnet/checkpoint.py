@@ -70,7 +70,7 @@ def upgrade(old: dict[str, Any], path: Path) -> dict[str, Any]:
     """Give an older checkpoint today's fields. No other code knows that there are older ones."""
     settings = {**old["settings"], "widths": list(old["widths"])}
     settings.pop("device_iterations", None)
-    new = {"train_digest": None, **old, "settings": settings, "fingerprint": None}
+    new: dict[str, Any] = {"train_digest": None, **old, "settings": settings, "fingerprint": None}
     if old["format_version"] <= 2:
         settings["tta"] = old["tta"]
         kind = IPU_OPTIMIZER if "ipu_state" in old["optimizer"] else "MuonSGD"
