@@ -6,6 +6,7 @@ the node that got furthest sends its checkpoint to all.
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -51,13 +52,13 @@ class Checkpoint:
     skipped: list[str] = field(default_factory=list)  # why each bad image was left out
 
     # How far it has come
-    typed: list[str] = field(default_factory=list)  # the flags that its first command gave
-    step: int = 0  # optimizer steps taken: the only position
+    first_flags: list[str] = field(default_factory=list)  # the flags that its first command gave
+    step: int = 0  # optimizer steps taken, from which the position in the data follows
     epochs_done: int = 0  # trained and validated
     optimizer: dict[str, Any] | None = None
     scaler: dict[str, Any] = field(default_factory=dict)  # fp16's loss scale
     train_sums: list[float] | None = None  # the ScoreMeter of an epoch under way
-    best_acc1: float = -1.0  # the highest `epoch_score` so far
+    best_score: float = -math.inf  # the highest `epoch_score` so far
     best_epoch: int = 0
     log: dict[str, Any] = field(default_factory=dict)  # the rows of metrics.jsonl, and the time
 
@@ -103,7 +104,7 @@ def read(path: Path) -> Checkpoint:
 
 def upgrade(old: dict[str, Any], version: int, path: Path) -> dict[str, Any]:
     """Give an older checkpoint today's fields. No other code knows that there are older ones."""
-    if version == 0:  # the original example's: always 1,000 outputs, and no recipe or step
+    if version == 0:  # TorchElastic's example: always 1,000 outputs, and no recipe or step
         optimizer = old.get("optimizer") or {"state": None}
         groups = [{"params": group["params"]} for group in optimizer.get("param_groups", [])]
         momentum = {"class": "SGD", "state": optimizer["state"], "param_groups": groups}
@@ -115,7 +116,7 @@ def upgrade(old: dict[str, Any], version: int, path: Path) -> dict[str, Any]:
             "optimizer": momentum if momentum["state"] else None,
             "step": 0,
             "epochs_done": old["epoch"] + 1,
-            "best_acc1": float(old["best_acc1"]),
+            "best_score": float(old["best_acc1"]),
         }
     new, settings, model = dict(old), dict(old["settings"]), old["model"]
     if version == 1:  # two flags stood only in a stopped run's result.json
@@ -139,7 +140,12 @@ def upgrade(old: dict[str, Any], version: int, path: Path) -> dict[str, Any]:
     bad_images = len(old["skipped"]) + len(list(path.parent.glob("unreadable/*.json")))
     _, unhashed = trained_on(old)
     new.update(train_count=unhashed[0][0], count_may_differ_by=bad_images, unhashed=unhashed)
-    return {**new, "settings": settings}
+    return {
+        **new,
+        "settings": settings,
+        "first_flags": new["typed"],
+        "best_score": old["best_acc1"],
+    }
 
 
 def trained_on(content: dict[str, Any]) -> tuple[str, list[tuple[int, float]]]:

@@ -111,6 +111,11 @@ def anyone(*votes: bool) -> list[bool]:
     return tally.bool().tolist()
 
 
+def barrier() -> None:
+    """Wait for all ranks. A vote does that, and unlike dist.barrier it involves no GPU."""
+    anyone(True)
+
+
 def broadcast(value: T, source: int = 0) -> T:
     box = [value]
     if world_size() > 1:
@@ -119,7 +124,10 @@ def broadcast(value: T, source: int = 0) -> T:
 
 
 def sync_buffers(model: torch.nn.Module) -> None:
-    """Each rank's BatchNorm statistics come from its own images. Score and save rank 0's."""
+    """Each rank's BatchNorm statistics come from its own images. Score and save rank 0's.
+
+    DDP does the same before each step, so the time of a save changes nothing.
+    """
     if world_size() > 1:
         for buffer in model.buffers():
             dist.broadcast(buffer, src=0)

@@ -11,7 +11,7 @@ import random
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,22 +77,33 @@ class Data:
             return f"{count:,} images, not {saved.train_count:,}"
         return None if saved.data_digest in (None, self.digest) else "other files or labels"
 
-    def hash_training_files(self) -> list[str]:
-        """A digest of each, or none if there are too many. Each rank reads its share."""
-        if not isinstance(self.train_set, ImageFiles) or len(self.train_set) > MAX_HASHED:
-            return []
-        paths = self.train_set.split.paths()[rank() :: world_size()]
-        own = list(progress(file_digests(paths), "hashing the training images", len(paths)))
-        return [digest for part in gather(own) for digest in part]
+    def record_training_set(self, state: Checkpoint) -> None:
+        """At a run's first start, note in its state what it trains on. Each rank hashes a share."""
+        first_image(self.train_set)  # which stops if none can be read
+        if state.data_digest:
+            return
+        state.classes, state.data_digest = self.classes, self.digest
+        state.train_count, state.count_may_differ_by = len(self.train_set), 0
+        if isinstance(self.train_set, ImageFiles) and len(self.train_set) <= MAX_HASHED:
+            paths = self.train_set.split.paths()[rank() :: world_size()]
+            own = list(progress(file_digests(paths), "hashing the training images", len(paths)))
+            state.seen_digests = " ".join(
+                sorted(set(state.seen_digests.split()).union(*gather(own)))
+            )
+        else:  # such a set can be known again only by its size
+            state.unhashed = [*state.unhashed, (len(self.train_set), self.args.val_fraction)]
 
-    def leave_out(self, digests: str, unhashed: Sequence[tuple[int, float]]) -> None:
+    def leave_out_seen(self, state: Checkpoint) -> None:
         """Keep only the validation images that the model has not trained on, under any name."""
         if not isinstance(self.val_set, ImageFiles):
             return
         if self.args.score_copies:
             say("note: under --score-copies, images that were trained on are scored too")
             return
-        unseen = without_seen(self.val_set.split, digests, unhashed)
+        # create_datasets has just split this run's own data, so its entry needs no search.
+        this_run = None if self.args.evaluate else (len(self.train_set), self.args.val_fraction)
+        unhashed = [each for each in state.unhashed if each != this_run]
+        unseen = without_seen(self.val_set.split, state.seen_digests, unhashed)
         if not unseen.files:
             raise UsageError("every validation image was trained on; --score-copies scores them")
         self.unscored_copies = len(self.val_set) - len(unseen.files)

@@ -5,10 +5,14 @@
   TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --standalone --nproc-per-node 2 \\
       --max-restarts 10 train.py DIR
 
-The same command again resumes from the newest checkpoint, with any number of processes.
-torchrun needs that variable to restart them; without it, they look for their dead predecessors.
 --weights bring their own preprocessing, and change the defaults to those for fine-tuning, which
-stand at the top of flags.py.
+stand at the top of flags.py. torchrun needs that variable to restart its processes; without it,
+they look for their dead predecessors.
+
+The same command again resumes from the newest checkpoint. The order of the images, their
+augmentation and the learning rate are computed from the step, so there is no random state to
+restore. With any number of processes, each step gets the same images. On a CPU, with the same
+number and the same -b, the weights also equal an uninterrupted run's to the bit.
 """
 
 from __future__ import annotations
@@ -60,7 +64,6 @@ from data import (
     Batch,
     Data,
     batch_mixer,
-    first_image,
     is_uneven,
     seed_everything,
     to_input,
@@ -91,6 +94,7 @@ def create_datasets(args: Namespace) -> tuple[Any, Any, Sequence[str]]:
     """Any two Datasets of (image, label), for training and validation, and the class names.
 
     A PIL image or a uint8 tensor (3, H, W) is normalised for you. Floats are taken as they are.
+    Only with ImageFiles does validation leave out the images that were trained on.
     """
     size, interpolation = args.image_size, InterpolationMode(args.interpolation)
     augment = [
@@ -104,11 +108,11 @@ def create_datasets(args: Namespace) -> tuple[Any, Any, Sequence[str]]:
         augment.append(AUTO_AUGMENT[args.auto_augment]())
 
     if args.evaluate:  # the training set goes unused, and the folder need not have one
-        train = val = list_for_scoring(args.data, args.split, say)
+        train_files = val_files = list_for_scoring(args.data, args.split, say)
     else:
-        train, val = list_for_training(args.data, args.val_fraction, say)
-    train_set = ImageFiles(train, v2.Compose(augment))
-    return train_set, ImageFiles(val, validation_transform(args)), train.classes
+        train_files, val_files = list_for_training(args.data, args.val_fraction, say)
+    train_set = ImageFiles(train_files, v2.Compose(augment))
+    return train_set, ImageFiles(val_files, validation_transform(args)), train_files.classes
 
 
 def validation_transform(args: Namespace) -> Callable:
@@ -137,13 +141,13 @@ def learning_rate(args: Namespace, step: int, steps_per_epoch: int) -> float:
     if args.lr_schedule == "cosine":
         decay = (1 + math.cos(math.pi * epochs / args.epochs)) / 2
     else:
-        decay = 0.1 ** (epochs // 30)
+        decay = 0.1 ** (epochs // 30)  # a tenfold drop every 30 epochs
     warm_up = min(1, (step + 1) / max(1, args.warmup_epochs * steps_per_epoch))
     return args.lr * warm_up * decay
 
 
 def compute_loss(logits: Tensor, labels: Tensor, args: Namespace) -> Tensor:
-    """The batch's mean. Under --mixup or --cutmix, the labels are probabilities (N, classes)."""
+    """Return the mean over these images. Mixup and CutMix make the labels (N, classes)."""
     return F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing)
 
 
@@ -154,8 +158,8 @@ def to_probabilities(logits: Tensor) -> Tensor:
 
 def epoch_score(scorecard: Scorecard, args: Namespace) -> float:
     """The epoch with the highest score is kept as model_best.pth.tar."""
-    is_uneven = scorecard.is_uneven or args.balance_classes
-    return scorecard.metrics["balanced_top1" if is_uneven else "top1"]
+    by_class = scorecard.is_uneven or args.balance_classes
+    return scorecard.metrics["balanced_top1" if by_class else "top1"]
 
 
 def extra_metrics(scorecard: Scorecard) -> dict[str, Any]:
@@ -182,7 +186,9 @@ class Trainer:
         self.saved_at = time.monotonic()
 
         self.optimizer = create_optimizer(model, args)
-        self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        # Each group's learning rate is a fixed multiple of the schedule's. Read those multiples
+        # now, since restoring the optimizer overwrites the rates.
+        self.lr_factors = [group["lr"] / (args.lr or 1) for group in self.optimizer.param_groups]
         # In fp16, small gradients would round to zero unless the loss is scaled up first.
         self.scaler = torch.GradScaler(args.device, enabled=precision == "fp16")
         checkpoint.restore_optimizer(state, self.optimizer, self.scaler)
@@ -191,7 +197,8 @@ class Trainer:
         self.ddp_model: Any = model
         if world_size() > 1:
             self.ddp_model = DistributedDataParallel(model)
-            # DDP sums in another order in its first pass. Spending that one keeps a resume exact.
+            # DDP's first pass sums in another order than the rest. Make that a dummy pass, or a
+            # resumed run would round its first step differently.
             self.idle_pass()
         if args.compile:
             self.ddp_model = torch.compile(self.ddp_model)
@@ -204,7 +211,7 @@ class Trainer:
         args, scaler = self.args, self.scaler
         self.optimizer.zero_grad()
         # DDP divides by the number of ranks. Undoing that gives each image the same weight,
-        # however the batch is split. A short last batch is a smaller step.
+        # however the batch is split. A short last batch gives a smaller gradient.
         factor = world_size() / min(args.global_batch_size, len(self.data.train_set))
         for number, (images, labels) in enumerate(micro_batches, 1):
             # Only the last backward pass talks to the other ranks.
@@ -224,7 +231,8 @@ class Trainer:
         scaler.update()
 
     def forward(self, images: Tensor) -> Tensor:
-        if len(images) == 1:  # it has no batch statistics, so it takes the running ones, in fp32
+        if len(images) == 1:
+            # BatchNorm needs two images, so use its running statistics. They can overflow fp16.
             with evaluating(*batch_norms(self.model)):
                 return self.ddp_model(images)
         half = torch.bfloat16 if self.precision == "bf16" else torch.float16
@@ -232,7 +240,7 @@ class Trainer:
             return self.ddp_model(images).float()
 
     def idle_pass(self) -> None:
-        """Run a spare image at zero loss, as the other ranks wait for this one's gradient."""
+        """Run a spare image at zero loss, only to take part in summing the ranks' gradients."""
         logits = self.forward(to_input(self.data.sample, self.args))
         self.scaler.scale(logits.sum() * 0).backward()
 
@@ -242,17 +250,15 @@ class Trainer:
             seed_everything(self.args.seed, self.state.step, rank(), number)  # dropout and mixup
             images = to_input(batch.images, self.args)
             labels = batch.labels.to(images.device, non_blocking=images.is_cuda)
-            yield self.mix(images, labels) if self.mix and batch.indices else (images, labels)
+            yield self.mix(images, labels) if self.mix and len(images) else (images, labels)
 
     def set_learning_rates(self) -> None:
-        args = self.args
-        rate = learning_rate(args, self.state.step, self.data.steps_per_epoch)
-        for group, peak in zip(self.optimizer.param_groups, self.peak_rates):
-            scaled = rate * peak / args.lr if args.lr else 0.0
+        rate = learning_rate(self.args, self.state.step, self.data.steps_per_epoch)
+        for group, factor in zip(self.optimizer.param_groups, self.lr_factors):
             if torch.is_tensor(group["lr"]):  # a CUDA graph reads it from there
-                group["lr"].fill_(scaled)
+                group["lr"].fill_(rate * factor)
             else:
-                group["lr"] = scaled
+                group["lr"] = rate * factor
 
     def train_epoch(self, epoch: int, steps: range) -> None:
         """Take these steps of an epoch. Save after the last one, and whenever else that is due."""
@@ -267,15 +273,15 @@ class Trainer:
                 count = len(data.micro_batches(step))
                 micro_batches = self.on_device(islice(batches, count))
                 self.set_learning_rates()
-                if graphed and count == 1:
+                if graphed and count == 1:  # a graph holds a step of one micro-batch
                     graphed(*next(micro_batches))
                 else:
                     self.step(micro_batches, count)
                 state.step += 1
                 speed.step(len(data.global_batch(step)))
 
-                if step % 50 == 0:  # not more often, since reading the loss waits for the GPU
-                    self.train_scores()
+                if step % 50 == 0:  # not in every step, since it waits for the GPU and all ranks
+                    self.stop_if_diverged()
                 stop, due = cluster.anyone(self.sigterm.is_set(), self.save_is_due())
                 if stop or due or state.step == steps.stop:
                     speed.stop()
@@ -295,11 +301,13 @@ class Trainer:
 
     def fit(self) -> Scorecard:
         """Take the run's remaining steps, validate after each epoch, and return the last scores."""
-        args, data, state, scorecard = self.args, self.data, self.state, None
+        args, data, state = self.args, self.data, self.state
+        # A resume may have no step left, and still owe its last epoch a validation.
         last_epoch = math.ceil(max(data.last_step, state.step) / data.steps_per_epoch)
+        scorecard = None
         with cluster.noting_sigterm(self.sigterm):
             for epoch in range(state.epochs_done + 1, last_epoch + 1):
-                # If the epoch was stopped midway, one rank carries its sums on.
+                # The saved sums of a stopped epoch are the total, so only one rank takes them.
                 self.meter = ScoreMeter(args.device, state.train_sums if rank() == 0 else None)
                 end = min(epoch * data.steps_per_epoch, data.last_step)
                 self.train_epoch(epoch, range(state.step, end))
@@ -309,29 +317,26 @@ class Trainer:
 
     def end_epoch(self, epoch: int, scorecard: Scorecard) -> None:
         """Log and save an epoch, or the part of one that --max-steps left."""
-        args, state, train = self.args, self.state, self.train_scores()
-        rate = learning_rate(args, state.step - 1, self.data.steps_per_epoch)
-        rate *= self.peak_rates[0] / args.lr if args.lr else 0
-        self.log.add_epoch(epoch, args.epochs, state.step, rate, train, scorecard, bool(self.mix))
+        args, state = self.args, self.state
+        rate = learning_rate(args, state.step - 1, self.data.steps_per_epoch) * self.lr_factors[0]
+        scores = Scores.from_sums(*self.train_sums())
+        self.log.add_epoch(epoch, args.epochs, state.step, rate, scores, scorecard, bool(self.mix))
         is_best = False
         if state.step == epoch * self.data.steps_per_epoch:
             score = epoch_score(scorecard, args)
-            is_best = score > state.best_acc1
+            is_best = score > state.best_score
             if is_best:
-                state.best_acc1, state.best_epoch = score, epoch
+                state.best_score, state.best_epoch = score, epoch
             state.epochs_done, self.meter = epoch, ScoreMeter(args.device)
         self.save(is_best)
 
     def train_sums(self) -> list[float]:
-        """The meters of all ranks, added up."""
+        """The epoch's loss, hits and images so far, added up over all ranks."""
         return [sum(column) for column in zip(*gather(self.meter.sums.tolist()))]
 
-    def train_scores(self) -> Scores:
-        """Of this epoch so far, over all ranks. A run that has diverged stops here."""
-        scores = Scores.from_sums(*self.train_sums())
-        if not math.isfinite(scores.loss):
+    def stop_if_diverged(self) -> None:
+        if not all(map(math.isfinite, self.train_sums())):
             raise UsageError(f"the loss is not finite by step {self.state.step}; lower --lr")
-        return scores
 
     def save_is_due(self) -> bool:
         steps, seconds = self.args.checkpoint_steps, self.args.checkpoint_seconds
@@ -342,7 +347,7 @@ class Trainer:
         """Write a checkpoint on each node. All ranks call this together."""
         state, path = self.state, self.args.checkpoint_file
         cluster.sync_buffers(self.model)
-        self.train_scores()  # a diverged run must not replace its last good checkpoint
+        self.stop_if_diverged()  # before that replaces the last good checkpoint
         state.state_dict = self.model.state_dict()
         state.fingerprint = fingerprint.renew(state.fingerprint, self.model, self.args)
         state.optimizer = {"class": type(self.optimizer).__name__, **self.optimizer.state_dict()}
@@ -356,7 +361,7 @@ class Trainer:
                 checkpoint.write(state, path.with_name(checkpoint.BEST_NAME))
             checkpoint.write(state, path)
             self.log.write_metrics()
-        cluster.anyone(True)  # one rank's exit makes torchrun end the rest, so wait for all saves
+        cluster.barrier()  # one rank's exit makes torchrun end the rest, so wait for all saves
         self.saved_at = time.monotonic()
 
 
@@ -366,8 +371,8 @@ def validate(
 ) -> Scorecard:
     """Score every validation image once. The ranks share the batches, and merge their answers.
 
-    This runs in fp32, so that a score is the same on any machine and in predict.py. Besides, early
-    in a run BatchNorm's running statistics can overflow fp16.
+    This runs in fp32, so that a score does not depend on --precision. Besides, early in a run
+    BatchNorm's running statistics can overflow fp16.
     """
     rows, shards = [], data.val_shards()
     with evaluating(model), closing(data.load(data.val_set, shards)) as batches:
@@ -401,47 +406,41 @@ def start(command: Command) -> dict[str, Any]:
     train_set, val_set, classes = open_datasets(args)
     model = open_model(args, len(classes))
     state = Checkpoint({}, classes, model={"arch": name_of(model), "outputs": len(classes)})
-    state.typed = sorted(command.typed.keys() - flags.PER_COMMAND)
+    state.first_flags = sorted(command.typed.keys() - flags.PER_COMMAND)
     if parent:
         new_rows = weights.load_pretrained(model, parent, classes, args)
         if parent.fingerprint and not weights.own_head(model, parent.state_dict):
-            restore_model(args, parent)  # which stops if this code computes something else
+            # Only as a check: it stops if this code computes something else than the parent's did.
+            restore_model(args, parent)
         args = command.for_fine_tuning(is_uneven(train_set), has_new_head=new_rows > 0)
         # What the parent has trained on, this run must not score.
         state.seen_digests, state.unhashed = parent.seen_digests, parent.unhashed
     data = Data(train_set, val_set, classes, args)
-    record_training_set(data, state)
+    data.record_training_set(state)
+    data.leave_out_seen(state)
     return train(model, data, state)
 
 
 def resume(command: Command, state: Checkpoint) -> dict[str, Any]:
     """Go on from the checkpoint, with its flags, unless the run is finished."""
-    # The original example's checkpoints hold neither classes nor a recipe.
-    args = (command.for_resume if state.classes else command.for_new_run)(state.settings)
+    if state.classes:
+        args = command.for_resume(state.settings)
+    else:  # a checkpoint of TorchElastic's example holds neither classes nor a recipe
+        args = command.for_new_run(state.settings)
     data = Data(*open_datasets(args), args)
     if change := data.differs_from(state):
         raise UsageError(
             f"cannot resume: the training data has changed, and has {change}.\n"
             "Restore it, or choose another --output for a new run."
         )
-    record_training_set(data, state)
+    data.record_training_set(state)
+    data.leave_out_seen(state)
+    if result := result_if_finished(command, data, state):
+        return result
 
-    validated_steps = [row["step"] for row in state.log.get("rows", [])]
-    if state.step >= data.last_step and state.step in validated_steps:
-        left_out = [name for name in state.typed if name not in command.typed]
-        if args.batch_size != state.settings.get("batch_size", args.batch_size):
-            left_out.append("batch_size")
-        if left_out and not args.resume:  # its result must not pass for that of other flags
-            raise UsageError(
-                f"{args.output} holds a finished run, whose {flags.as_flag(left_out[0])} this "
-                "command lacks; choose another --output for a new run"
-            )
-        digests = code_digest(HERE), dataset_digest(data.val_set)
-        if result := finished_result(args.output, state.step, *digests):
-            return result
-
-    first, last = (data.steps_per_epoch * (state.epochs_done + more) for more in (0, 1))
-    state.step = min(max(state.step, first), last)  # for a checkpoint that counted in another way
+    # Keep the step within its epoch. TorchElastic's checkpoints count only epochs.
+    epoch_start = state.epochs_done * data.steps_per_epoch
+    state.step = min(max(state.step, epoch_start), epoch_start + data.steps_per_epoch)
     say(f"resuming {args.output} at step {state.step}")
     data.skipped.update(state.skipped)
     return train(restore_model(args, state), data, state)
@@ -451,6 +450,7 @@ def train(model: nn.Module, data: Data, state: Checkpoint) -> dict[str, Any]:
     """What a new run and a resume have in common."""
     args = data.args
     state.settings, state.preprocessing = flags.to_save(args), flags.preprocessing(args)
+    # The model's outputs for one drawn image, which whoever loads a checkpoint must repeat.
     state.fingerprint = fingerprint.take(model, data, validation_transform(args))
 
     precision = choose_precision(model, args)
@@ -459,8 +459,8 @@ def train(model: nn.Module, data: Data, state: Checkpoint) -> dict[str, Any]:
         announce(trainer)
         scorecard = trainer.fit()
         best = args.checkpoint_file.with_name(checkpoint.BEST_NAME)
-        if state.best_epoch and state.best_acc1 > epoch_score(scorecard, args) and best.exists():
-            say(f"note: epoch {state.best_epoch} scored better, {state.best_acc1:.2f}%: see {best}")
+        if state.best_epoch and state.best_score > epoch_score(scorecard, args) and best.exists():
+            say(f"note: epoch {state.best_epoch} scored better, {state.best_score:.2f}: see {best}")
         return finish(scorecard, data, state, log, args.checkpoint_file)
 
 
@@ -476,7 +476,7 @@ def evaluate(command: Command) -> dict[str, Any]:
     elif state.classes not in (None, classes):
         raise UsageError(f"{path} knows other classes than create_datasets gives")
     data = Data(train_set, val_set, state.classes or classes, args)
-    data.leave_out(state.seen_digests, state.unhashed)
+    data.leave_out_seen(state)
     model = restore_model(args, state)
     if state.fingerprint:
         usual_transform = validation_transform(flags.as_trained(args, state.settings))
@@ -491,32 +491,7 @@ def evaluate(command: Command) -> dict[str, Any]:
         return finish(validate(model, data, args), data, state, log, path)
 
 
-def load_classifier(
-    path: Path, device: str = "cpu", **given: Any
-) -> tuple[nn.Module, list[str], Namespace]:
-    """For predict.py and export.py: the model, its classes and its flags.
-
-    `path` names a checkpoint or published weights, and `given` holds preprocessing flags.
-    """
-    command = Command([], device=device, **given)
-    if checkpoint.find(path).is_file() and path.name not in sources.HUB_FILES:
-        state = checkpoint.read(checkpoint.find(path))
-    else:
-        state = sources.published(path.as_posix(), command.parse(), given)
-    args = command.for_model(state.settings)
-    if state.fingerprint:
-        usual_transform = validation_transform(flags.as_trained(args, state.settings))
-        fingerprint.check_input(state.fingerprint, usual_transform)
-    elif state.own_transform and not flags.preprocessing(args).keys() <= given.keys():
-        raise UsageError(
-            "this run prepared its validation images in a way of its own; describe it with all of "
-            "--image-size, --resize, --interpolation, --mean and --std"
-        )
-    classes = state.classes or [str(output) for output in range(state.model["outputs"])]
-    return restore_model(args, state), classes, args
-
-
-# Their parts
+# Helpers of those three
 
 
 def open_datasets(args: Namespace) -> tuple[Any, Any, list[str]]:
@@ -525,18 +500,24 @@ def open_datasets(args: Namespace) -> tuple[Any, Any, list[str]]:
     return train_set, val_set, [str(name) for name in classes]
 
 
-def record_training_set(data: Data, state: Checkpoint) -> None:
-    """Note in the state what the run trains on, and keep all that it has seen out of validation."""
-    first_image(data.train_set)  # which stops if none can be read
-    own = (len(data.train_set), data.args.val_fraction)
-    if state.data_digest is None:  # only the first start reads every training file
-        digests = data.hash_training_files()
-        state.seen_digests = " ".join(sorted({*state.seen_digests.split(), *digests}))
-        state.unhashed = state.unhashed if digests else [*state.unhashed, own]
-        state.classes, state.data_digest = data.classes, data.digest
-        state.train_count, state.count_may_differ_by = len(data.train_set), 0
-    # The listing has just set this run's own validation images apart from its training images.
-    data.leave_out(state.seen_digests, [each for each in state.unhashed if each != own])
+def result_if_finished(command: Command, data: Data, state: Checkpoint) -> dict[str, Any] | None:
+    """The result of a run that has taken and validated its last step, which is never rewritten.
+
+    That result must not pass for one of other flags, code or validation images: those are refused.
+    """
+    args = data.args
+    validated_steps = [row["step"] for row in state.log.get("rows", [])]
+    if state.step < data.last_step or state.step not in validated_steps:
+        return None
+    differing = [name for name in state.first_flags if name not in command.typed]
+    if args.batch_size != state.settings.get("batch_size", args.batch_size):
+        differing.append("batch_size")
+    if differing and not args.resume:
+        raise UsageError(
+            f"{args.output} holds a finished run with another {flags.as_flag(differing[0])}; "
+            "choose another --output for a new run"
+        )
+    return finished_result(args.output, state.step, code_digest(HERE), dataset_digest(data.val_set))
 
 
 def open_model(args: Namespace, outputs: int) -> nn.Module:
@@ -573,7 +554,7 @@ def open_log(args: Namespace, precision: str, saved: dict[str, Any], writes: boo
 
 def announce(trainer: Trainer) -> None:
     args, data = trainer.args, trainer.data
-    peaks = " and ".join(f"{rate:g}" for rate in sorted(set(trainer.peak_rates)))
+    peaks = " and ".join(f"{args.lr * factor:g}" for factor in sorted(set(trainer.lr_factors)))
     view = ", ".join(f"{name} {value}" for name, value in flags.preprocessing(args).items())
     say(
         f"device {args.device}, precision {trainer.precision}, processes {world_size()}\n"
@@ -604,11 +585,36 @@ def finish(
     return log.finish(scorecard, path, details, data.val_paths())
 
 
+def load_classifier(
+    path: Path, device: str = "cpu", **given: Any
+) -> tuple[nn.Module, list[str], Namespace]:
+    """For predict.py and export.py: the model, its classes and its flags.
+
+    `path` names a checkpoint or published weights, and `given` holds preprocessing flags.
+    """
+    command = Command([], device=device, **given)
+    if checkpoint.find(path).is_file() and path.name not in sources.HUB_FILES:
+        state = checkpoint.read(checkpoint.find(path))
+    else:
+        state = sources.published(path.as_posix(), command.parse(), given)
+    args = command.for_model(state.settings)
+    if state.fingerprint:
+        usual_transform = validation_transform(flags.as_trained(args, state.settings))
+        fingerprint.check_input(state.fingerprint, usual_transform)
+    elif state.own_transform and not flags.preprocessing(args).keys() <= given.keys():
+        raise UsageError(
+            "this run prepared its validation images in a way of its own; describe it with all of "
+            "--image-size, --resize, --interpolation, --mean and --std"
+        )
+    classes = state.classes or [str(output) for output in range(state.model["outputs"])]
+    return restore_model(args, state), classes, args
+
+
 @flags.short_errors()
 def main(argv: Argv = None) -> dict[str, Any]:
     """Train or evaluate. Return what result.json holds, with the run folder as `run_folder`."""
     command = Command(argv, __doc__)
-    args = command.parse(data=command.typed.get("dir"))
+    args = command.parse(data=command.typed.get("dir"))  # each `parse` may add defaults, which stay
     if not args.data:
         raise UsageError("name the folder of images: train.py DIR [flags]")
     if args.split == "test" and not args.evaluate:
@@ -618,7 +624,8 @@ def main(argv: Argv = None) -> dict[str, Any]:
     with cluster.process_group(args.device, args.dist_backend, args.dist_timeout):
         if args.evaluate:
             return evaluate(command)
-        output = args.output or (args.checkpoint_file or flags.RUNS / checkpoint.NAME).parent
+        usual = args.checkpoint_file.parent if args.checkpoint_file else flags.RUNS
+        output = args.output or usual
         args = command.parse(output=output, checkpoint_file=output / checkpoint.NAME)
         with cluster.locked(args.output, args.checkpoint_file.parent):
             state = checkpoint.newest(args.checkpoint_file)

@@ -38,7 +38,7 @@ def test_a_run_learns_and_its_checkpoint_evaluates_and_predicts(tiny, train, fol
     assert "epoch 1/25  1/2  loss" in capsys.readouterr().out
     assert result(run)["top1"] == metrics(run)[-1]["top1"] > 60
     best = torch.load(run / "model_best.pth.tar", weights_only=True)
-    assert best["best_acc1"] == max(row["top1"] for row in metrics(run))
+    assert best["best_score"] == max(row["top1"] for row in metrics(run))
 
     again = script.main(words(folder, CPU, "--output again --evaluate", run / LAST))
     assert again == {**result(Path("again")), "run_folder": "again"}
@@ -402,18 +402,18 @@ def test_a_version_1_run_resumes_with_its_own_recipe_and_transform(tiny, folder,
 def test_a_finished_run_is_not_passed_off_for_a_command_without_its_flags(tiny, train, capsys):
     torch.save(tiny_model("", 6).state_dict(), "start.pth")
     before = result(train("run", "--weights start.pth"))
-    assert "--weights this command lacks" in refusal(capsys, train, "run")
+    assert "another --weights" in refusal(capsys, train, "run")
     assert result(train("run", "--resume")) == before
     assert "--batch-size" in refusal(capsys, train, "run", "--weights start.pth -b 6")
     train("flipped", "--weights start.pth --hflip 0.5")  # the default only without --weights
-    assert "--hflip this command lacks" in refusal(capsys, train, "flipped", "--weights start.pth")
+    assert "another --hflip" in refusal(capsys, train, "flipped", "--weights start.pth")
 
 
 def test_an_earlier_epoch_that_scored_better_is_named(tiny, train, capsys, monkeypatch):
     flags = "--epochs 13 -b 12"
     monkeypatch.setattr(script, "learning_rate", lambda _, step, __: 0.1 if step < 24 else 30)
     best = max(metrics(train("run", flags)), key=lambda row: row["top1"])
-    note = f"epoch {best['epoch']} scored better, {best['top1']:.2f}%: see run/model_best"
+    note = f"epoch {best['epoch']} scored better, {best['top1']:.2f}: see run/model_best"
     assert note in capsys.readouterr().out
     assert result(train("best", "--evaluate run/model_best.pth.tar"))["top1"] == best["top1"]
 
