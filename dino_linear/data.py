@@ -10,7 +10,7 @@ import os
 import random
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -146,8 +146,11 @@ class Loader:
 
     def batches(
         self, dataset: ImageFiles, batches: Iterable[list[int]], epoch: int = 0
-    ) -> Iterator[tuple[Tensor, list[int]]]:
-        """For each list of indices: the images that can be read, and their indices."""
+    ) -> Generator[tuple[Tensor, list[int]], None, None]:
+        """For each list of indices: the images that can be read, and their indices.
+
+        Closing the generator ends the loader's workers.
+        """
         args = self.args
         loader = DataLoader(
             Seeded(dataset, args.seed, epoch),

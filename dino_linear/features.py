@@ -7,7 +7,7 @@ import itertools
 import math
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -140,8 +140,10 @@ class Extractor:
     def features(self, dataset: ImageFiles) -> FeatureSet | None:
         """A split's features, on rank 0. All ranks call this together."""
         dataset, folder = ImageFiles(dataset.split, self.transform), dataset.split.folder
-        if len(set(gather((cache.folder_name(self.settings()), dataset_digest(dataset))))) > 1:
-            raise UsageError("the ranks differ in their images, their weights or their flags")
+        if world_size() > 1:
+            identities = gather((cache.folder_name(self.settings()), dataset_digest(dataset)))
+            if len(set(identities)) > 1:
+                raise UsageError("the ranks differ in their images, their weights or their flags")
         if rank() > 0:
             for _ in self.extract(dataset, broadcast([])):
                 pass  # rank 0 stores what this rank computes
@@ -163,14 +165,15 @@ class Extractor:
         rounds = math.ceil(len(chunks) / world_size())
         batches = self.loader.batches(dataset, chunks[rank() :: world_size()])
         self.throughput.start()
-        for _ in progress(range(rounds), "extracting batch", rounds):
-            images, own_indices = next(batches, (torch.empty(0), []))
-            for indices, features in gather((own_indices, self(images).cpu().numpy())):
-                if not np.isfinite(features).all():
-                    raise UsageError("the features are not finite; try --precision fp32")
-                self.throughput.step(len(indices))
-                if indices:
-                    yield indices, features
+        with closing(batches):
+            for _ in progress(range(rounds), "extracting batch", rounds):
+                images, own_indices = next(batches, (torch.empty(0), []))
+                for indices, features in gather((own_indices, self(images).cpu().numpy())):
+                    if not np.isfinite(features).all():
+                        raise UsageError("the features are not finite; try --precision fp32")
+                    self.throughput.step(len(indices))
+                    if indices:
+                        yield indices, features
         self.throughput.stop()
 
     # Which cache holds these features

@@ -33,8 +33,9 @@ def noise(width: int, height: int) -> Image.Image:
 
 def pixels(transform: Callable) -> Tensor:
     """Some pixels of a large, tall, dull and framed image. An edit may touch only such ones."""
-    dull = noise(480, 1200).point(lambda level: 60 + level // 3)
-    return to_tensor(transform(ImageOps.expand(dull, border=40)))[:, ::7, ::7].clone()
+    dull = noise(20, 60).point(lambda level: 60 + level // 3)
+    image = ImageOps.expand(dull, border=2).resize((420, 1120), Image.Resampling.NEAREST)
+    return to_tensor(transform(image))[:, ::7, ::7].clone()
 
 
 def sample(backbone: Backbone, transform: Callable) -> dict[str, Tensor]:

@@ -96,7 +96,7 @@ def open_image(path: Path) -> Iterator[Image.Image]:
     except MemoryError:  # the machine's fault, so never a reason to skip the image
         raise
     except Image.UnidentifiedImageError as error:
-        raise UnreadableImage(f"cannot read {path}: not an image{_heic_hint([path])}") from error
+        raise UnreadableImage(f"cannot read {path}: not an image{heic_hint([path])}") from error
     except Exception as error:  # each of Pillow's decoders has errors of its own
         raise UnreadableImage(f"cannot read {path}: {error}") from error
 
@@ -116,7 +116,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _heic_hint(paths: Sequence[Path]) -> str:
+def heic_hint(paths: Sequence[Path]) -> str:
     is_heic = any(path.suffix.lower() in {".heic", ".heif"} - SUFFIXES for path in paths)
     return "; HEIC images need `pip install pillow-heif`" if is_heic else ""
 
@@ -198,14 +198,15 @@ class ImageFiles:
 
 def _label_of(name: str, split: Split) -> int:
     """For a class whose folder is spelt in another case or Unicode form than in training."""
-    alike = [each for each in split.classes if _fold(each) == _fold(name)]
+    alike = [each for each in split.classes if fold(each) == fold(name)]
     if len(alike) != 1:
         cause = f"could be {' or '.join(map(ascii, alike))}" if alike else "is no training class"
         raise DataError(f"{split.folder} has images of {name!r}, which {cause}; {PREPARE}")
     return split.classes.index(alike[0])
 
 
-def _fold(name: str) -> str:
+def fold(name: str) -> str:
+    """One spelling for names that differ only in case or Unicode form."""
     return unicodedata.normalize("NFC", name).casefold().strip()
 
 
@@ -214,7 +215,7 @@ def _fold(name: str) -> str:
 
 def list_for_training(root: Path, val_fraction: float, say: Callable) -> tuple[Split, Split]:
     """The images to train on, and those to validate on. `say` prints the notes."""
-    splits = _find_splits(root, say)
+    splits = find_splits(root, say)
     if splits and "train" not in splits:
         raise _unclear_splits(root)
     train = _list_split(splits.get("train", root), say)
@@ -230,41 +231,46 @@ def list_for_training(root: Path, val_fraction: float, say: Callable) -> tuple[S
     if val_fraction not in (0, 0.2):
         say(f"note: --val-fraction is not used, as there is {scored}")
     val = _list_split(scored, say)
-    if absent := {*map(_fold, train.classes)} - {*map(_fold, val.classes)}:
-        say(f"note: {scored} has no images of {_some(sorted(absent))}")
+    if absent := {*map(fold, train.classes)} - {*map(fold, val.classes)}:
+        say(f"note: {scored} has no images of {some(sorted(absent))}")
     return train, val._replace(classes=train.classes)
 
 
 def list_for_scoring(root: Path, split: str, say: Callable) -> Split:
     """The images of the split "val" or "test". A folder without splits is listed whole."""
-    splits = _find_splits(root, say)
+    splits = find_splits(root, say)
     if split == "test" and "test" not in splits:
         raise DataError(f"--split test needs {root / 'test'}, with a folder for each class")
     found = _list_split(splits.get(split) or splits.get("test") or splits.get("train") or root, say)
     # For weights that name no classes, the training folder says which ones there are.
-    trained = [each.name for each in _subfolders(splits["train"])] if "train" in splits else []
-    has_all = {*map(_fold, found.classes)} <= {*map(_fold, trained)}
+    trained = [each.name for each in subfolders(splits["train"])] if "train" in splits else []
+    has_all = {*map(fold, found.classes)} <= {*map(fold, trained)}
     return found._replace(classes=trained) if has_all else found
 
 
 def hold_out(split: Split, fraction: float) -> tuple[Split, Split]:
-    """Divide each class by a hash of its files' names, so that no seed matters."""
+    """Divide a split in two. An empty file or a broken link takes no image's place."""
+    sizes = [path.stat().st_size if path.is_file() else 0 for path in split.paths()]
+    held = held_out([file for file, size in zip(split.files, sizes) if size], fraction)
+    train = split._replace(files=[file for file in split.files if file not in held])
+    return train, split._replace(files=[file for file in split.files if file in held])
+
+
+def held_out(files: Sequence[File], fraction: float) -> set[File]:
+    """That part of each class, chosen by a hash of the files' names so that no seed matters."""
 
     def name_hash(file: File) -> tuple[bytes, str]:
         name = unicodedata.normalize("NFC", Path(file.path).name)  # macOS decomposes accents
         return hashlib.sha256(name.encode(errors="surrogateescape")).digest(), file.path
 
     by_class = defaultdict(list)
-    for file in sorted(split.files, key=name_hash):
-        with suppress(OSError):  # an empty file or a broken link takes no image's place
-            if (split.folder / file.path).stat().st_size:
-                by_class[file.class_name].append(file)
+    for file in sorted(files, key=name_hash):
+        by_class[file.class_name].append(file)
     held: set[File] = set()
     for members in by_class.values():
         count = max(round(fraction * len(members)), 1) if fraction else 0
         held.update(members[: min(count, len(members) - 1)])  # at least one is left to train on
-    train = split._replace(files=[file for file in split.files if file not in held])
-    return train, split._replace(files=[file for file in split.files if file in held])
+    return held
 
 
 def find_images(folder: Path, say: Callable) -> list[str]:
@@ -278,18 +284,18 @@ def find_images(folder: Path, say: Callable) -> list[str]:
             others.append(Path(name))
     if others:
         counts = Counter(path.suffix.lower() or "without a suffix" for path in others)
-        kinds = _some([f"{count} {kind}" for kind, count in counts.most_common()])
-        say(f"note: other files in {folder} are left out: {kinds}{_heic_hint(others)}")
+        kinds = some([f"{count} {kind}" for kind, count in counts.most_common()])
+        say(f"note: other files in {folder} are left out: {kinds}{heic_hint(others)}")
     return images
 
 
-def _find_splits(root: Path, say: Callable) -> dict[str, Path]:
+def find_splits(root: Path, say: Callable) -> dict[str, Path]:
     """The folder of each split, or nothing if the folders in `root` are classes."""
     if not root.is_dir():
         raise DataError(f"there is no data folder at {root}")
-    folders = _subfolders(root)
+    folders = subfolders(root)
     splits = _named_splits(root)
-    if not any(map(_subfolders, splits.values())):  # a flat train/ is a class, as beside bus/
+    if not any(map(subfolders, splits.values())):  # a flat train/ is a class, as beside bus/
         if _look_like_splits(folders):
             raise _unclear_splits(root)
         return {}
@@ -298,20 +304,20 @@ def _find_splits(root: Path, say: Callable) -> dict[str, Path]:
             if splits.keys() == {"train"}:
                 raise _unclear_splits(root)
             say(f"note: the images in {folder} are not used")
-    if "test" in splits and not _subfolders(splits["test"]):
+    if "test" in splits and not subfolders(splits["test"]):
         del splits["test"]  # a competition's, without labels
     return splits
 
 
 def _unclear_splits(root: Path) -> DataError:
     return DataError(
-        f"{root} holds {_some([each.name for each in _subfolders(root)])}. If those are splits, "
+        f"{root} holds {some([each.name for each in subfolders(root)])}. If those are splits, "
         f"name them train and val; if they are classes, move them into a new train/.\n{PREPARE}."
     )
 
 
 def _named_splits(root: Path) -> dict[str, Path]:
-    by_name = {folder.name.lower(): folder for folder in _subfolders(root)}
+    by_name = {folder.name.lower(): folder for folder in subfolders(root)}
     return {
         split: by_name[name]
         for split, pattern in SPLITS.items()
@@ -323,7 +329,7 @@ def _named_splits(root: Path) -> dict[str, Path]:
 def _look_like_splits(folders: list[Path]) -> bool:
     """As test/ does, or seg_train/ and seg_test/, or any two that both hold cat/ and dog/."""
     names = [folder.name.lower() for folder in folders]
-    inner = Counter(each.name for folder in folders for each in _subfolders(folder))
+    inner = Counter(each.name for folder in folders for each in subfolders(folder))
     return (
         not {"val", "validation", "test", "testing"}.isdisjoint(names)
         or sum(bool(SPLIT_WORD.search(name)) for name in names) > len(names) / 2
@@ -335,8 +341,8 @@ def _list_split(folder: Path, say: Callable) -> Split:
     names = find_images(folder, say)
     files = [File(name, name.partition("/")[0]) for name in names if "/" in name]
     is_flat = {file.class_name for file in files} <= {"images"}
-    if is_flat and (table := _label_file(folder)):
-        files = _label_by_table(names, table)
+    if is_flat and (table := find_label_file(folder)):
+        files = label_by_table(names, table)
         say(f"note: the labels of {folder} come from {table}")
     if not files:
         raise DataError(f"{folder} has no labels: it needs a folder for each class; {PREPARE}")
@@ -346,13 +352,13 @@ def _list_split(folder: Path, say: Callable) -> Split:
     return Split(folder, files, sorted({file.class_name for file in files}))
 
 
-def _label_file(folder: Path) -> Path | None:
+def find_label_file(folder: Path) -> Path | None:
     places = [folder, *list(folder.resolve().parents)[:4]]  # Kaggle's file is four levels up
     candidates = (place / name for place in places for name in LABEL_FILES)
     return next(filter(Path.is_file, candidates), None)
 
 
-def _label_by_table(names: list[str], table: Path) -> list[File]:
+def label_by_table(names: list[str], table: Path) -> list[File]:
     """Both tables are published with lines of an image's name, its class, and then boxes."""
     lines = table.read_text("utf-8-sig", errors="replace").splitlines()
     rows = [re.split(r"[\s,]+", line) for line in lines]
@@ -405,7 +411,7 @@ def _walk(folder: Path, above: Sequence[Path] = ()) -> Iterator[str]:
         yield from (f"{name}/{each}" for each in _walk(folder / name, [*above, real]))
 
 
-def _subfolders(folder: Path) -> list[Path]:
+def subfolders(folder: Path) -> list[Path]:
     return [folder / name for name in _entries(folder)[0]]
 
 
@@ -428,7 +434,8 @@ def _opens(path: Path) -> bool:
     return False
 
 
-def _some(names: Sequence[str]) -> str:
+def some(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 

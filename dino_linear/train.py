@@ -16,8 +16,8 @@ import math
 import sys
 from argparse import Namespace
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -166,17 +166,17 @@ class Trainer:
         self.optimizer.step()
         self.meter.add(logits, labels, losses.sum())
 
-    def augmented(self, epoch: int, batches: Sequence[Tensor]) -> Iterator[Batch]:
+    def augmented(self, epoch: int, batches: Sequence[Tensor]) -> Generator[Batch, None, None]:
         """The features of fresh crops, for this rank's shard of each batch."""
         extractor, data = self.extractor, self.data
         shards = [batch[rank() :: world_size()].split(extractor.chunk) for batch in batches]
         wanted = (chunk.tolist() for shard in shards for chunk in shard)
-        loaded = extractor.loader.batches(data.train_set, wanted, epoch)
-        for shard in shards:
-            crops = [next(loaded) for _ in shard]
-            features = torch.cat([extractor(images) for images, _ in crops])
-            indices = torch.tensor([index for _, part in crops for index in part], dtype=torch.long)
-            yield features, upload(data.labels[indices], self.args.device), indices
+        with closing(extractor.loader.batches(data.train_set, wanted, epoch)) as loaded:
+            for shard in shards:
+                crops = [next(loaded) for _ in shard]
+                features = torch.cat([extractor(images) for images, _ in crops])
+                indices = torch.tensor([i for _, part in crops for i in part], dtype=torch.long)
+                yield features, upload(data.labels[indices], self.args.device), indices
 
     def train_epoch(self, epoch: int, last_step: int, cached: FeatureSet | None) -> None:
         """Take what is left of an epoch up to `last_step`, on `cached` features or fresh crops."""
@@ -184,24 +184,26 @@ class Trainer:
         first = (epoch - 1) * self.steps_per_epoch
         done = state.step - first
         order = self.data.global_batches(args, epoch)[done : last_step - first]
-        batches = map(cached.take, order) if cached else self.augmented(epoch, order)
+        batches = (cached.take(each) for each in order) if cached else self.augmented(epoch, order)
         # If the epoch was stopped midway, one rank carries its sums on.
         self.meter = ScoreMeter(args.device, state.train_sums if done and rank() == 0 else None)
         self.head.train()
 
         title, every = f"epoch {epoch}/{args.epochs}", args.print_freq if args.augment else None
-        shown = progress(batches, title, self.steps_per_epoch, done=done, every=every)
         speed.start()
-        for batch, indices in zip(shown, order):
-            seed_everything(args.seed, state.step, rank(), 1, gpus=args.device != "cpu")  # dropout
-            rate = learning_rate(args, state.step, self.steps_per_epoch)
-            for group, ratio in zip(self.optimizer.param_groups, self.rate_ratios):
-                group["lr"] = rate * ratio
-            self.step(*batch)
-            speed.step(len(indices))
-            state.step += 1
-            if state.step % 50 == 0:  # not more often, since reading the loss waits for the GPU
-                self.add_up_meters()
+        with closing(batches):
+            for indices in progress(order, title, self.steps_per_epoch, done=done, every=every):
+                features, labels, readable = next(batches)
+                # For a head with dropout. The 1 keeps these seeds apart from the augmentation's.
+                seed_everything(args.seed, state.step, rank(), 1, gpus=args.device != "cpu")
+                rate = learning_rate(args, state.step, self.steps_per_epoch)
+                for group, ratio in zip(self.optimizer.param_groups, self.rate_ratios):
+                    group["lr"] = rate * ratio
+                self.step(features, labels, readable)
+                speed.step(len(indices))
+                state.step += 1
+                if state.step % 50 == 0:  # not more often: reading the loss waits for the GPU
+                    self.add_up_meters()
         speed.stop()
         self.add_up_meters()
 

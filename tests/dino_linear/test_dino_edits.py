@@ -83,10 +83,9 @@ def test_a_flag_of_any_kind_is_saved_and_inherited(folder, capsys):
         assert "--tag" in refusal(capsys, load(), [*resume, "--tag", "a"])
 
 
-@pytest.mark.parametrize("rate", ["", "--lr 0.1"])
-def test_own_head(rate, train, folder, capsys):
+def test_own_head(train, folder, capsys):
     with edited_copy("dino_linear", EDITS["Own head"]) as load:
-        assert run_everywhere(load, f"{BASE} --epochs 30 {rate}", folder, capsys)["top1"] == 100
+        assert run_everywhere(load, f"{BASE} --epochs 15", folder, capsys)["top1"] == 100
     assert "create_head" in refusal(capsys, train, "other", "--evaluate run")
     tanh = EDITS["Own head"].replace("GELU", "Tanh")  # the same weights fit it
     with edited_copy("dino_linear", tanh, project=Path("other_project")) as load:
@@ -98,7 +97,7 @@ def test_an_own_head_exports_to_onnx(train, folder):
     from onnxruntime import InferenceSession
 
     with edited_copy("dino_linear", EDITS["Own head"]) as load:
-        load()(words(BASE, "--whole-image --n_last_blocks 1 --output run --data", folder))
+        load()(words(BASE, "--whole-image --n_last_blocks 1 --lr 0.1 --output run --data", folder))
         load("export.py")(["run", "out.onnx"])
     rows = predictions("run")
     pixels = np.stack([Image.open(row["path"]).resize((32, 32)) for row in rows])

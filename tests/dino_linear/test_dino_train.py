@@ -307,6 +307,7 @@ def test_the_usual_spellings_and_the_test_split(train, folder):
     for label, name in enumerate(messy_folder.CLASSES):
         messy_folder.put(data / "test" / name / "new.jpg", messy_folder.draw(label, 77))
     flags = "--data data --weights vit.pth --workers 0 --cache-dir cache --device cpu"
+    flags += " --precision fp32"
     run = script.main(words(flags, "--image-size 32 --resize 40 --lr 0.1 --epochs 1"))
     scored = script.main(words(flags, "--split test --evaluate", Path(run["checkpoint"])))
     assert (run["val_count"], scored["val_count"], scored["flags"]["resize"]) == (13, 6, 40)
