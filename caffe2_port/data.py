@@ -265,7 +265,7 @@ class Data:
             return []
         return image_digests(self.train_set.database, len(self.train_set))
 
-    def leave_out(self, seen_digests: str) -> None:
+    def leave_out_seen(self, seen_digests: str) -> None:
         """Score only the test records whose images the model has not trained on."""
         seen = set(seen_digests.split())
         if not self.val_set or not seen or self.args.score_copies:

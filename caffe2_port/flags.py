@@ -1,7 +1,7 @@
 """The command line: Caffe2's 39 flags, and ours. To add one, call add_argument in build_parser.
 
 Every flag is saved in the checkpoint, and a resume, --evaluate and export.py inherit it from
-there. The exceptions are in PER_COMMAND.
+there. List it in PER_COMMAND if it should not be saved, or in MAY_CHANGE if a resume may change it.
 
 Some defaults depend on the database or the checkpoint. Once we know them, we give them to the
 parser and parse again. So what the user typed always wins, and nothing assigns to `args`.

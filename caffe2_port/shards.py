@@ -293,6 +293,11 @@ def anyone(*votes: bool) -> list[bool]:
     return tally.bool().tolist()
 
 
+def barrier() -> None:
+    """Wait for all ranks. A vote does that, and unlike dist.barrier it involves no GPU."""
+    anyone(True)
+
+
 def broadcast(value: Any) -> Any:
     """Rank 0's value."""
     box = [value]

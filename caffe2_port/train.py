@@ -2,10 +2,15 @@
 
   python train.py --train_data null
   python train.py --train_data train_lmdb --test_data val_lmdb --num_gpus 2
+  python train.py --train_data train_lmdb --test_data val_lmdb --resume
   python train.py --train_data train_lmdb --load_model_path resnext_model_30.mdl
   python train.py --test_data val_lmdb --evaluate resnext_model_90.mdl
 
-Every flag may be written with underscores, as Caffe2's were, or with hyphens.
+--resume continues a run with its own flags and data. --load_model_path starts a new run, as Caffe2
+did: from the file's weights and momentum, and at its epoch of the learning-rate schedule.
+
+A shard is one machine of a job. Every flag may be written with underscores, as Caffe2's were, or
+with hyphens.
 """
 
 from __future__ import annotations
@@ -67,8 +72,8 @@ MAX_LOSS = 40  # Caffe2's sign of divergence, at an epoch's last step
 def create_datasets(args: Namespace) -> tuple[Records | None, Records | None]:
     """The records to train on and those to score. Null input and --evaluate have none to train on.
 
-    A transform takes a uint8 image (H, W, blue-green-red) and its random generator. For a test
-    record that is None, and the crop is the centre's.
+    A transform takes a uint8 image (H, W, blue-green-red) and a random generator. For test
+    records the generator is None, and the crop is the centre's.
     """
     view = validation_transform(args)
     train_set = val_set = None
@@ -91,17 +96,17 @@ def create_model(args: Namespace, num_classes: int) -> nn.Module:
 
 
 def create_optimizer(model: nn.Module, args: Namespace) -> Optimizer:
-    """Any optimizer. Each group follows the schedule, from its own learning rate or from --lr."""
+    """Any optimizer. Give it lr=args.base_learning_rate, or its own default will replace --lr."""
     return Caffe2SGD(model, args.weight_decay)
 
 
 def learning_rate(args: Namespace, step: int, steps_per_epoch: int) -> float:
-    """At step 0, 1, 2... Caffe2 counts from 1, so the first drop is on the 30th epoch's last."""
+    """A tenfold drop every 30 epochs. Caffe2 counts steps from 1, so it comes one step early."""
     return args.base_learning_rate * 0.1 ** ((step + 1) // (30 * steps_per_epoch))
 
 
 def compute_loss(logits: Tensor, labels: Tensor, args: Namespace) -> Tensor:
-    """The batch's mean."""
+    """Return the mean over these images."""
     return F.cross_entropy(logits, labels)
 
 
@@ -122,13 +127,14 @@ class Trainer:
         self.model, self.data, self.run, self.log, self.precision = model, data, run, log, precision
         self.state = run.state  # `state.step` is the position
         self.batches = data.training_batches(range(self.state.step, data.last_step))
-        # If an epoch was stopped midway, one rank carries its sums on.
+        # The saved sums of a stopped epoch are the total, so only one rank takes them.
         self.meter = ScoreMeter(args.device, self.state.train_sums if rank() == 0 else None)
         self.experiment_log = ExperimentLog(args, self.state.step)
         self.sigterm = threading.Event()
         self.saved_at = time.monotonic()
 
         self.optimizer = create_optimizer(model, args)
+        # Each group's learning rate is a fixed multiple of the schedule's. Caffe2SGD sets none.
         base, groups = args.base_learning_rate, self.optimizer.param_groups
         self.lr_factors = [group["lr"] / base if group["lr"] and base else 1 for group in groups]
         # In fp16, small gradients would round to zero unless the loss is scaled up first.
@@ -139,7 +145,8 @@ class Trainer:
         self.ddp_model: Any = model
         if world_size() > 1:
             self.ddp_model = DistributedDataParallel(model)
-            # DDP sums in another order in its first pass. Spending that one keeps a resume exact.
+            # DDP's first pass sums in another order than the rest. Make that a dummy pass, or a
+            # resumed run would round its first step differently.
             with evaluating(model):
                 self.ddp_model(self.state.fingerprint["input"].to(args.device)).sum().backward()
         if args.compile:
@@ -164,7 +171,7 @@ class Trainer:
         return loss.detach()
 
     def train_epoch(self, epoch: int, steps: range) -> None:
-        """Take these steps of an epoch. Save after the last one, and whenever else that is due."""
+        """Take these steps of an epoch. Save after the last, so that validation costs none."""
         args, speed = self.args, self.log.throughput
         speed.start()
         for step in self.with_progress(epoch, steps):
@@ -175,8 +182,8 @@ class Trainer:
                 self.state.step += 1
                 speed.step(self.data.global_batch_size)
 
-                if step % 50 == 0:  # not more often, since reading the loss waits for the GPU
-                    self.train_scores()
+                if step % 50 == 0:  # not in every step, since it waits for the GPU and all ranks
+                    self.stop_if_diverged()
                 if step == steps[-1]:
                     check_last_loss(loss, self.state.step)
                 is_late = time.monotonic() - self.saved_at > args.checkpoint_seconds
@@ -202,6 +209,7 @@ class Trainer:
         if state.step >= data.last_step and not any(state.train_sums):  # no epoch is under way
             say(f"note: no step is left after step {state.step}; raise --num-epochs or --max-steps")
             return validate(self.model, data, state.classes)
+        # A resume may have no step left, and still owe its last epoch a validation.
         last_epoch = math.ceil(max(data.last_step, state.step) / data.steps_per_epoch)
         with shards.noting_sigterm(self.sigterm), closing(self.batches):
             for epoch in range(state.epochs_done + 1, last_epoch + 1):
@@ -213,31 +221,29 @@ class Trainer:
 
     def end_epoch(self, epoch: int, scorecard: Scorecard | None) -> None:
         """Log and save an epoch, or the part of one that --max-steps left."""
-        args, state, train = self.args, self.state, self.train_scores()
+        args, state = self.args, self.state
+        scores = Scores.from_sums(*self.train_sums())
         rate = learning_rate(args, state.step - 1, self.data.steps_per_epoch) * self.lr_factors[0]
-        self.log.add_epoch(epoch, args.num_epochs, state.step, rate, train, scorecard)
+        self.log.add_epoch(epoch, args.num_epochs, state.step, rate, scores, scorecard)
         if state.step == epoch * self.data.steps_per_epoch:
             state.epochs_done, self.meter = epoch, ScoreMeter(args.device)
         self.save()
         if rank() == 0:
-            self.experiment_log.add(epoch, state.step, rate, train, scorecard)
+            self.experiment_log.add(epoch, state.step, rate, scores, scorecard)
 
     def train_sums(self) -> list[float]:
-        """The meters of all ranks, added up."""
+        """The epoch's loss, hits and images so far, added up over all ranks."""
         return [sum(column) for column in zip(*gather(self.meter.sums.tolist()))]
 
-    def train_scores(self) -> Scores:
-        """Of this epoch so far, over all ranks. A run that has diverged stops here."""
-        scores = Scores.from_sums(*self.train_sums())
-        if not math.isfinite(scores.loss):
+    def stop_if_diverged(self) -> None:
+        if not all(map(math.isfinite, self.train_sums())):
             raise UsageError(f"the loss is not finite by step {self.state.step}; lower --lr")
-        return scores
 
     def save(self) -> None:
         """Write a checkpoint. All ranks call this together."""
         state = self.state
         shards.sync_buffers(self.model)
-        self.train_scores()  # a diverged run must not replace its last good checkpoint
+        self.stop_if_diverged()  # before that replaces the last good checkpoint
         state.state_dict = self.model.state_dict()
         state.fingerprint = fingerprint.take(self.model, state.fingerprint["input"])
         state.optimizer = {"class": type(self.optimizer).__name__, **self.optimizer.state_dict()}
@@ -248,7 +254,7 @@ class Trainer:
             self.log.remove_result()
             self.run.write()
             self.log.write_metrics()
-        shards.anyone(True)  # all wait for a slow disk here, where no watchdog is running
+        shards.barrier()  # all wait for a slow disk here, where no watchdog is running
         self.saved_at = time.monotonic()
 
 
@@ -276,23 +282,25 @@ def check_last_loss(loss: Tensor, step: int) -> None:
 def validate(
     model: nn.Module, data: Data, classes: list[str] | None, sigterm: threading.Event | None = None
 ) -> Scorecard | None:
-    """Score every test record once. The ranks share the batches, and merge their answers.
+    """Score each of `data.val_indices` once. The ranks share the batches, and merge their answers.
 
-    This runs in fp32, so that a score is the same on any machine. Besides, early in a run
+    This runs in fp32, so that a score does not depend on --precision. Besides, early in a run
     BatchNorm's running statistics can overflow fp16.
     """
     if data.val_set is None:
         return None
-    args, keys, rows, sigterm = data.args, data.validation_keys(), [], sigterm or threading.Event()
-    if args.eval_batch_stats:
-        model = copy.deepcopy(model)  # Caffe2 let the test set into the saved statistics
+    args, keys = data.args, data.validation_keys()
+    rows, sigterm = [], sigterm or threading.Event()
+    if args.eval_batch_stats:  # BatchNorm then stays in training mode, and updates its statistics
+        model = copy.deepcopy(model)
     with closing(data.load(data.val_set, keys)) as batches:
-        for own, (images, labels) in progress(zip(keys, batches), "validation", len(keys)):
+        for batch_keys, (images, labels) in progress(zip(keys, batches), "validation", len(keys)):
             if sigterm.is_set():
                 break
+            # One tiny image ends as a single pixel, which has no statistics.
             by_batch = args.eval_batch_stats and (len(labels) > 1 or args.image_size > TINY_SIZE)
             with nullcontext() if by_batch else evaluating(model):
-                rows += score_batch([index for _, index in own], model(images), labels)
+                rows += score_batch([index for _, index in batch_keys], model(images), labels)
     if any(shards.anyone(sigterm.is_set())):
         say("SIGTERM: the epoch is saved, and a resume validates it")
         raise SystemExit(shards.SIGTERM_STATUS)
@@ -319,49 +327,43 @@ def train(run: Run, data: Data) -> None:
         if state.step > args.num_epochs * data.steps_per_epoch:
             raise UsageError(f"cannot resume: step {state.step} is past these epochs; give more")
 
-    if not (run.is_resume and state.seen_digests):  # only the first start reads every record
+    if not (run.is_resume and state.seen_digests):  # only the first start hashes the records
         digests = {*state.seen_digests.split(), *data.training_digests()}
         state.seen_digests = " ".join(sorted(digests))
-    data.leave_out(state.seen_digests)
+    data.leave_out_seen(state.seen_digests)
+    # A finished run's result stays as it is, and is refused for other code or test records.
     has_ended = run.is_resume and state.step >= data.last_step
     if has_ended and finished_result(args.output, state.step, code_digest(HERE), data.val_digest()):
         return
 
     model = open_model(args, state)
-    run.adopt(args, trained_on)
+    run.adopt(args, trained_on)  # for a new run from a checkpoint, this may rescale the step
     transforms = data.val_set.transforms if data.val_set else validation_transform(args)
+    # The model's outputs for one drawn image, which whoever loads a checkpoint must repeat.
     state.fingerprint = fingerprint.take(model, fingerprint.drawn_input(transforms, args))
     precision = choose_precision(model, args)
     with open_log(args, precision, state.log) as log:
         trainer = Trainer(model, data, run, log, precision)
         announce(trainer)
-        finish(trainer.fit(), data, run, log)
+        scorecard = trainer.fit()
+        finish(scorecard, data, run, log)
 
 
 def evaluate(run: Run, data: Data) -> None:
     args, state = data.args, run.state
     model = open_model(args, state)
     check_input(state, data)
-    data.leave_out(state.seen_digests)
+    data.leave_out_seen(state.seen_digests)
     log = open_log(args, "fp32", {"code": state.log.get("code", [])})
     say(f"evaluating {run.path} on {len(data.val_indices):,} images")
     finish(validate(model, data, state.classes), data, run, log)
 
 
-def load_classifier(path: Path, device: str = "cpu") -> tuple[nn.Module, list[str], Namespace]:
-    """The model of a .pt, a .mdl or a run folder, ready to predict, with its classes and flags."""
-    state = checkpoint.read(checkpoint.find(Path(path)))
-    args = flags.parse({"device": device}, state.flags)
-    model = open_model(args, state).eval()
-    check_input(state)
-    return model, state.classes or [str(label) for label in range(args.num_labels)], args
-
-
-# Their parts
+# Helpers of those two
 
 
 def open_data(typed: Values, run: Run, stack: ExitStack) -> Data:
-    """Open the databases and settle the flags: typed, or else saved, or else told by the data."""
+    """Open the databases, and settle the flags: typed, or else saved, or else inferred."""
     state, saved = run.state, run.inherited_flags(typed)
     args = flags.parse(typed, saved)
     flags.check_complete(args)
@@ -374,20 +376,17 @@ def open_data(typed: Values, run: Run, stack: ExitStack) -> Data:
     state.classes = named[0] if named else None  # Caffe2's own files name none
 
     is_sorted = train_set is not None and is_sorted_by_class(train_set.database, args.num_shards)
-    told: Values = {"shuffle": is_sorted, "epoch_size": flags.CAFFE2_EPOCH_SIZE}
+    inferred: Values = {"shuffle": is_sorted, "epoch_size": flags.CAFFE2_EPOCH_SIZE}
     if state.classes:
-        told["num_labels"] = len(state.classes)
-    if train_set and not run.path:  # a .pt has its own, and a .mdl counted in Caffe2's epochs
-        told["epoch_size"] = len(train_set)
+        inferred["num_labels"] = len(state.classes)
+    if train_set and not run.path:  # a loaded run keeps its own epoch size
+        inferred["epoch_size"] = len(train_set)
     elif not args.epoch_size and not args.evaluate:
-        say(f"note: --epoch-size is Caffe2's {told['epoch_size']:,}, and the schedule follows it")
-    args = flags.parse(typed, told | saved)
-
-    # All shards take the recipe of the first, and keep their own paths and devices.
-    first = shards.broadcast(flags.without(vars(args), flags.PER_COMMAND - {"max_steps"}))
-    fixed = flags.without(first, {"load_model_path"})
-    flags.refuse_changes(typed, fixed, "shard 0", "Give all shards the same flags.")
-    args = flags.parse(typed, saved | first)
+        say(
+            f"note: --epoch-size is Caffe2's {inferred['epoch_size']:,}, and the schedule follows it"
+        )
+    recipe = recipe_of_shard_0(flags.parse(typed, inferred | saved), typed)
+    args = flags.parse(typed, saved | recipe)
 
     if is_sorted and args.shuffle:
         say(f"note: {args.train_data} is sorted by class, and is shuffled; Caffe2 did not do that")
@@ -398,13 +397,22 @@ def open_data(typed: Values, run: Run, stack: ExitStack) -> Data:
     return Data(train_set, val_set, args)
 
 
+def recipe_of_shard_0(args: Namespace, typed: Values) -> Values:
+    """All shards train by the saved flags of the first, and stop at its --max-steps."""
+    own = flags.without(vars(args), flags.PER_COMMAND) | {"max_steps": args.max_steps}
+    recipe = shards.broadcast(own)
+    must_agree = flags.without(recipe, {"load_model_path"})  # only shard 0 reads that file
+    flags.refuse_changes(typed, must_agree, "shard 0", "Give all shards the same flags.")
+    return recipe
+
+
 def open_model(args: Namespace, state: Checkpoint) -> nn.Module:
     """With new weights, or with the checkpoint's if this code still gives its outputs."""
     seed_everything(args.seed, device=args.device)
     model = create_model(args, args.num_labels).to(args.device)
     if not model.training:  # as some libraries return it
         model.train()
-    if state.network:
+    if state.network:  # a checkpoint was loaded
         checkpoint.load_weights(model, state)
     if state.fingerprint:
         fingerprint.check_model(state.fingerprint, model)
@@ -439,7 +447,8 @@ def announce(trainer: Trainer) -> None:
         f"in {args.num_labels} classes"
     )
     if trainer.run.path:
-        say(f"resuming {trainer.run.path} at step {trainer.state.step}")
+        verb = "resuming" if trainer.run.is_resume else "starting from"
+        say(f"{verb} {trainer.run.path} at step {trainer.state.step}")
 
 
 def finish(scorecard: Scorecard | None, data: Data, run: Run, log: Log) -> None:
@@ -455,7 +464,7 @@ def finish(scorecard: Scorecard | None, data: Data, run: Run, log: Log) -> None:
         "val_digest": data.val_digest(),
         "unscored_copies": data.unscored_copies,
     }
-    if run.path:  # only rank 0 knows it, and writes
+    if run.path:  # a new run has one only on rank 0, which is the rank that writes
         log.finish(scorecard, run.path, details)
 
 
@@ -474,14 +483,24 @@ def run_on_device(typed: Values, token: str, index: int) -> Path | None:
         return run.output if rank() == 0 else None
 
 
+def load_classifier(path: Path, device: str = "cpu") -> tuple[nn.Module, list[str], Namespace]:
+    """For export.py: the model of a .pt, a .mdl or a run folder, with its classes and flags."""
+    state = checkpoint.read(checkpoint.find(Path(path)))
+    args = flags.parse({"device": device}, state.flags)
+    model = open_model(args, state).eval()
+    check_input(state)
+    return model, state.classes or [str(label) for label in range(args.num_labels)], args
+
+
 @flags.short_errors()
 def main(argv: Argv = None) -> dict[str, Any]:
     """Train or evaluate. On shard 0, return what result.json holds, and the `run_folder`."""
     typed = flags.typed_flags(argv, __doc__)
-    typed |= shards.place_in_job(flags.parse(typed))
+    typed |= shards.place_in_job(flags.parse(typed))  # mpirun and torchrun number the shards
     args = flags.parse(typed)
     flags.check_command(args)
-    output = shards.on_each_device(partial(run_on_device, typed, shards.meet(args)), args.num_gpus)
+    token = shards.meet(args)  # a name for this start of the job, on which all shards agree
+    output = shards.on_each_device(partial(run_on_device, typed, token), args.num_gpus)
     return {**read_result(output), "run_folder": str(output)} if output else {}
 
 

@@ -1,8 +1,8 @@
 """The recipes and the command line. To add a flag, call add_argument in build_parser.
 
-Every flag is saved in the checkpoint, and --resume and --evaluate inherit it from there. The
-exceptions are in PER_COMMAND. What the user typed wins over what was saved, and that wins over
-the recipe.
+Every flag is saved in the checkpoint, and --resume and --evaluate inherit it from there. List it
+in PER_COMMAND if it should not be saved, or in MAY_CHANGE if a resume may change it. What the user
+typed wins over what was saved, and that wins over the recipe.
 """
 
 from __future__ import annotations

@@ -6,7 +6,13 @@
   torchrun --standalone --nproc-per-node 2 train.py
   python train.py --evaluate runs/cifar_resnet/1/checkpoint-instance-0.pt
 
-A run saves after each epoch and at --max-steps, and --resume continues it from there.
+`args` holds the flags, and also the fields of the recipe that --recipe names: see flags.py.
+Validation scores the data set's test split.
+
+A run saves after each epoch and at --max-steps, and --resume continues it from there. The order of
+the images, their augmentation and the learning rate are computed from the step, so there is no
+random state to restore. On a CPU, with the same replicas and --epochs, the weights then equal an
+uninterrupted run's to the bit.
 """
 
 from __future__ import annotations
@@ -30,7 +36,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from common.accuracy import Scorecard, ScoreMeter, Scores, score_batch  # copy common/ too
+from common.accuracy import Scorecard, ScoreMeter, Scores, score_batch
 from common.locking import run_folder
 from common.meters import Log, code_digest, finished_result, gather, progress, rank, say, world_size
 
@@ -65,7 +71,10 @@ def augment(batch: Batch, args: Namespace) -> Tensor:
 
 
 def create_model(args: Namespace, num_classes: int) -> nn.Module:
-    """Any module from images (N, 3, 32, 32), scaled from -1 to 1, to logits (N, num_classes)."""
+    """Any module from images (N, 3, 32, 32), scaled from -1 to 1, to logits (N, num_classes).
+
+    Most recipes give it 24 px in the first steps, if it can take that size too.
+    """
     model = build_model(args.widths, num_classes)
     return with_fast_layout(model, args.device)
 
@@ -76,17 +85,18 @@ def create_optimizer(model: nn.Module, args: Namespace) -> Optimizer:
 
 
 def learning_rate(args: Namespace, step: int, total_steps: int) -> float:
-    """The learning rate of step 0, 1, 2...: a line to zero, after a warm-up for plain SGD."""
-    if args.recipe == "original":
+    """The learning rate of step 0, 1, 2...: a warm-up, a plateau, and then a line to zero."""
+    if args.recipe == "original":  # a constant
         return args.learning_rate
-    warm_up = 0.2 * total_steps if args.optimizer == "sgd" else 0
+    warm_up = 0.2 * total_steps if args.optimizer == "sgd" else 0  # Muon needs none
+    decay_start = max(warm_up, args.plateau * total_steps)
     rising = (step + 1) / (warm_up + 1)
-    falling = (total_steps - step) / (total_steps - max(warm_up, args.plateau * total_steps))
+    falling = (total_steps - step) / (total_steps - decay_start)
     return args.learning_rate * min(rising, 1, falling)
 
 
 def compute_loss(logits: Tensor, labels: Tensor, args: Namespace) -> Tensor:
-    """The batch's mean."""
+    """Return the mean over these images."""
     return F.cross_entropy(logits, labels, label_smoothing=args.smoothing)
 
 
@@ -113,7 +123,7 @@ class Trainer:
         self.optimizer: Any = create_optimizer(model, args)
         # Each group's learning rate is a fixed multiple of the schedule's.
         peaks = [group["lr"] for group in self.optimizer.param_groups]
-        self.ratios = [peak / args.learning_rate if args.learning_rate else 1 for peak in peaks]
+        self.lr_factors = [peak / args.learning_rate if args.learning_rate else 1 for peak in peaks]
         self.scaler = self.create_scaler()
         self.ddp_model = self.replicate()
         if state.optimizer:
@@ -127,10 +137,10 @@ class Trainer:
         if self.graphs and self.precision == "fp16":
             say("note: --cuda-graphs has no effect in fp16, whose loss scaling waits for the GPU")
             self.graphs = False
-        self.small_steps = args.small_share * data.total_steps  # the first ones run at 24 px
-        if self.small_steps and not takes_small_images(model, data):
+        self.steps_at_24px = args.small_share * data.total_steps  # the first ones
+        if self.steps_at_24px and not takes_small_images(model, data):
             say("note: create_model's model cannot take 24 px, so all steps use 32")
-            self.small_steps = 0
+            self.steps_at_24px = 0
 
     def create_scaler(self) -> Any:
         """In fp16, small gradients would round to zero unless the loss is scaled up first."""
@@ -141,7 +151,8 @@ class Trainer:
         if world_size() == 1:
             return self.model
         ddp_model = DistributedDataParallel(self.model)
-        # DDP sums in another order in its first pass. Spending that one keeps a resume exact.
+        # DDP's first pass sums in another order than the rest. Make that a dummy pass, or a
+        # resumed run would round its first step differently.
         with evaluating(self.model):
             ddp_model(normalise(self.data.train.images[:1])).sum().backward()
         return ddp_model
@@ -149,7 +160,7 @@ class Trainer:
     def step(self, images: Tensor, labels: Tensor) -> None:
         """Update the weights once, from this rank's shard and those of the others.
 
-        Under --cuda-graphs, Python runs this only for an epoch's first steps: see cuda_graph.py.
+        Under --cuda-graphs, only an epoch's first steps run this Python: see cuda_graph.py.
         """
         args = self.args
         self.optimizer.zero_grad()
@@ -171,11 +182,11 @@ class Trainer:
         self.scaler.update()
 
     def set_learning_rates(self, rate: float) -> None:
-        for group, ratio in zip(self.optimizer.param_groups, self.ratios):
+        for group, factor in zip(self.optimizer.param_groups, self.lr_factors):
             if torch.is_tensor(group["lr"]):  # a CUDA graph reads it from there
-                group["lr"].fill_(rate * ratio)
+                group["lr"].fill_(rate * factor)
             else:
-                group["lr"] = rate * ratio
+                group["lr"] = rate * factor
 
     def train_epoch(self, epoch: int, steps: range) -> None:
         """Take these steps of an epoch."""
@@ -189,11 +200,11 @@ class Trainer:
             self.set_learning_rates(learning_rate(args, step, self.data.total_steps))
             batch = plan.batch(plan.shard(step, rank(), world_size()))
             images = augment(batch, args)
-            take_step(shrink(images) if step < self.small_steps else images, batch.labels)
+            take_step(shrink(images) if step < self.steps_at_24px else images, batch.labels)
             self.state.step += 1
             speed.step(args.global_batch_size)
-            if self.state.step % 50 == 0:  # not more often, as reading the loss waits for the GPU
-                self.train_sums()  # which stops a run that has diverged
+            if self.state.step % 50 == 0:  # not in every step, since it waits for the GPU
+                self.stop_if_diverged()
         speed.stop()
 
     def with_progress(self, epoch: int, steps: range) -> Iterator[int]:
@@ -205,11 +216,12 @@ class Trainer:
 
     def fit(self) -> Scorecard:
         """Take the run's remaining steps, validate after each epoch, and return the last scores."""
-        data, state, length, scorecard = self.data, self.state, self.data.steps_per_epoch, None
-        # An epoch is done once all its steps are taken and it has its row in the log.
+        data, state, length = self.data, self.state, self.data.steps_per_epoch
+        scorecard = None  # it stays so if no step is left
+        # A checkpoint that was saved before its epoch's validation has no row for it in the log.
         epochs_done = max(state.step - 1, self.log.logged_step) // length
         for epoch in range(epochs_done + 1, math.ceil(data.last_step / length) + 1):
-            # If the epoch was stopped midway, one rank carries its sums on.
+            # The saved sums of a stopped epoch are the total, so only one rank takes them.
             carries_on = state.step > (epoch - 1) * length and rank() == 0
             self.meter = ScoreMeter(self.args.device, state.train_sums if carries_on else None)
             self.train_epoch(epoch, range(state.step, min(epoch * length, data.last_step)))
@@ -219,25 +231,30 @@ class Trainer:
     def end_epoch(self, epoch: int) -> Scorecard | None:
         """Validate, log and save an epoch, or the part of one that --max-steps left."""
         args, data, step = self.args, self.data, self.state.step
-        train = Scores.from_sums(*self.train_sums())
-        replicas.sync_buffers(self.model)
+        self.stop_if_diverged()
+        replicas.sync_buffers(self.model)  # all ranks take rank 0's BatchNorm statistics
         scorecard = None if args.hurry and step < data.last_step else validate(self.model, data)
         rate = learning_rate(args, step - 1, data.total_steps)
-        if 1 not in self.ratios:  # no group follows --lr, so log the first one's rate
-            rate *= self.ratios[0]
-        self.log.add_epoch(epoch, args.epochs, step, rate, train, scorecard)
+        if 1 not in self.lr_factors:  # no group follows --lr, so log the first one's rate
+            rate *= self.lr_factors[0]
+        scores = Scores.from_sums(*self.train_sums())
+        self.log.add_epoch(epoch, args.epochs, step, rate, scores, scorecard)
         self.save()
         return scorecard
 
     def train_sums(self) -> list[float]:
-        """The meters of all ranks, added up. A run that has diverged stops here."""
-        sums = [sum(column) for column in zip(*gather(self.meter.sums.tolist()))]
-        if not all(map(math.isfinite, sums)):
+        """The epoch's loss, hits and images so far, added up over all ranks."""
+        return [sum(column) for column in zip(*gather(self.meter.sums.tolist()))]
+
+    def stop_if_diverged(self) -> None:
+        if not all(map(math.isfinite, self.train_sums())):
             raise UsageError(f"the loss is not finite by step {self.state.step}; lower --lr")
-        return sums
 
     def save(self) -> None:
-        """Write each rank's checkpoint. If you train more tensors, add them to the state here."""
+        """Each rank writes a checkpoint, as in the original example. A resume reads rank 0's.
+
+        To save more, add a field to Checkpoint, set it here, and restore it in __init__.
+        """
         state = self.state
         state.state_dict = self.model.state_dict()
         state.fingerprint = checkpoint.take_fingerprint(self.model)
@@ -251,17 +268,17 @@ class Trainer:
 
 
 @torch.no_grad()
-def validate(model: nn.Module, data: Data, tta: bool = False, hurry: bool = False) -> Scorecard:
+def validate(model: nn.Module, data: Data, tta: bool = False, if_unsure: bool = False) -> Scorecard:
     """Score every validation image once. The ranks share them out, and merge their answers.
 
-    This runs in fp32, so that --evaluate repeats the score on any machine. Besides, early in a
-    run BatchNorm's running statistics can overflow fp16.
+    This runs in fp32, so that a score does not depend on --precision. Besides, early in a run
+    BatchNorm's running statistics can overflow fp16.
     """
     rows = []
     with evaluating(model):
         for indices in data.validation_chunks(rank(), world_size()):
             images = normalise(data.test.images[indices])
-            logits = logits_with_tta(model, images, only_if_unsure=hurry) if tta else model(images)
+            logits = logits_with_tta(model, images, if_unsure) if tta else model(images)
             rows += score_batch(indices.tolist(), logits, data.test.labels[indices])
     scorecard = Scorecard(data.classes, [row for part in gather(rows) for row in part])
     if not math.isfinite(scorecard.scores.loss):
@@ -270,18 +287,20 @@ def validate(model: nn.Module, data: Data, tta: bool = False, hurry: bool = Fals
 
 
 # A command does one of three things: it starts a run, resumes one, or evaluates a checkpoint.
+# `trainer_class` is Trainer, except under train_horovod.py.
 
 
 def start(args: Namespace, trainer_class: type[Trainer]) -> dict[str, Any]:
-    if (args.output / NAME.format(rank())).exists():  # on a machine without rank 0's disk
+    if (args.output / NAME.format(rank())).exists():  # run_folder saw only rank 0's disk
         raise UsageError(f"{args.output} already holds a checkpoint; choose another --output")
     data = open_data(args)
     model = open_model(args, len(data.classes))
     for layer in model.modules():
-        if isinstance(layer, WhiteningStem):
+        if isinstance(layer, WhiteningStem):  # its weights are computed from the data, not learnt
             stride = len(data.train.images) // 2000 + 1  # 2,000 images are enough
             layer.fit(normalise(data.train.images[::stride].cpu()))
-    state = Checkpoint({}, data.classes, args.widths, len(data.train.labels), data.digest)
+    count = len(data.train.labels)
+    state = Checkpoint(flags.to_save(args), data.classes, args.widths, count, data.digest)
     return train(args, model, data, state, trainer_class)
 
 
@@ -297,7 +316,7 @@ def resume(args: Namespace, state: Checkpoint, trainer_class: type[Trainer]) -> 
         )
     if state.step > data.total_steps:
         raise UsageError(f"cannot resume: at step {state.step}, the run is past these --epochs")
-    if state.step >= data.last_step:
+    if state.step >= data.last_step:  # its result stays, and is refused for other code or images
         digests = code_digest(HERE), data.val_digest
         if result := finished_result(args.output, state.step, *digests):
             return result
@@ -312,10 +331,14 @@ def train(
     if data.steps_per_epoch == 0:
         raise UsageError(
             f"a step of {args.global_batch_size:,} images is larger than the "
-            f"{len(data.train.labels):,} training images; lower --batch-size"
+            f"{len(data.train.labels):,} training images; "
+            "lower --batch-size or --global-batch-size"
         )
     if args.global_batch_size < 2 * world_size():
-        raise UsageError("BatchNorm needs two images or more per replica; raise --batch-size")
+        raise UsageError(
+            "BatchNorm needs two images or more per replica; "
+            "raise --batch-size or --global-batch-size"
+        )
     state.settings, state.train_digest = flags.to_save(args), data.digest
     args.output.mkdir(parents=True, exist_ok=True)  # on the other machines too
 
@@ -329,7 +352,8 @@ def train(
             f"{len(data.train.labels):,} training and {len(data.test.labels):,} validation images "
             f"in {len(data.classes)} classes"
         )
-        return finish(args, model, data, state, log, trainer.fit())
+        scorecard = trainer.fit()
+        return finish(args, model, data, state, log, scorecard)
 
 
 def evaluate(args: Namespace, state: Checkpoint) -> dict[str, Any]:
@@ -342,14 +366,7 @@ def evaluate(args: Namespace, state: Checkpoint) -> dict[str, Any]:
     return finish(args, model, data, state, log, validate(model, data))
 
 
-def load_classifier(path: Path, device: str = "cpu") -> tuple[nn.Module, list[str], Namespace]:
-    """For other programs: a checkpoint's model in eval mode, its classes and its flags."""
-    state = checkpoint.read(Path(path))
-    args = flags.parse([f"--device={device}"], state.settings)
-    return restore_model(args, state).eval(), state.classes, args
-
-
-# Their parts
+# Helpers of those three
 
 
 def open_data(args: Namespace) -> Data:
@@ -400,7 +417,7 @@ def finish(
         "val_digest": data.val_digest,
     }
     if args.tta:
-        scores = validate(model, data, tta=True, hurry=args.hurry).scores
+        scores = validate(model, data, tta=True, if_unsure=args.hurry).scores
         details["top1_tta"] = scores.top1
         say(f"with test-time augmentation: {scores.describe(len(data.classes))}")
     return log.finish(scorecard, args.evaluate or args.output / NAME.format(0), details)
@@ -415,12 +432,19 @@ def run(argv: Sequence[str], trainer_class: type[Trainer] = Trainer) -> dict[str
             folder = lock.enter_context(claim)
             if asked.resume or asked.evaluate:
                 saved = checkpoint.read(asked.evaluate or folder / NAME.format(0))
-        folder, saved = gather((folder, saved))[0]
-        argv = [*argv, f"--num-replicas={world_size()}"]  # a launcher has the last word
+        folder, saved = gather((folder, saved))[0]  # all take rank 0's
+        argv = [*argv, f"--num-replicas={world_size()}"]  # torchrun's count overrides the flag
         args = flags.parse(argv, saved.settings if saved else {}, folder)
         if not saved:
             return start(args, trainer_class)
         return evaluate(args, saved) if args.evaluate else resume(args, saved, trainer_class)
+
+
+def load_classifier(path: Path, device: str = "cpu") -> tuple[nn.Module, list[str], Namespace]:
+    """For other programs: a checkpoint's model in eval mode, its classes and its flags."""
+    state = checkpoint.read(Path(path))
+    args = flags.parse([f"--device={device}"], state.settings)
+    return restore_model(args, state).eval(), state.classes, args
 
 
 @flags.short_errors()

@@ -55,8 +55,8 @@ class ExitOnSigterm(pl.Callback):
         self.on_train_start(trainer, module)
 
 
-class SettleBuckets(pl.Callback):
-    """DDP sums gradients in another order in its first pass. Spending that keeps a resume exact."""
+class DummyFirstPass(pl.Callback):
+    """DDP's first pass sums in another order than the rest, so it must not be a real step."""
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if trainer.world_size > 1:

@@ -61,6 +61,8 @@ def set_up_device(args: Namespace) -> None:
 
 def choose_precision(args: Namespace) -> str:
     """Half precision where it pays. Every GPU has fp16, and cuDNN takes no BatchNorm in bf16."""
+    if args.evaluate:
+        return "fp32"
     if args.precision != "auto":
         originals = {"16.16": "fp16", "16.32": "fp16", "32.32": "fp32"}
         return originals.get(args.precision, args.precision)
@@ -69,7 +71,7 @@ def choose_precision(args: Namespace) -> str:
     return {"cuda": "fp16", "cpu": "bf16" if has_bf16 else "fp32"}.get(args.device, "fp32")
 
 
-def leave() -> None:
+def leave_process_group() -> None:
     """Lightning leaves gloo's threads running, which can abort a process as Python ends."""
     if dist.is_available() and dist.is_initialized():
         gc.collect()  # a DDP wrapper that outlived the group would keep them alive

@@ -111,7 +111,7 @@ class DataModule(pl.LightningDataModule):
         if self.validates and len(self.val_set) == 0:
             raise UsageError("there is no validation image; see --val-fraction")
         self.sample = Seeded(self.val_set if self.validates else self.train_set, 0)[0][0]
-        self.skipped = set() if args.evaluate else {*saved.get("skipped", [])}  # their problems
+        self.skipped = set() if args.evaluate else {*saved.get("skipped", [])}  # the messages
         self.record = saved if args.evaluate else self.describe_training_set(saved)
         self.unscored_copies = self.leave_out_seen()
 

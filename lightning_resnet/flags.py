@@ -1,10 +1,11 @@
-"""The command line. To add a flag, call add_argument in build_parser, and do nothing else.
+"""The command line. To add a flag, call add_argument in build_parser.
 
 Every flag is saved in the checkpoint, and a resume, --evaluate, predict.py and export.py inherit
-it from there. The exceptions are in PER_COMMAND.
+it from there. List it in PER_COMMAND if it should not be saved, or in MAY_CHANGE if a resume may
+change it.
 
-`read_command` gives what the user asked for. One of the three functions below it then lays that
-over the defaults or a checkpoint's flags, and parses again. So nothing assigns to `args`.
+`read_command` gives what the user asked for. `for_new_run`, `for_resume` or `for_model` then lays
+that over the defaults or a checkpoint's flags, and parses again. So nothing assigns to `args`.
 """
 
 from __future__ import annotations
@@ -279,7 +280,7 @@ def lenient_parser(description: str | None = None) -> ArgumentParser:
 
 
 def typed_flags(parser: ArgumentParser, argv: Argv) -> Values:
-    """Only the flags that stand in `argv`. --data DIR becomes the original's pair of flags."""
+    """Only the flags that stand in `argv`. --data DIR becomes --imagenet-data-path DIR."""
     unset = Namespace(**dict.fromkeys(vars(parser.parse_args(argv))))  # no default replaces a None
     values = vars(parser.parse_args(argv, unset))
     typed = {name: value for name, value in values.items() if value is not None}

@@ -46,7 +46,7 @@ def create_optimizer(model: nn.Module, args: Namespace) -> Optimizer:
 
 
 def compute_loss(logits: Tensor, labels: Tensor, args: Namespace) -> Tensor:
-    """The batch's mean. Under mixup or CutMix, the labels are probabilities (N, classes)."""
+    """Return the mean over these images. Mixup and CutMix make the labels (N, classes)."""
     return F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing)
 
 
@@ -130,8 +130,8 @@ class Classifier(pl.LightningModule):
             logits = self(images)
         assert self.rows is not None
         replicas = self.trainer.world_size  # a loader of your own may give no indices
-        in_turn = count(len(self.rows) * replicas + self.global_rank, replicas)
-        self.rows += score_batch(indices[0].tolist() if indices else in_turn, logits, labels)
+        own_numbers = count(len(self.rows) * replicas + self.global_rank, replicas)
+        self.rows += score_batch(indices[0].tolist() if indices else own_numbers, logits, labels)
 
     def on_validation_epoch_end(self) -> None:
         # Lightning repeats images to give all processes as many. By its index, each counts once.

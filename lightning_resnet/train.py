@@ -6,7 +6,12 @@
 
 The seams, the functions that you edit to make this example yours, stand at the top of
 resnet_module.py (model, optimizer, loss, metrics) and of data.py (datasets, transforms).
+The step is `training_step` in resnet_module.py, and the schedule `rate_factor` in resnet_optim.py.
 Lightning's own options and callbacks go into build_trainer, in this file.
+
+A run saves after each epoch and at --max-steps. From the end of an epoch, --resume on a CPU equals
+an uninterrupted run to the bit. From mid-epoch, it takes the steps that are left, but on the first
+images of that epoch's order.
 """
 
 from __future__ import annotations
@@ -38,15 +43,15 @@ from common.meters import Log, code_digest, finished_result, gather, say
 import checkpoint
 import cluster
 import flags
-from callbacks import ExitOnSigterm, RunLog, SettleBuckets, ema
+from callbacks import DummyFirstPass, ExitOnSigterm, RunLog, ema
 from checkpoint import EXAMPLE, Checkpoint, SafeCheckpointIO
 from cluster import Launcher
 from data import DataModule, digest_of
-from data import validation_transform as validation_transform  # for predict.py
+from data import validation_transform as validation_transform  # predict.py takes it from here
 from flags import Argv, UsageError
 from images import ImageFiles
 from resnet_module import Classifier, create_optimizer, extra_metrics
-from resnet_module import to_probabilities as to_probabilities  # for predict.py
+from resnet_module import to_probabilities as to_probabilities  # and this too
 
 NEEDLESS_WARNINGS = (  # advice that does not fit this script
     "Checkpoint directory .* exists and is not empty",  # it holds the run's lock
@@ -64,26 +69,26 @@ def build_trainer(args: Namespace, data: DataModule, log: Log, launcher: Launche
     """An ordinary Trainer. Add any of Lightning's options and callbacks here."""
     folder = args.checkpoint_output_dir or args.output
     callbacks = [
-        RunLog(log, args),
-        ExitOnSigterm(),
-        SettleBuckets(),
+        RunLog(log, args),  # writes metrics.jsonl, and enforces --max-steps
+        ExitOnSigterm(),  # with status 143, and without saving
+        DummyFirstPass(),  # keeps a resume exact under DDP
         ModelCheckpoint(
             folder,
             filename="last",
             save_on_train_epoch_end=True,
             enable_version_counter=False,
-            mode="max",  # unused, but Lightning refuses two of these with the same settings
+            mode="max",  # unused; it lets Lightning tell this one from a second one of yours
         ),
     ]
     if args.ema_decay:
-        callbacks.append(ema(args))
+        callbacks.append(ema(args))  # the average is then what is validated
     plugins: list[Any] = [launcher, SafeCheckpointIO(log, args.gradient_accumulation)]
     precision = cluster.choose_precision(args)
     if precision == "fp16":  # as a plug-in, since the Trainer's own option refuses it on a CPU
         plugins.append(MixedPrecision("16-mixed", args.device))
     has_nccl = args.device == "cuda" and torch.distributed.is_nccl_available()  # Windows has none
     ddp = DDPStrategy(process_group_backend="nccl" if has_nccl else "gloo")
-    steps_per_epoch = len(data.train_set or []) // args.global_batch_size
+    steps_per_epoch = len(data.train_set or []) // args.global_batch_size  # None under --evaluate
     return pl.Trainer(
         accelerator=args.device,
         devices=args.replicas,
@@ -97,7 +102,7 @@ def build_trainer(args: Namespace, data: DataModule, log: Log, launcher: Launche
         check_val_every_n_epoch=args.epoch if args.validation_mode == "after" else 1,
         limit_val_batches=None if data.validates else 0,
         num_sanity_val_steps=0,
-        default_root_dir=folder,  # under SLURM, Lightning loads any hpc_ckpt_* that it finds here
+        default_root_dir=folder,  # or under SLURM, Lightning could load another run's hpc_ckpt_*
         logger=False if args.evaluate else build_loggers(args, log),
         log_every_n_steps=min(50, steps_per_epoch),
         enable_progress_bar=sys.stdout.isatty(),
@@ -108,7 +113,7 @@ def build_trainer(args: Namespace, data: DataModule, log: Log, launcher: Launche
 
 
 def build_loggers(args: Namespace, log: Log) -> list[Logger]:
-    """They get all that the module gives to `self.log`. A resume continues their curves."""
+    """They get all that the module gives to `self.log`. A resume starts a new CSV file."""
     for name in ("tensorboard", "wandb"):
         if getattr(args, name) and not find_spec(name):
             raise UsageError(f"--{name} needs `pip install {name}`")
@@ -116,7 +121,7 @@ def build_loggers(args: Namespace, log: Log) -> list[Logger]:
     if args.tensorboard:  # purging hides what a killed run logged after its last checkpoint
         options: Any = {"default_hp_metric": False, "purge_step": log.logged_step + 1}
         loggers.append(TensorBoardLogger(args.output, "tensorboard", version="", **options))
-    if args.wandb and log.folder:
+    if args.wandb and log.folder:  # only the first process has one
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # its own crash reports
         import wandb
 
@@ -133,9 +138,12 @@ def build_loggers(args: Namespace, log: Log) -> list[Logger]:
 
 
 def run(asked: flags.Values, launcher: Launcher, stack: ExitStack) -> dict[str, Any]:
-    """Start, resume or evaluate a run. Every process does all of this, and the first writes."""
+    """Start, resume or evaluate a run. Every process does all of this, and the first writes.
+
+    `asked` holds the flags that the user gave, `saved` is the checkpoint, and `args` has all flags.
+    """
     is_first = launcher.node_rank() == launcher.local_rank() == 0
-    with redirect_stdout(sys.stdout if is_first else None):  # until the Trainer joins them
+    with redirect_stdout(sys.stdout if is_first else None):  # the others set up in silence
         asked = asked | choose_folder(flags.parse(asked), stack if is_first else None)
         args, saved = read_flags(asked)
         cluster.set_up_device(args)
@@ -146,45 +154,53 @@ def run(asked: flags.Values, launcher: Launcher, stack: ExitStack) -> dict[str, 
         elif args.resume:
             check_resume(args, saved, module)
         has_steps = not args.evaluate and not has_ended(args, saved)
-        if args.resume and not has_steps:
+        if args.resume and not has_steps:  # the result stays, and is refused for other code
             digests = code_digest(HERE), digest_of(data.val_set)
             if result := finished_result(args.output, saved["step"], *digests):
                 return result
         log = open_log(args, saved, is_first)
-        stack.push(log)  # to end W&B's run. A `with` would start loggers beside Lightning's.
+        # Take only the Log's exit, which ends W&B's run. To enter it would start its own loggers.
+        stack.push(log)
         announce(args, data, saved)
 
     trainer = build_trainer(args, data, log, launcher)
     if has_steps:
         if args.compile:
             module.model.compile()
+        # From a checkpoint, Lightning restores the weights, the optimizer and its place.
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint_path(args) if saved else None)
-    if data.validates and not module.scorecard:
+    if data.validates and not module.scorecard:  # unless `fit` has just scored these weights
         trainer.validate(module, datamodule=data, verbose=False)
     return finish(log, module, data, step=max(trainer.global_step, saved.get("step", 0)))
 
 
 def choose_folder(args: Namespace, locks: ExitStack | None) -> flags.Values:
-    """The values of --output and --resume. The first process takes `locks` on the run's folders."""
+    """Settle the run's two folders, and whether it resumes. The first process takes the `locks`."""
     if args.evaluate and args.resume:
         raise UsageError("--evaluate and --resume exclude each other")
-    output, resume, apart = args.output, args.resume, args.checkpoint_output_dir
-    if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and not (args.evaluate or resume):
-        if not (apart or output):
+    output, resume, checkpoint_dir = args.output, args.resume, args.checkpoint_output_dir
+    is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    if is_requeued and not (args.evaluate or resume):  # SLURM repeats the first command
+        if not (checkpoint_dir or output):
             raise UsageError("a requeued job needs --output, to find its run again")
-        resume = checkpoint.find(apart or output).is_file()  # it repeats its first command
-    if apart and resume and not output:
-        output = Path(checkpoint.read(checkpoint.find(apart)).get("run_folder") or apart)
-    if args.evaluate or (apart and output and apart.resolve() == output.resolve()):
-        apart = None
+        resume = checkpoint.find(checkpoint_dir or output).is_file()
+
+    if checkpoint_dir and resume and not output:
+        saved = checkpoint.read(checkpoint.find(checkpoint_dir))
+        output = Path(saved.get("run_folder") or checkpoint_dir)
+    is_same = checkpoint_dir and output and checkpoint_dir.resolve() == output.resolve()
+    if args.evaluate or is_same:
+        checkpoint_dir = None
+
     if locks:
-        if apart:
-            locks.enter_context(run_folder(apart, flags.RUNS, "*.ckpt", resume))
-        sign_of_a_run = "metrics.jsonl" if apart and resume else "*.ckpt"
-        output = locks.enter_context(run_folder(output, flags.RUNS, sign_of_a_run, resume))
-    elif not output:  # the others write nothing, and need only find the checkpoint
+        if checkpoint_dir:
+            locks.enter_context(run_folder(checkpoint_dir, flags.RUNS, "*.ckpt", resume))
+        # A run folder without the checkpoints is known by its metrics.
+        marker = "metrics.jsonl" if checkpoint_dir and resume else "*.ckpt"
+        output = locks.enter_context(run_folder(output, flags.RUNS, marker, resume))
+    elif not output:  # the other processes write nothing, and need only find the checkpoint
         output = newest_run(flags.RUNS, "*.ckpt") if resume else flags.RUNS
-    return {"output": output, "resume": resume, "checkpoint_output_dir": apart}
+    return {"output": output, "resume": resume, "checkpoint_output_dir": checkpoint_dir}
 
 
 def checkpoint_path(args: Namespace) -> Path:
@@ -206,7 +222,7 @@ def read_flags(asked: flags.Values) -> tuple[Namespace, Checkpoint]:
 def build_module(args: Namespace, classes: list[str], saved: Checkpoint) -> Classifier:
     torch.manual_seed(args.seed)
     module = Classifier(classes, **vars(args))
-    if saved:
+    if saved:  # `fit` would load it too, but evaluation and prediction never call that
         module.on_load_checkpoint(saved)  # which stops if this code computes something else
         try:
             module.load_state_dict(saved["state_dict"])
@@ -219,13 +235,11 @@ def build_module(args: Namespace, classes: list[str], saved: Checkpoint) -> Clas
 def check_resume(args: Namespace, saved: Checkpoint, module: Classifier) -> None:
     if args.epoch * saved["steps_per_epoch"] < saved["step"]:
         raise UsageError(f"cannot resume: the run is already past --epochs {args.epoch}")
-    optimizer, theirs = create_optimizer(module.model, args), saved["optimizer_states"][0]
-    own_sizes, sizes = (
-        [len(group["params"]) for group in groups]
-        for groups in (optimizer.param_groups, theirs["param_groups"])
-    )
+    optimizer = create_optimizer(module.model, args)
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    saved_sizes = [len(group["params"]) for group in saved["optimizer_states"][0]["param_groups"]]
     name = saved.get("optimizer_class", type(optimizer).__name__)
-    if (type(optimizer).__name__, own_sizes) != (name, sizes):
+    if (type(optimizer).__name__, sizes) != (name, saved_sizes):
         raise UsageError(
             f"cannot resume: create_optimizer no longer gives the run's {name} with its groups of "
             "weights.\nUndo the edit, or choose another --output for a new run."
@@ -233,7 +247,7 @@ def check_resume(args: Namespace, saved: Checkpoint, module: Classifier) -> None
 
 
 def has_ended(args: Namespace, saved: Checkpoint) -> bool:
-    """Whether no step is left. A run that stopped early goes on only with more --epochs."""
+    """Whether no step is left. After EarlyStopping, a run goes on only with more --epochs."""
     if not saved:
         return False
     is_finished = saved["is_finished"] and args.epoch <= saved["settings"]["epoch"]
@@ -243,15 +257,15 @@ def has_ended(args: Namespace, saved: Checkpoint) -> bool:
 
 def open_log(args: Namespace, saved: Checkpoint, writes: bool) -> Log:
     state = saved.get("log", {})
-    state = {"code": state.get("code", [])} if args.evaluate else state
-    used = flags.plain(vars(args)) | {"precision": cluster.choose_precision(args)}
-    return Log(
-        EXAMPLE, args.output if writes else None, used, code_digest(HERE), args.device, state
-    )
+    if args.evaluate:  # it has no curves to continue, but names the code that trained the model
+        state = {"code": state.get("code", [])}
+    folder, values = args.output if writes else None, flags.plain(vars(args))
+    values["precision"] = cluster.choose_precision(args)
+    return Log(EXAMPLE, folder, values, code_digest(HERE), args.device, state)
 
 
 def announce(args: Namespace, data: DataModule, saved: Checkpoint) -> None:
-    precision = "fp32" if args.evaluate else cluster.choose_precision(args)
+    precision = cluster.choose_precision(args)
     say(f"device {args.device}, precision {precision}, processes {args.replicas * args.num_nodes}")
     if args.evaluate:
         say(f"evaluating {checkpoint_path(args)} on {len(data.val_set):,} images")
@@ -269,7 +283,8 @@ def announce(args: Namespace, data: DataModule, saved: Checkpoint) -> None:
 
 def finish(log: Log, module: Classifier, data: DataModule, step: int) -> dict[str, Any]:
     """Write predictions.csv and result.json. All processes call this together."""
-    args, scorecard, skipped = data.args, module.scorecard, set().union(*gather(data.skipped))
+    args, scorecard = data.args, module.scorecard
+    skipped = set().union(*gather(data.skipped))
     details = {
         **(extra_metrics(scorecard) if scorecard else {}),
         "model": args.model if args.width == 64 else f"{args.model} of width {args.width}",
@@ -288,7 +303,7 @@ def finish(log: Log, module: Classifier, data: DataModule, step: int) -> dict[st
 def load_classifier(
     path: Path, device: str = "cpu", **given: Any
 ) -> tuple[nn.Module, list[str], Namespace]:
-    """For predict.py and export.py: the model, its classes, and its flags under those `given`."""
+    """For predict.py and export.py: the model, its classes and its flags, or the `given` ones."""
     saved = checkpoint.read(checkpoint.find(path))
     args = flags.for_model({"device": device, **given}, saved["settings"])
     checkpoint.check_input(saved)
@@ -310,10 +325,10 @@ def main(argv: Argv = None) -> dict[str, Any]:
     asked = flags.read_command(argv, __doc__)
     launcher, replicas, nodes = cluster.find_launcher(flags.parse(asked))
     if replicas > 1 and argv is not None and not launcher.creates_processes_externally:
-        raise UsageError("Lightning starts --replicas by repeating the command line; run train.py")
+        raise UsageError("main(argv) cannot start --replicas; give them on the command line")
     with ExitStack() as stack:
         result = run(asked | {"replicas": replicas, "num_nodes": nodes}, launcher, stack)
-    cluster.leave()
+    cluster.leave_process_group()
     return result
 
 

@@ -48,7 +48,7 @@ def test_the_comparison_notices_a_learning_rate_that_is_a_python_float(
     train, never_recorded, monkeypatch
 ):
     def set_as_floats(trainer, rate):
-        for group, ratio in zip(trainer.optimizer.param_groups, trainer.ratios):
+        for group, ratio in zip(trainer.optimizer.param_groups, trainer.lr_factors):
             group["lr"] = rate * ratio
 
     monkeypatch.setattr(script.Trainer, "set_learning_rates", set_as_floats)
