@@ -382,9 +382,7 @@ def open_data(typed: Values, run: Run, stack: ExitStack) -> Data:
     if train_set and not run.path:  # a loaded run keeps its own epoch size
         inferred["epoch_size"] = len(train_set)
     elif not args.epoch_size and not args.evaluate:
-        say(
-            f"note: --epoch-size is Caffe2's {inferred['epoch_size']:,}, and the schedule follows it"
-        )
+        say(f"note: --epoch-size is Caffe2's {flags.CAFFE2_EPOCH_SIZE:,}; the schedule follows it")
     recipe = recipe_of_shard_0(flags.parse(typed, inferred | saved), typed)
     args = flags.parse(typed, saved | recipe)
 
