@@ -23,7 +23,8 @@ from model import evaluating
 
 def drawn_input(transforms: Sequence[Transform], args: Namespace) -> Tensor:
     """Patches of colour, which any change of a crop, a size or a colour will alter."""
-    patches = np.random.RandomState(0).randint(256, size=(14, 15, 3), dtype=np.uint8)
+    # They are dull, so that a transform which only raises the contrast alters them too.
+    patches = np.random.RandomState(0).randint(32, 192, size=(14, 15, 3), dtype=np.uint8)
     pixels = to_tensor(transformed(patches.repeat(20, 0).repeat(20, 1), transforms, None), args)
     channels = torch.arange(args.num_channels) % 3  # null input may have any number
     return to_input(pixels[None, :, :, channels], args).cpu()

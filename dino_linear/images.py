@@ -151,9 +151,13 @@ class RandomCrop:
 
 
 def drawn_image() -> Image.Image:
-    """Patches of colour, which any change of a crop, a size or a colour will alter."""
-    patches = np.random.RandomState(0).randint(256, size=(12, 16, 3), dtype=np.uint8)
-    return Image.fromarray(patches).resize((400, 300), Image.Resampling.NEAREST)
+    """Patches of colour, which any change of a crop, a size or a colour will alter.
+
+    It is tall, dull and framed, since a transform may touch only such images.
+    """
+    patches = np.random.RandomState(0).randint(32, 192, size=(14, 10, 3), dtype=np.uint8)
+    framed = ImageOps.expand(Image.fromarray(patches), border=1)
+    return framed.resize((300, 400), Image.Resampling.NEAREST)
 
 
 # The Dataset

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
@@ -276,6 +277,13 @@ def to_tensor(image: Any) -> Tensor:
     if isinstance(image, Image.Image):
         image = v2.functional.pil_to_tensor(image.convert("RGB"))
     return image.contiguous()  # which is faster to stack
+
+
+def resize_to_tensor(image: Image.Image, size: int, interpolation: str) -> Tensor:
+    """As PILToTensor and then Resize, whose overhead would slow the loader by several percent."""
+    pixels = v2.functional.pil_to_tensor(image)[None]
+    mode = "bicubic" if interpolation == "bicubic" else "bilinear"  # uint8 has only these two
+    return F.interpolate(pixels, (size, size), mode=mode, antialias=True)[0].contiguous()
 
 
 def to_input(images: Tensor, args: Namespace) -> Tensor:

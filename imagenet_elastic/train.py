@@ -24,6 +24,7 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,7 @@ from data import (
     Data,
     batch_mixer,
     is_uneven,
+    resize_to_tensor,
     seed_everything,
     to_input,
 )
@@ -96,11 +98,9 @@ def create_datasets(args: Namespace) -> tuple[Any, Any, Sequence[str]]:
     A PIL image or a uint8 tensor (3, H, W) is normalised for you. Floats are taken as they are.
     Only with ImageFiles does validation leave out the images that were trained on.
     """
-    size, interpolation = args.image_size, InterpolationMode(args.interpolation)
     augment = [
-        RandomCrop(size, args.scale, args.whole_image),
-        v2.PILToTensor(),
-        v2.Resize((size, size), interpolation),
+        RandomCrop(args.image_size, args.scale, args.whole_image),
+        partial(resize_to_tensor, size=args.image_size, interpolation=args.interpolation),
         v2.RandomHorizontalFlip(args.hflip),
         v2.RandomVerticalFlip(args.vflip),
     ]

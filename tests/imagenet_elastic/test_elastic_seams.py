@@ -11,13 +11,14 @@ import timm
 import torch
 import torch.nn.functional as F
 import torchvision
+from PIL import ImageOps
 from sklearn.metrics import f1_score
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import Dataset, TensorDataset, random_split
 from torchvision.transforms import v2
 
-from support import assert_identical, metrics, refusal, result, weights, words
+from support import assert_identical, load_script, metrics, refusal, result, weights, words
 from support.edits import documented_edits, edited_copy
 from support.elastic import CPU, LAST, predict, predictions, saved, script
 from support.tiny_model import tiny_model
@@ -352,18 +353,25 @@ def test_floats_beside_bytes_stop_the_run(more, workers, tiny, train, monkeypatc
     assert result(train("run"))["val_count"] == 13
 
 
+def trim_the_border(image):
+    return image.crop(image.getbbox())
+
+
+@pytest.mark.parametrize("more", [ImageOps.invert, ImageOps.autocontrast, trim_the_border])
 def test_prediction_goes_through_an_own_validation_transform(
-    tiny, train, folder, monkeypatch, capsys
+    more, tiny, train, folder, monkeypatch, capsys
 ):
     usual = script.validation_transform
     with monkeypatch.context() as patch:
         patch.setattr(
             script,
             "validation_transform",
-            lambda args: v2.Compose([usual(args), v2.RandomInvert(1)]),
+            lambda args: v2.Compose([more, usual(args)]),
         )
         run = train("run")
         assert_predicts_as_it_validated(run, folder, capsys, None)
+        export = load_script("imagenet_elastic/export.py").main
+        assert "does more" in refusal(capsys, export, words(run, "model.safetensors"))
     for flags in ("", "--image-size 32", "--image-size 48"):
         assert "validation_transform" in refusal(capsys, predict, capsys, run, folder, flags)
         evaluation = words(folder, CPU, "--evaluate", run, flags)
