@@ -1,7 +1,8 @@
-"""The command line. To add a flag, call add_argument in build_parser, and do nothing else.
+"""The command line. To add a flag, call add_argument in build_parser.
 
 Every flag is saved in the checkpoint, and a resume, --evaluate, predict.py and export.py inherit
-it from there. The exceptions are in PER_COMMAND.
+it from there. List it in PER_COMMAND if it should not be saved, or in MAY_CHANGE if a resume may
+change it.
 
 Some defaults depend on the weights, the data or the checkpoint. Once we know them, we give them to
 the parser and parse again. So what the user typed always wins, and nothing assigns to `args`.
@@ -82,7 +83,7 @@ def build_parser(description: str | None = None) -> ArgumentParser:
         "by default they are standardised, and the rate is chosen for you",
     )
     add("--batch_size", "--batch-size", type=count, help="images that a process takes at once")
-    add("--ga", type=count, help="gradient accumulation: batches in a step")
+    add("--ga", type=count, help="batches in a step: it multiplies the global batch")
     add(
         "--global_batch_size",
         "--global-batch-size",
@@ -100,7 +101,13 @@ def build_parser(description: str | None = None) -> ArgumentParser:
     add("--split", choices=["val", "test"], default="val", help="what --evaluate scores")
     add("--max-steps", type=count, help="validate, save and stop after this step")
     add("--save_freq", "--save-freq", type=count, default=10, help="keep every Nth epoch")
-    add("--print_freq", "--print-freq", type=count, default=10, help="print every N epochs")
+    add(
+        "--print_freq",
+        "--print-freq",
+        type=count,
+        default=10,
+        help="epochs between the lines of a log, or steps under --augment",
+    )
     add("--log", "--log_name", "--log-name", default="linear.log", help="file for the output")
     add("--tensorboard", action=switch, default=False, help="also log for TensorBoard")
     add("--wandb", action=switch, default=False, help="also log to Weights & Biases")

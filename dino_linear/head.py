@@ -35,7 +35,7 @@ class Standardised(nn.Module):
         return self.head((features - self.feature_mean) / self.feature_std)
 
 
-def choose_recipe(
+def standardise_and_choose_lr(
     head: nn.Module, mean: Tensor, variance: Tensor, args: Namespace
 ) -> tuple[nn.Module, float]:
     """The head to train and its learning rate, from the statistics of the training features.

@@ -6,6 +6,10 @@
 
 The backbone turns each image into a vector of features, once, and a cache keeps them for later
 runs. The probe is one linear layer, the head, which learns the classes from those features.
+With --augment, fresh crops pass the backbone in every step instead.
+
+Without --lr, the head sees standardised features, so that one learning rate suits any backbone:
+see head.py. --evaluate also scores a linear head that DINO's own scripts have trained.
 """
 
 from __future__ import annotations
@@ -24,7 +28,7 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
 if __name__ == "__main__":
-    gc.disable()  # for the imports: looking for garbage in them takes a quarter of a warm run
+    gc.disable()  # until the last lines: it makes the imports two seconds slower
 
 import torch
 import torch.distributed as dist
@@ -45,7 +49,7 @@ from checkpoint import Checkpoint
 from data import Data, seed_everything, upload
 from features import Batch, Extractor, FeatureSet
 from flags import BASE_BATCH, Argv, Command, UsageError
-from head import Standardised, choose_recipe, folded, linear_head, load_head
+from head import Standardised, folded, linear_head, load_head, standardise_and_choose_lr
 from images import (
     File,
     ImageFiles,
@@ -68,11 +72,12 @@ def create_datasets(args: Namespace) -> tuple[ImageFiles, ImageFiles, Sequence[s
 
     Only --augment uses the training transform. Cached features all come from validation's.
     """
-    size, interpolation = args.image_size, args.interpolation if args.timm_model else "bilinear"
+    size = args.image_size
+    interpolation = args.interpolation if args.timm_model else "bilinear"  # as in DINO's script
     augment = [
         RandomCrop(size, args.scale, args.whole_image),
         v2.PILToTensor(),
-        v2.Resize((size, size), InterpolationMode(interpolation)),  # DINO's crops are bilinear
+        v2.Resize((size, size), InterpolationMode(interpolation)),
         v2.RandomHorizontalFlip(args.hflip),
     ]
     if args.evaluate:  # the training set goes unused, and the folder need not have one
@@ -96,12 +101,15 @@ def create_backbone(args: Namespace) -> nn.Module | None:
 
 
 def create_head(args: Namespace, width: int) -> nn.Module:
-    """Any module from features (N, width) to logits (N, --num_labels)."""
+    """Any module from features (N, width) to logits (N, --num_labels).
+
+    Without --lr and --augment, the features are standardised before they reach it.
+    """
     return linear_head(width, args.num_labels, args.seed)
 
 
-def create_optimizer(head: nn.Module) -> Optimizer:
-    """Any optimizer. The loop sets the first group's rate, and others keep their ratio to it."""
+def create_optimizer(head: nn.Module, args: Namespace) -> Optimizer:
+    """Any optimizer. `learning_rate` sets its first group's rate, and others keep their ratio."""
     return torch.optim.SGD(head.parameters(), momentum=0.9)
 
 
@@ -111,7 +119,7 @@ def learning_rate(args: Namespace, step: int, steps_per_epoch: int) -> float:
     return args.lr * args.global_batch_size / BASE_BATCH * decay
 
 
-def compute_losses(logits: Tensor, labels: Tensor) -> Tensor:
+def compute_losses(logits: Tensor, labels: Tensor, args: Namespace) -> Tensor:
     """Each image's loss, so that classes can be weighted: (N, outputs) and (N,) to (N,)."""
     return F.cross_entropy(logits, labels, reduction="none")
 
@@ -136,16 +144,16 @@ class Trainer:
     def __init__(
         self, head: nn.Module, extractor: Extractor, data: Data, state: Checkpoint, log: Log
     ) -> None:
-        self.args = args = flags.changed(extractor.args, lr=state.chosen_lr)  # never None
+        self.args = args = flags.changed(extractor.args, lr=state.chosen_lr)  # given or chosen
         self.head, self.extractor, self.data = head, extractor, data
         self.state, self.log = state, log  # `state.step` is the position
         self.steps_per_epoch = data.steps_per_epoch(args)
         # An image has the same weight however the batch is sharded, and in a short last batch.
         full_batch = min(args.global_batch_size, len(data.train_set))
-        self.weights = data.image_weights(args.balance_classes) / full_batch
+        self.loss_weights = data.image_weights(args.balance_classes) / full_batch
         self.meter = ScoreMeter(args.device)
 
-        self.optimizer = create_optimizer(head)
+        self.optimizer = create_optimizer(head, args)
         rates = [group["lr"] for group in self.optimizer.param_groups]
         self.rate_ratios = [rate / rates[0] if rates[0] else 1 for rate in rates]
         if state.optimizer:
@@ -154,17 +162,17 @@ class Trainer:
     def step(self, features: Tensor, labels: Tensor, indices: Tensor) -> None:
         """Update the head once. No gradient reaches the backbone: its features are just numbers."""
         logits = self.head(features)
-        losses = compute_losses(logits, labels)
+        losses = compute_losses(logits, labels, self.args)
         if losses.shape != labels.shape:
             raise UsageError("compute_losses must return a loss for each image, not their mean")
-        loss = (losses * upload(self.weights[indices], self.args.device)).sum()
+        loss = (losses * upload(self.loss_weights[indices], self.args.device)).sum()
         self.optimizer.zero_grad()
         loss.backward()
         for weight in self.head.parameters():
             if world_size() > 1 and weight.grad is not None:
                 dist.all_reduce(weight.grad)  # the sum of the shards' gradients is the batch's
         self.optimizer.step()
-        self.meter.add(logits, labels, losses.sum())
+        self.meter.add(logits, labels, losses.sum())  # the log has the unweighted loss
 
     def augmented(self, epoch: int, batches: Sequence[Tensor]) -> Generator[Batch, None, None]:
         """The features of fresh crops, for this rank's shard of each batch."""
@@ -173,19 +181,19 @@ class Trainer:
         wanted = (chunk.tolist() for shard in shards for chunk in shard)
         with closing(extractor.loader.batches(data.train_set, wanted, epoch)) as loaded:
             for shard in shards:
-                crops = [next(loaded) for _ in shard]
-                features = torch.cat([extractor(images) for images, _ in crops])
-                indices = torch.tensor([i for _, part in crops for i in part], dtype=torch.long)
+                chunks = [next(loaded) for _ in shard]  # each is (images, their indices)
+                features = torch.cat([extractor(images) for images, _ in chunks])
+                indices = torch.tensor([i for _, own in chunks for i in own], dtype=torch.long)
                 yield features, upload(data.labels[indices], self.args.device), indices
 
     def train_epoch(self, epoch: int, last_step: int, cached: FeatureSet | None) -> None:
         """Take what is left of an epoch up to `last_step`, on `cached` features or fresh crops."""
         args, state, speed = self.args, self.state, self.log.throughput
-        first = (epoch - 1) * self.steps_per_epoch
-        done = state.step - first
-        order = self.data.global_batches(args, epoch)[done : last_step - first]
+        first_step = (epoch - 1) * self.steps_per_epoch
+        done = state.step - first_step  # steps of this epoch, before a stop
+        order = self.data.global_batches(args, epoch)[done : last_step - first_step]
         batches = (cached.take(each) for each in order) if cached else self.augmented(epoch, order)
-        # If the epoch was stopped midway, one rank carries its sums on.
+        # The saved sums of a stopped epoch are the total, so only one rank takes them.
         self.meter = ScoreMeter(args.device, state.train_sums if done and rank() == 0 else None)
         self.head.train()
 
@@ -193,13 +201,13 @@ class Trainer:
         speed.start()
         with closing(batches):
             for indices in progress(order, title, self.steps_per_epoch, done=done, every=every):
-                features, labels, readable = next(batches)
+                features, labels, kept_indices = next(batches)  # less any unreadable image
                 # For a head with dropout. The 1 keeps these seeds apart from the augmentation's.
                 seed_everything(args.seed, state.step, rank(), 1, gpus=args.device != "cpu")
                 rate = learning_rate(args, state.step, self.steps_per_epoch)
                 for group, ratio in zip(self.optimizer.param_groups, self.rate_ratios):
                     group["lr"] = rate * ratio
-                self.step(features, labels, readable)
+                self.step(features, labels, kept_indices)
                 speed.step(len(indices))
                 state.step += 1
                 if state.step % 50 == 0:  # not more often: reading the loss waits for the GPU
@@ -218,25 +226,27 @@ class Trainer:
         args, state, length = self.args, self.state, self.steps_per_epoch
         last_step = max(self.data.last_step(args), state.step)
         epochs_done = self.log.logged_step // length  # trained and validated
+        # That is the usual start. The second term is for a log that has lost its rows.
         first_epoch = max(epochs_done + 1, math.ceil(state.step / length))
         for epoch in range(first_epoch, math.ceil(last_step / length) + 1):
             self.train_epoch(epoch, last_step, None if args.augment else train)
-            if val:
+            if val:  # on rank 0
                 self.end_epoch(epoch, val)
 
     def end_epoch(self, epoch: int, val: FeatureSet) -> None:
         """Validate, log and save an epoch, or the part of one that --max-steps left."""
         args, state, log = self.args, self.state, self.log
-        head = folded(self.head.eval())
+        head = folded(self.head.eval())  # with the standardising merged in, for raw features
         scorecard = validate(head, val, self.data.classes)
         rate = learning_rate(args, state.step - 1, self.steps_per_epoch)
-        train_scores = Scores.from_sums(*state.train_sums or [])
+        train_scores = Scores.from_sums(*(state.train_sums or []))
         is_shown = args.augment or epoch % args.print_freq == 0
         with nullcontext() if is_shown else redirect_stdout(io.StringIO()):
             log.add_epoch(epoch, args.epochs, state.step, rate, train_scores, scorecard)
 
         state.state_dict, state.log = head.state_dict(), log.state()
         state.standardised = None if head is self.head else self.head.state_dict()
+        # The outputs for a fixed image, which whoever loads the checkpoint must repeat.
         state.fingerprint = fingerprint.take(head, self.extractor.sample)
         state.optimizer = {"class": type(self.optimizer).__name__, **self.optimizer.state_dict()}
         log.remove_result()
@@ -261,10 +271,10 @@ def validate(head: nn.Module, val: FeatureSet, classes: Sequence[str]) -> Scorec
 
 def start(command: Command) -> dict[str, Any]:
     """Begin a new run. Its defaults follow from the weights, and then from the data."""
-    args = command.for_new_run(world_size())
+    args = command.for_new_run(world_size())  # each such call adds defaults, which stay
     checkpoint.refuse_kept_heads(args.output)
     own = own_backbone(args)
-    data = open_data(command.for_new_head(stated_flags(command, own)))
+    data = open_data(command.for_new_head(backbone_defaults(command, own)))
     args = command.parse(**data.default_flags())
     backbone = Backbone(*load_network(own, args), args)
     seed_everything(args.seed)
@@ -291,9 +301,10 @@ def probe(backbone: Backbone, head: nn.Module, data: Data, state: Checkpoint) ->
     """Extract the features, train the head on them, and score it beside k-NN."""
     extractor = Extractor(backbone, data.val_set.transform)
     val_extractor, args = extractor.for_validation(), extractor.args
+    # Note the training files, and drop the validation files that are copies of them.
     data.record_in(state, extractor.digests(data.train_set))
     data.leave_out_seen(state, args, val_extractor.digests(data.val_set))
-    if state.step >= data.last_step(args):
+    if state.step >= data.last_step(args):  # its result stays, and is refused for other code
         digests = code_digest(HERE), dataset_digest(data.val_set)
         if result := finished_result(args.output, state.step, *digests):
             return result
@@ -301,24 +312,27 @@ def probe(backbone: Backbone, head: nn.Module, data: Data, state: Checkpoint) ->
     state.backbone, state.features = backbone.record(), backbone.feature_flags()
 
     with open_log(extractor, state.log) as log:
-        train = extractor.features(data.train_set)  # only rank 0 gets them; the others get None
+        # Only rank 0 gets these, and the others None. --augment needs them too, for k-NN.
+        train = extractor.features(data.train_set)
         val = val_extractor.features(data.val_set)
         if not args.augment:
             job.leave_group()  # the backbone's work is done, and rank 0 goes on alone
-            if not train:
+            if not train:  # any other rank
                 return {}
         if train and state.chosen_lr is None:  # a new run without --lr
-            head, state.chosen_lr = choose_recipe(head, *train.mean_and_variance(), args)
+            head, state.chosen_lr = standardise_and_choose_lr(
+                head, *train.mean_and_variance(), args
+            )
         state.chosen_lr = job.broadcast(state.chosen_lr)
         trainer = Trainer(head.to(args.device), extractor, data, state, log)
         announce(trainer)
         trainer.fit(train, val)
-        if not (train and val):
+        if not (train and val):  # any rank but 0
             return {}
 
-        knn = knn_top1(train, val, backbone.last_class_token())
+        knn = knn_top1(train, val, backbone.last_class_token())  # on that slice of the features
         say(f"k-NN: top-1 {knn:.2f}%")
-        scorecard = validate(folded(head.eval()), val, data.classes)
+        scorecard = validate(folded(head.eval()), val, data.classes)  # `fit` may have had no step
         details = {"knn_top1": knn, "chosen_lr": state.chosen_lr, **extra_metrics(scorecard)}
         details |= run_details(extractor, data, state, train, val)
         return log.finish(scorecard, args.output / checkpoint.NAME, details, data.val_paths())
@@ -342,45 +356,7 @@ def evaluate(command: Command, path: Path, state: Checkpoint) -> dict[str, Any]:
         return log.finish(scorecard, path, details, data.val_paths())
 
 
-def load_classifier(
-    path: Path, device: str = "cpu", **given: Any
-) -> tuple[nn.Module, list[str], Namespace]:
-    """For predict.py and export.py: the head on its backbone, its classes and its flags.
-
-    `given` holds flags of the backbone and of the preprocessing.
-    """
-    command = Command(flags.build_parser(), [], device=device, **given)
-    state = checkpoint.read(checkpoint.find(path))
-    if state.own_transform and not state.fingerprint and not {*flags.PREPROCESSING} <= {*given}:
-        raise UsageError(
-            "this run prepared its validation images in a way of its own; describe it with all of "
-            "--image-size, --resize, --interpolation, --mean and --std"
-        )
-    own = inherit_backbone(command, state)
-    backbone, head = restore(command, own, state, validation_transform(command.parse()))
-    args = backbone.args
-    classes = state.classes or [str(output) for output in range(args.num_labels)]
-    return nn.Sequential(OrderedDict(backbone=backbone, head=head)).to(args.device), classes, args
-
-
-def cached_features(paths: Sequence[Path], **given: Any) -> tuple[Tensor, list[int]]:
-    """For other programs: the features (N, width) of the readable images, and their indices.
-
-    `given` holds flags, with `data_path`. A run with the same flags shares this cache.
-    """
-    command = Command(flags.build_parser(), [], skip_bad_images=True, **given)
-    own = own_backbone(command.parse())
-    args = command.for_new_head(stated_flags(command, own))
-    job.set_up_device(args.device)
-    extractor = Extractor(Backbone(*load_network(own, args), args), validation_transform(args))
-    split = Split(args.data_path, [File(str(path.absolute()), "") for path in paths], [""])
-    found = extractor.features(ImageFiles(split, extractor.transform))
-    assert found
-    features = torch.cat([rows.cpu() for rows, _, _ in found.chunks()])
-    return features, found.readable().tolist()
-
-
-# Their parts
+# Helpers of those three
 
 
 def open_data(args: Namespace, known_classes: list[str] | None = None) -> Data:
@@ -396,21 +372,21 @@ def own_backbone(args: Namespace) -> nn.Module | None:
     return create_backbone(args)
 
 
-def stated_flags(command: Command, own: nn.Module | None) -> dict[str, Any]:
+def backbone_defaults(command: Command, own: nn.Module | None) -> dict[str, Any]:
     """What the backbone's publisher says of its features and its preprocessing."""
     if own is not None:
         return {"n_last_blocks": 1}
-    has_own_view = bool(command.typed & {"resize", "whole_image"})
-    return published_flags(command.parse().pretrained_weights, exact=not has_own_view)
+    user_chose_crop = bool(command.typed & {"resize", "whole_image"})
+    return published_flags(command.parse().pretrained_weights, exact=not user_chose_crop)
 
 
 def inherit_backbone(command: Command, saved: Checkpoint) -> nn.Module | None:
     """Give the command a saved head's flags. Return create_backbone's network, if there is one."""
     own = own_backbone(command.inherit(saved.settings))
-    is_ours = saved.classes is not None
+    is_ours = saved.classes is not None  # another script's head names no classes
     if own is None and "pretrained_weights" not in {*saved.settings, *command.typed}:
         raise UsageError("this head does not name its backbone; give --pretrained_weights")
-    command.for_backbone(saved.settings if is_ours else stated_flags(command, own))
+    command.for_backbone(saved.settings if is_ours else backbone_defaults(command, own))
     return own
 
 
@@ -452,11 +428,11 @@ def open_log(extractor: Extractor, saved: dict[str, Any]) -> Iterator[Log]:
 
 def announce(trainer: Trainer) -> None:
     args, data = trainer.args, trainer.data
-    peak = args.lr * args.global_batch_size / BASE_BATCH
+    first_rate = learning_rate(args, 0, trainer.steps_per_epoch)
     inputs = " on standardised features" if isinstance(trainer.head, Standardised) else ""
     say(
         f"head: epochs {args.epochs}, global batch {args.global_batch_size}, "
-        f"learning rate {peak:.4g}{inputs}\n{data.describe(args)}"
+        f"learning rate {first_rate:.4g}{inputs}\n{data.describe(args)}"
     )
     if trainer.state.step:
         say(f"resuming {args.output} at step {trainer.state.step}")
@@ -471,6 +447,47 @@ def run_details(extractor: Extractor, data: Data, state: Checkpoint, *splits: Fe
         "skipped_pictures": sum(len(each.labels) - len(each.readable()) for each in splits),
         "extraction_images_per_second": extractor.throughput.overall() or None,
     }
+
+
+# For other programs, and for the command line
+
+
+def load_classifier(
+    path: Path, device: str = "cpu", **given: Any
+) -> tuple[nn.Module, list[str], Namespace]:
+    """For predict.py and export.py: the head on its backbone, its classes and its flags.
+
+    `given` holds flags of the backbone and of the preprocessing.
+    """
+    command = Command(flags.build_parser(), [], device=device, **given)
+    state = checkpoint.read(checkpoint.find(path))
+    if state.own_transform and not state.fingerprint and not {*flags.PREPROCESSING} <= {*given}:
+        raise UsageError(
+            "this run prepared its validation images in a way of its own; describe it with all of "
+            "--image-size, --resize, --interpolation, --mean and --std"
+        )
+    own = inherit_backbone(command, state)
+    backbone, head = restore(command, own, state, validation_transform(command.parse()))
+    args = backbone.args
+    classes = state.classes or [str(output) for output in range(args.num_labels)]
+    return nn.Sequential(OrderedDict(backbone=backbone, head=head)).to(args.device), classes, args
+
+
+def cached_features(paths: Sequence[Path], **given: Any) -> tuple[Tensor, list[int]]:
+    """For other programs: the features (N, width) of the readable images, and their indices.
+
+    `given` holds flags, with `data_path`. A run with the same flags shares this cache.
+    """
+    command = Command(flags.build_parser(), [], skip_bad_images=True, **given)
+    own = own_backbone(command.parse())
+    args = command.for_new_head(backbone_defaults(command, own))
+    job.set_up_device(args.device)
+    extractor = Extractor(Backbone(*load_network(own, args), args), validation_transform(args))
+    split = Split(args.data_path, [File(str(path.absolute()), "") for path in paths], [""])
+    found = extractor.features(ImageFiles(split, extractor.transform))
+    assert found
+    features = torch.cat([rows.cpu() for rows, _, _ in found.chunks()])
+    return features, found.readable().tolist()
 
 
 @flags.short_errors()
@@ -495,8 +512,8 @@ def main(argv: Argv = None) -> dict[str, Any]:
                 path = checkpoint.find(args.evaluate or folder)
                 state = checkpoint.read(path)
         folder, path, state = job.broadcast((folder, path, state))
-        command.parse(output=folder)
-        if not (path and state):
+        command.parse(output=folder)  # a default for every later `parse`
+        if not (path and state):  # no checkpoint
             return start(command)
         return resume(command, state) if args.resume else evaluate(command, path, state)
 

@@ -189,7 +189,7 @@ def test_own_optimizer(train, folder, capsys):
 
 
 def test_each_group_of_weights_keeps_its_ratio_to_the_first(train, monkeypatch):
-    def still_bias(head):
+    def still_bias(head, _):
         groups = [{"params": [head.weight], "lr": 5}, {"params": [head.bias], "lr": 0}]
         return torch.optim.SGD(groups, momentum=0.9)
 
@@ -211,7 +211,7 @@ def test_own_loss(train, folder, capsys):
 
 
 def test_a_mean_loss_is_refused_by_name(train, capsys, monkeypatch):
-    monkeypatch.setattr(script, "compute_losses", torch.nn.functional.cross_entropy)
+    monkeypatch.setattr(script, "compute_losses", lambda logits, *_: logits.mean())
     assert "compute_losses" in refusal(capsys, train, "run")
 
 

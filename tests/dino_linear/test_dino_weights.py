@@ -25,7 +25,7 @@ HEAD = {"mlp.0.weight": torch.zeros(4, 4)}
 def backbone(source, flags="--image-size 32", **stated):
     """As a published or a stored head gets it."""
     command = script.Command(script.flags.build_parser(), words("--weights", source, flags))
-    args = command.for_backbone(script.stated_flags(command, own=None) | stated)
+    args = command.for_backbone(script.backbone_defaults(command, own=None) | stated)
     return script.Backbone(*script.load_network(None, args), args)
 
 
