@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks import bench, fine_tuning, gpu_check, runner
 
@@ -48,13 +49,15 @@ def test_both_sides_of_every_table_get_the_device(data, monkeypatch, capsys):
             devices[flags[0]] = flags[flags.index("--device") + 1]
             measured["printed"] = json.dumps({"images_per_second": 10, "top1": 50})
         elif name.endswith("train.py"):
-            typed = load_script(name).parse_args([str(flag) for flag in flags])
-            devices[name] = (typed.flags() if "lightning" in name else typed)["device"]
+            parser = load_script(name.replace("train", "flags")).build_parser()
+            given = [str(flag).replace("train_data", "train-data") for flag in flags]
+            devices[name] = parser.parse_args(given).device
             scores = {"top1": 90, "knn_top1": 80, "extraction_images_per_second": 30}
             result = json.dumps({"images_per_second": 30, **scores})
             Path(flags[flags.index("--output") + 1], "result.json").write_text(result)
         return measured
 
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(runner, "run", pretend)
     monkeypatch.setattr(bench, "run", pretend)
     examples = [job.__name__ for job in bench.EXAMPLES]
