@@ -366,7 +366,7 @@ def label_by_table(names: list[str], table: Path) -> list[File]:
     """Both tables are published with lines of an image's name, its class, and then boxes."""
     lines = table.read_text("utf-8-sig", errors="replace").splitlines()
     rows = [re.split(r"[\s,]+", line) for line in lines]
-    labels = {Path(row[0]).stem: row[1] for row in rows if len(row) > 1}
+    labels = {Path(row[0]).stem: row[1] for row in rows if len(row) > 1 and row[1]}
     for name in names:
         if Path(name).stem not in labels:
             raise DataError(f"{table} has no label for {name}, or is not as published; {PREPARE}")

@@ -1,5 +1,6 @@
 """The label files of Tiny ImageNet and of Kaggle's ImageNet, as they are published."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,7 @@ def test_a_table_is_read_from_any_system(table, ending, encoding):
         lambda text: text.replace("val_3", "other").encode(),
         lambda text: text.replace(",", ";").replace("\t", ";").encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: re.sub(r"([\t,]).*", r"\1", text).encode(),  # the labels are blank
         lambda text: text.replace("\t", "\t0\t").replace(",", ",0,").encode(),
     ],
 )
