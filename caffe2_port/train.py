@@ -38,7 +38,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from common.accuracy import Scorecard, ScoreMeter, Scores, score_batch
+from common.accuracy import Scorecard, ScoreMeter, Scores, score_batch  # copy common/ too
 from common.meters import (
     Log,
     code_digest,

@@ -37,7 +37,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchvision.transforms import InterpolationMode, v2
 
-from common.accuracy import Scorecard, ScoreMeter, Scores, score_batch
+from common.accuracy import Scorecard, ScoreMeter, Scores, score_batch  # copy common/ too
 from common.locking import run_folder
 from common.meters import Log, code_digest, finished_result, gather, progress, rank, say, world_size
 

@@ -39,7 +39,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW, Optimizer
 from torchvision.transforms import InterpolationMode, v2
 
-from common.accuracy import Scorecard, ScoreMeter, Scores, score_batch
+from common.accuracy import Scorecard, ScoreMeter, Scores, score_batch  # copy common/ too
 from common.locking import refuse_results, run_folder
 from common.meters import (
     Log,

@@ -37,7 +37,7 @@ from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.strategies import DDPStrategy
 from torch import nn
 
-from common.locking import newest_run, run_folder
+from common.locking import newest_run, run_folder  # copy common/ too
 from common.meters import Log, code_digest, finished_result, gather, say
 
 import checkpoint
