@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXAMPLES := cifar_resnet imagenet_elastic lightning_resnet dino_linear caffe2_port
 EXTRAS := imagenet-elastic,lightning-resnet,dino-linear,caffe2-port,dev
-REQUIREMENTS := pyproject.toml $(wildcard requirements-*.txt */requirements.txt)
+REQUIREMENTS := pyproject.toml
 # One test per core, and one thread per test: the models in the tests are tiny.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 # CI has no GPU, and there a skipped test fails.
@@ -32,7 +32,7 @@ test-legacy: .venv/dev.done .venv-legacy/done .venv-sdk/done ## Test Horovod and
 lint: .venv/dev.done ## Check style and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy common tools benchmarks lab/exercises.py lab/solutions.py
+	$(BIN)/mypy common vision_recipes benchmarks lab/exercises.py lab/solutions.py
 	for example in $(EXAMPLES); do MYPYPATH=$$example $(BIN)/mypy $$example/*.py || exit 1; done
 
 sync: ## Copy the files that several examples have from imagenet_elastic

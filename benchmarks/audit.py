@@ -22,10 +22,10 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
 
-from tools import cli
-from tools.audit.command import audit, extract, write_findings
-from tools.audit.findings import Findings
-from tools.audit.listing import Entry, list_entries
+from vision_recipes import cli
+from vision_recipes.data.audit.command import audit, extract, write_findings
+from vision_recipes.data.audit.findings import Findings
+from vision_recipes.data.audit.listing import Entry, list_entries
 
 from .runner import machine, row, run, table
 

@@ -9,8 +9,8 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from tools.isolation import example_module
-from tools.sample_data import write_image_folder
+from vision_recipes.data.sample import write_image_folder
+from vision_recipes.examples import example_module
 
 
 def main(argv: Sequence[str] | None = None) -> None:

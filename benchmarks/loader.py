@@ -15,9 +15,9 @@ from PIL import Image
 from torch.utils.data import default_collate
 from torchvision import datasets, transforms
 
-from tools.isolation import example_module
+from vision_recipes.examples import example_module
 
-from .runner import ROOT, machine, row, run, spread, table
+from .runner import machine, row, run, spread, table
 
 train, data, images = (
     example_module("imagenet_elastic", name) for name in ("train", "data", "images")
@@ -120,8 +120,7 @@ def _shrink(paths: list[Path], folder: Path) -> list[Path]:
         place = folder / "source" / "ab"[number % 2]
         place.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, place / f"{number}{path.suffix}")
-    command = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from tools.cli import main; main()"
-    run("-c", command, "prepare", folder / "source", folder / "small", "--size", 256)
+    run("-m", "vision_recipes.cli", "prepare", folder / "source", folder / "small", "--size", 256)
     return sorted(folder.glob("small/*/*/*"))
 
 

@@ -101,7 +101,7 @@ def measure(case: str, count: int) -> tuple[float, float, float]:
         source.mkdir()
         WRITERS[case](source, count)
         before = children_cpu_seconds()
-        measured = run("-m", "tools.cli", "prepare", source, destination)
+        measured = run("-m", "vision_recipes.cli", "prepare", source, destination)
         cpu = children_cpu_seconds() - before
         written = sum(1 for _ in destination.glob("*/*/*.jpg"))
     if written != count:

@@ -18,7 +18,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from tools.isolation import example_module
+from vision_recipes.examples import example_module
 
 from .runner import row, table
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from tools.isolation import example_module
-from tools.sample_data import write_cifar_layout
+from vision_recipes.data.sample import write_cifar_layout
+from vision_recipes.examples import example_module
 
 from .runner import machine, row, table
 

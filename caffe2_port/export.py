@@ -3,11 +3,13 @@
   python export.py resnext_model_90.mdl model.onnx --image_size 224
 
 `data` is (batch, channels, size, size): blue, green and red, each as (value - mean) / std.
+The file's metadata has the classes and the preprocessing flags as JSON, under `description`.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import sys
 from functools import partial
@@ -44,7 +46,7 @@ class WithSoftmax(nn.Module):
 
 
 @torch.no_grad()
-def to_onnx(model: nn.Module, data: Tensor) -> bytes:
+def to_onnx(model: nn.Module, data: Tensor, description: str) -> bytes:
     """The ONNX file's content, if onnxruntime gives the model's logits for three images `data`."""
     ours, _ = model(data)
     if not ours.isfinite().all():
@@ -68,6 +70,7 @@ def to_onnx(model: nn.Module, data: Tensor) -> bytes:
     print(f"onnxruntime's logits are within {error:.1e} of PyTorch's")
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with the paths of this computer
+    program.model.metadata_props["description"] = description
     return program.model_proto.SerializeToString()
 
 
@@ -94,9 +97,13 @@ def main(argv: Argv = None) -> None:
     if output.exists() and not is_exported(output):
         raise UsageError(f"{output} exists, and is not from an export; choose another name")
 
-    model, _, args = load_classifier(options.checkpoint)
+    model, classes, args = load_classifier(options.checkpoint)
     size = options.image_size or args.image_size
-    content = to_onnx(WithSoftmax(model).eval(), torch.randn(3, args.num_channels, size, size))
+    view = {name: getattr(args, name) for name in flags.INPUT_FLAGS}
+    view.update(image_size=size, resize=max(args.resize, size))
+    description = json.dumps({"format_version": 1, "classes": classes, **view})
+    data = torch.randn(3, args.num_channels, size, size)
+    content = to_onnx(WithSoftmax(model).eval(), data, description)
     output.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(output) as file:
         file.write(content)

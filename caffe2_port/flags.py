@@ -29,6 +29,7 @@ RUNS = Path("runs/caffe2_port")
 SHORT_SIDE = 256  # px; Caffe2 resized every image to this before the crop
 CAFFE2_EPOCH_SIZE = 1_500_000
 PER_CHANNEL = ("image_mean_per_channel", "image_std_per_channel")
+INPUT_FLAGS = ("image_size", "resize", *PER_CHANNEL)
 
 NO_EFFECT = {
     "use_nccl": "GPUs use NCCL wherever it is available",
@@ -68,12 +69,7 @@ def build_parser(description: str | None = None) -> ArgumentParser:
     add("--score-copies", action=switch, default=False, help="also score images it has trained on")
     add("--workers", type=whole, help="loader processes for each device")
 
-    add = parser.add_argument_group("preprocessing").add_argument
-    add("--image-size", type=side, default=224, help="side of the square crop, in pixels")
-    add("--resize", type=between(1, 8192), default=SHORT_SIDE, help="short side before the crop")
-    levels = "of blue, green and red, from 0 to 255; by default 128"
-    add("--image-mean-per-channel", type=amount, nargs="+", metavar="N", help=levels)
-    add("--image-std-per-channel", type=positive, nargs="+", metavar="N", help=levels)
+    add_input_flags(parser)
 
     add = parser.add_argument_group("model (a checkpoint brings its own)").add_argument
     families, depths = ["resnext", "shufflenet"], [18, 34, 50, 101, 152, 200]
@@ -131,6 +127,16 @@ def build_parser(description: str | None = None) -> ArgumentParser:
     add("--cudnn-workspace-limit-mb", type=int, default=64, metavar="N")
     add("--distributed-transport", choices=["tcp", "ibverbs"], default="tcp")
     return parser
+
+
+def add_input_flags(parser: ArgumentParser) -> None:
+    """How an image becomes the model's input. A .mdl does not record these."""
+    add = parser.add_argument_group("preprocessing").add_argument
+    add("--image-size", type=side, default=224, help="side of the square crop, in pixels")
+    add("--resize", type=between(1, 8192), default=SHORT_SIDE, help="short side before the crop")
+    levels = "of blue, green and red, from 0 to 255; by default 128"
+    add("--image-mean-per-channel", type=amount, nargs="+", metavar="N", help=levels)
+    add("--image-std-per-channel", type=positive, nargs="+", metavar="N", help=levels)
 
 
 class HelpWithDefaults(argparse.RawDescriptionHelpFormatter):

@@ -481,10 +481,12 @@ def run_on_device(typed: Values, token: str, index: int) -> Path | None:
         return run.output if rank() == 0 else None
 
 
-def load_classifier(path: Path, device: str = "cpu") -> tuple[nn.Module, list[str], Namespace]:
-    """For export.py: the model of a .pt, a .mdl or a run folder, with its classes and flags."""
+def load_classifier(
+    path: Path, device: str = "cpu", **given: Any
+) -> tuple[nn.Module, list[str], Namespace]:
+    """The model of a .pt, a .mdl or a run folder, its classes, and its flags or the `given`."""
     state = checkpoint.read(checkpoint.find(Path(path)))
-    args = flags.parse({"device": device}, state.flags)
+    args = flags.parse({"device": device, **given}, state.flags)
     model = open_model(args, state).eval()
     check_input(state)
     return model, state.classes or [str(label) for label in range(args.num_labels)], args

@@ -2,6 +2,8 @@
 
 Top-1 alone can flatter. On 28 ants and 4 bees, a model that always answers "ant" scores 87.5%.
 Its balanced accuracy, the mean of the classes' own accuracies, is 50%.
+
+Only what works on tensors imports torch, so that a program without it can use the scorecard.
 """
 
 from __future__ import annotations
@@ -12,11 +14,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import mean
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 UNEVEN = 1.5  # classes are uneven when the largest has over this many times the smallest's images
 FORMULA = re.compile(r"'*\s*[=+\-@]")  # with the apostrophes, so that escaping can be undone
@@ -28,6 +30,8 @@ def place_of_label(logits: Tensor, labels: Tensor) -> Tensor:
 
     A tie goes to the lower class, as in argmax and on every device.
     """
+    import torch
+
     own = logits.gather(1, labels[:, None])
     is_lower = torch.arange(logits.shape[1], device=logits.device) < labels[:, None]
     return torch.where(is_lower, logits >= own, logits > own).sum(1)
@@ -54,17 +58,18 @@ class ScoreMeter:
     """Sums of loss, top-1 hits, top-5 hits and samples. Adding to them never waits for a GPU."""
 
     def __init__(self, device: str | torch.device, sums: Sequence[float] | None = None) -> None:
+        import torch
+
         is_mps = torch.device(device).type == "mps"  # which has no float64
         dtype = torch.float32 if is_mps else torch.float64
         self.sums = torch.tensor(sums or (0, 0, 0, 0), dtype=dtype, device=device)
 
-    @torch.no_grad()
     def add(self, logits: Tensor, labels: Tensor, loss_sum: Tensor) -> None:
         if labels.ndim == 2:  # a value for each class, as after mixup: the largest counts
             labels = labels.argmax(1)
         places = place_of_label(logits, labels)
         loss, top1, top5, samples = self.sums.unbind()  # views, so += changes the sums
-        loss += loss_sum
+        loss += loss_sum.detach()
         top1 += (places < 1).sum()
         top5 += (places < 5).sum()
         samples += len(labels)
@@ -85,6 +90,8 @@ class Row(NamedTuple):
 
 
 def score_batch(indices: Iterable[int], logits: Tensor, labels: Tensor) -> list[Row]:
+    import torch.nn.functional as F
+
     logits = logits.float()
     columns = [
         labels,
@@ -166,7 +173,7 @@ def same_outputs(now: Tensor, before: Tensor, tolerance: float = 0.01) -> bool:
     The default allows for another device's rounding.
     """
     limit = tolerance * before.abs().max().item()
-    return now.shape == before.shape and torch.allclose(now.cpu(), before, rtol=0, atol=limit)
+    return now.shape == before.shape and now.cpu().allclose(before, rtol=0, atol=limit)
 
 
 def spreadsheet_text(text: str) -> str:

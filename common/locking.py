@@ -6,6 +6,7 @@ Only `checked_load` imports torch, so that a program without it can use the rest
 from __future__ import annotations
 
 import copy
+import hashlib
 import os
 import re
 import shutil
@@ -22,6 +23,8 @@ PATIENCE = 6  # seconds; a killed job's loader workers hold its lock for up to f
 RESULT_FILES = ("metrics.jsonl", "result.json", "predictions.csv")
 # How PyTorch words it on a GPU, on Linux and on Windows.
 OUT_OF_MEMORY = re.compile("out of memory|allocate memory|not enough memory", re.IGNORECASE)
+BLANK_CHECKSUM = "sha256:" + 64 * "0"
+CHECKSUM = re.compile(rb"sha256:[0-9a-f]{64}")
 
 
 class DamagedFile(OSError):
@@ -134,6 +137,20 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def with_checksum(content: bytes) -> bytes:
+    """Fill in the BLANK_CHECKSUM that `content` holds, so that any later change can be noticed."""
+    before, _, after = content.rpartition(BLANK_CHECKSUM.encode())
+    return before + f"sha256:{hashlib.sha256(content).hexdigest()}".encode() + after
+
+
+def matches_checksum(content: bytes) -> bool:
+    """Whether `content` is just as `with_checksum` returned it."""
+    return any(
+        with_checksum(content.replace(checksum, BLANK_CHECKSUM.encode())) == content
+        for checksum in CHECKSUM.findall(content)[-1:]
+    )
 
 
 def on_cpu(value: Any) -> Any:

@@ -473,6 +473,13 @@ def load_classifier(
     return nn.Sequential(OrderedDict(backbone=backbone, head=head)).to(args.device), classes, args
 
 
+def training_sets(path: Path) -> list[tuple[int, float]]:
+    """For export.py: the number of images and the --val-fraction of each known training set."""
+    state = checkpoint.read(checkpoint.find(path))
+    own = (state.train_count, state.settings.get("val_fraction", 0.2))
+    return [own] if state.train_count else []
+
+
 def cached_features(paths: Sequence[Path], **given: Any) -> tuple[Tensor, list[int]]:
     """For other programs: the features (N, width) of the readable images, and their indices.
 

@@ -1,10 +1,11 @@
-"""Write a trained model as ONNX or safetensors, with its classes and preprocessing in JSON.
+"""Write a trained model as ONNX or safetensors, with its classes and preprocessing.
 
 python export.py CHECKPOINT model.onnx           # needs onnx, onnxscript and onnxruntime
 python export.py CHECKPOINT model.safetensors    # needs safetensors
 
 The ONNX model takes `pixels`, uint8 RGB (N, height, width, 3), and gives `logits` and
-`probabilities`. Whoever deploys it need only resize and crop, as the JSON file says.
+`probabilities`. Whoever deploys it need only resize and crop, as the JSON file beside it says.
+The ONNX file holds that JSON too, in its metadata, with a checksum.
 """
 
 from __future__ import annotations
@@ -28,9 +29,10 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode, v2
 
 from common.accuracy import same_outputs
-from common.locking import atomic_write
+from common.locking import BLANK_CHECKSUM, atomic_write, matches_checksum, with_checksum
 
 import flags
+import train
 from data import to_tensor
 from flags import Argv, UsageError
 from images import drawn_image
@@ -71,7 +73,7 @@ def to_safetensors(classifier: Classifier) -> bytes:
 
 
 @torch.no_grad()
-def to_onnx(model: FromPixels, size: int) -> bytes:
+def to_onnx(model: FromPixels, size: int, metadata: dict[str, str]) -> bytes:
     """Convert the model, and check the result in onnxruntime at other batch sizes."""
     if not all(map(find_spec, ["onnx", "onnxscript", "onnxruntime"])):
         raise UsageError("a .onnx file needs `pip install onnx onnxscript onnxruntime`")
@@ -93,7 +95,8 @@ def to_onnx(model: FromPixels, size: int) -> bytes:
             )
         for node in program.model.graph:
             node.metadata_props.clear()  # stack traces, with the paths of this computer
-        content = program.model_proto.SerializeToString()
+        program.model.metadata_props.update(metadata, checksum=BLANK_CHECKSUM)
+        content = with_checksum(program.model_proto.SerializeToString())
         session = InferenceSession(content, providers=["CPUExecutionProvider"])
         answers = {n: session.run(None, {"pixels": pixels[:n].numpy()}) for n in (1, 3)}
     except Exception as error:  # onnxruntime's errors have no narrower base
@@ -110,7 +113,7 @@ def to_onnx(model: FromPixels, size: int) -> bytes:
 
 
 def check_output(output: Path, about: dict[str, Any]) -> None:
-    """An export may replace an earlier export, and no other file."""
+    """An export may replace an earlier, unedited export, and no other file."""
     json_path, earlier = output.with_suffix(".json"), {}
     if json_path.name.lower() == "result.json":
         raise UsageError(f"{json_path} is the name of a run's results; choose another name")
@@ -119,12 +122,24 @@ def check_output(output: Path, about: dict[str, Any]) -> None:
     is_ours = earlier.keys() >= about.keys()
     if json_path.exists() and not is_ours:
         raise UsageError(f"{json_path} exists, and is not from an export; choose another name")
-    marks = [b"pixels", b"probabilities"] if output.suffix == ".onnx" else [WRITTEN_BY.encode()]
-    if output.exists() and not (is_ours and all(mark in output.read_bytes() for mark in marks)):
-        raise UsageError(f"{output} exists, and is not from an export; choose another name")
+    if output.exists() and not is_unedited_export(output, json_path):
+        raise UsageError(
+            f"{output} exists, and with its JSON file is no unedited export; "
+            "delete it, or choose another name"
+        )
     twin = output.with_suffix(".safetensors" if output.suffix == ".onnx" else ".onnx")
     if twin.exists() and is_ours and earlier != about:
         raise UsageError(f"{json_path} describes {twin}, which differs; choose another name")
+
+
+def is_unedited_export(output: Path, json_path: Path) -> bool:
+    content = output.read_bytes()
+    description = json_path.read_bytes() if json_path.exists() else b""
+    if b"training_sets" in content:
+        return matches_checksum(content) and description in content
+    # The others have no checksum: safetensors, and ONNX from before version 0.3.
+    marks = [b"pixels", b"probabilities"] if output.suffix == ".onnx" else [WRITTEN_BY.encode()]
+    return bool(description) and all(mark in content for mark in marks)
 
 
 @flags.short_errors()
@@ -143,14 +158,19 @@ def main(argv: Argv = None) -> None:
     logits, _ = classifier(torch.zeros(1, size, size, 3, dtype=torch.uint8))
     if not logits.isfinite().all():
         raise UsageError("the model's outputs are not finite: its weights have diverged")
-    content = to_onnx(classifier, size) if output.suffix == ".onnx" else to_safetensors(classifier)
+    description = f"{json.dumps(about, indent=2)}\n"
+    if output.suffix == ".onnx":
+        sizes = json.dumps(train.training_sets(options.checkpoint))
+        content = to_onnx(classifier, size, {"description": description, "training_sets": sizes})
+    else:
+        content = to_safetensors(classifier)
     output.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(output) as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())  # a full disk must show before the JSON file is replaced
         with atomic_write(json_path) as json_file:
-            json_file.write(f"{json.dumps(about, indent=2)}\n".encode())
+            json_file.write(description.encode())
     print(f"wrote {output} and {json_path}")
 
 

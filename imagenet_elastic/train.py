@@ -593,7 +593,7 @@ def load_classifier(
     `path` names a checkpoint or published weights, and `given` holds preprocessing flags.
     """
     command = Command([], device=device, **given)
-    if checkpoint.find(path).is_file() and path.name not in sources.HUB_FILES:
+    if is_checkpoint(path):
         state = checkpoint.read(checkpoint.find(path))
     else:
         state = sources.published(path.as_posix(), command.parse(), given)
@@ -608,6 +608,20 @@ def load_classifier(
         )
     classes = state.classes or [str(output) for output in range(state.model["outputs"])]
     return restore_model(args, state), classes, args
+
+
+def training_sets(path: Path) -> list[tuple[int, float]]:
+    """For export.py: the number of images and the --val-fraction of each known training set."""
+    if not is_checkpoint(path):
+        return []
+    state = checkpoint.read(checkpoint.find(path))
+    own = (state.train_count, state.settings.get("val_fraction", 0.2))
+    return [*state.unhashed, own] if state.train_count else state.unhashed
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Or else it names published weights."""
+    return checkpoint.find(path).is_file() and path.name not in sources.HUB_FILES
 
 
 @flags.short_errors()

@@ -315,6 +315,12 @@ def load_classifier(
     return build_module(args, saved["classes"], saved).model.to(args.device), saved["classes"], args
 
 
+def training_sets(path: Path) -> list[tuple[int, float]]:
+    """For export.py: the number of images and the --val-fraction of each known training set."""
+    saved = checkpoint.read(checkpoint.find(path))
+    return saved["unhashed"] or [(saved["train_count"], saved["settings"]["val_fraction"])]
+
+
 @flags.short_errors()
 def main(argv: Argv = None) -> dict[str, Any]:
     """Train or evaluate. Return what result.json holds, with the run folder as `run_folder`."""

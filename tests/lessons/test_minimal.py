@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tools import cli
+from vision_recipes import cli
 
 from support import ROOT, load_script, needs_hub, refusal, words
 

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from tools.examples import EXAMPLES, requirements
+from vision_recipes.examples import EXAMPLES, requirements
 
 from support import ROOT, free_port, load_script, metrics, refusal, result, torchrun, words
 

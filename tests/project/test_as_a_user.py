@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from tools import examples
-from tools.cli import main
-from tools.examples import EXAMPLES
+from vision_recipes import examples
+from vision_recipes.cli import main
+from vision_recipes.examples import EXAMPLES
 
 from support import ROOT, environment, needs_hub, refusal, result, run_python, words
 
@@ -75,7 +75,7 @@ def test_a_copy_trains_without_the_checkout(example, tiny_job, capsys):
 
 def test_help_and_version_import_no_library():
     for flag in ("--help", "--version"):
-        done = run_python("-X importtime -m tools.cli", flag, cwd=ROOT)
+        done = run_python("-X importtime -m vision_recipes.cli", flag, cwd=ROOT)
         assert done.stdout and not re.search("torch|numpy|matplotlib", done.stderr)
 
 

@@ -9,8 +9,8 @@ import torch
 import torchvision
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tools.examples import EXAMPLES
-from tools.plot import draw
+from vision_recipes.examples import EXAMPLES
+from vision_recipes.judge.plot import draw
 
 from support import STORED, load_script, metrics, result, words
 from support.tiny_model import tiny_model

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tools.isolation import example_module
+from vision_recipes.examples import example_module
 
 ROOT = Path(__file__).resolve().parents[2]
 STORED = ROOT / "tests" / "stored"  # a tiny file of each released format

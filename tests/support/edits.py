@@ -10,7 +10,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from tools.examples import copy
+from vision_recipes.copying import copy
 
 from . import ROOT
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from tools.cli import main
+from vision_recipes.cli import main
 
 from support import load_script, words
 

@@ -1,1 +1,0 @@
-"""The `vision-recipes` command. No example depends on it."""

@@ -1,0 +1,169 @@
+"""Run or copy an example, make its data, judge its runs and ship its models."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+
+from . import copying, examples
+from .data.audit import flags as audit_flags
+from .data.prepare import flags as prepare_flags
+from .examples import EXAMPLES
+
+RUN = "a run folder or a checkpoint"
+RUN_OR_EXPORT = "a run folder, a checkpoint or an exported .onnx file"
+
+
+def parse_args(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "vision-recipes",
+        usage="%(prog)s COMMAND [arguments]",
+        description=__doc__,
+        epilog="An example takes its train.py's flags. EXAMPLE/SCRIPT runs another of its scripts, "
+        "such as imagenet_elastic/predict.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=version("vision-recipes"))
+    commands = parser.add_subparsers(
+        dest="command", metavar="COMMAND", required=True, prog="vision-recipes"
+    )
+
+    def command(name: str, summary: str, usage: str | None = None) -> argparse.ArgumentParser:
+        usage = usage and f"%(prog)s {usage}"
+        return commands.add_parser(name, help=summary, usage=usage, allow_abbrev=False)
+
+    for name, summary in EXAMPLES.items():
+        command(name, summary)
+    flag = command("copy", "start a project from an example").add_argument
+    flag("example", choices=EXAMPLES, metavar="EXAMPLE", help="one of %(choices)s")
+    flag("destination", type=Path, metavar="DEST", help="a new or empty folder")
+    flag("--lean", action="store_true", help="leave out the IPU and Horovod files")
+
+    flag = command("sample-data", "write digits to train on").add_argument
+    flag("folder", type=Path, metavar="DIR", help="the folder to write them to")
+    prepare_flags.add_flags(command("prepare", "sort a data set into folders"))
+    audit_flags.add_flags(command("audit", "find wrong labels and duplicates"))
+
+    flag = command("report", "write a page on a run and its mistakes").add_argument
+    flag("run", type=Path, metavar="RUN", help="the folder of a run or an evaluation")
+    flag("--output", type=Path, metavar="FILE", help="the page to write (default: RUN/report.html)")
+    flag("--images", type=Path, metavar="DIR", help="where the run's data folder has moved to")
+    flag = command("compare", "tabulate runs' flags and scores").add_argument
+    flag("runs", type=Path, nargs="+", metavar="RUN", help="a run folder")
+    flag = command("plot", "draw the learning curves of runs").add_argument
+    flag("runs", type=Path, nargs="+", metavar="RUN", help="a run folder")
+    curves = "the PNG, SVG or PDF file to write (default: curves.png, inside a single RUN)"
+    flag("--output", type=Path, metavar="FILE", help=curves)
+
+    def command_on_a_run(name: str, summary: str, usage: str) -> argparse.ArgumentParser:
+        own = command(name, summary, f"RUN {usage} [flags]")
+        flag = own.add_argument
+        flag("run", type=Path, metavar="RUN", help=RUN if name == "export" else RUN_OR_EXPORT)
+        flag("--code", type=Path, metavar="FOLDER", help="the edited copy that made the run")
+        return own
+
+    flag = command_on_a_run("evaluate", "score a model on a data set", "DIR").add_argument
+    flag("data", type=Path, metavar="DIR", help="the data, in a layout that the example reads")
+    flag("flags", nargs=argparse.REMAINDER, help="such as --split test; RUN DIR --help lists them")
+    flag = command_on_a_run("predict", "label images", "IMAGE_OR_FOLDER...").add_argument
+    flag("flags", nargs=argparse.REMAINDER, help="such as --format csv; RUN --help lists them")
+    flag = command_on_a_run("export", "write a model as ONNX or safetensors", "OUT").add_argument
+    flag("flags", nargs=argparse.REMAINDER, help="of the example; RUN --help lists them")
+
+    flag = command("quantize", "make an exported model smaller and faster").add_argument
+    flag("model", type=Path, metavar="MODEL.onnx", help="a model that `export` wrote")
+    flag("data", type=Path, metavar="DIR", help="an image folder, to calibrate and to score on")
+    flag("output", type=Path, metavar="OUT.onnx", help="the int8 model to write")
+    most = "refuse a model whose top-1 is more points lower than this (default: %(default)s)"
+    flag("--max-drop", type=float, default=2.0, metavar="POINTS", help=most)
+    held = "held out for scoring if DIR has no val/, as in training (default: %(default)s)"
+    flag("--val-fraction", type=float, default=0.2, metavar="X", help=held)
+    flag("--skip-bad-images", action="store_true", help="name unreadable files, and continue")
+    return parser.parse_args(argv)
+
+
+def run_command(args: argparse.Namespace) -> Callable[[], object] | None:
+    """Run a command, or give the call of an example's script that does it.
+
+    A command imports its libraries only when called, so that --help answers at once.
+    """
+    match args.command:
+        case "copy":
+            copying.copy(args.example, args.destination, args.lean)
+        case "sample-data":
+            from .data.sample import write_sample_data
+
+            write_sample_data(args.folder)
+        case "prepare":
+            from .data.prepare.command import prepare
+
+            prepare(prepare_flags.Options.from_args(args))
+        case "audit":
+            from .data.audit.command import audit
+
+            audit(args)
+        case "report":
+            from .judge.report import report
+
+            report(args.run, args.output, args.images)
+        case "compare":
+            from .judge.compare import compare
+
+            compare(args.runs)
+        case "plot":
+            from .judge.plot import plot
+
+            plot(args.runs, args.output)
+        case "evaluate" | "predict" | "export":
+            from .ship.commands import use_run
+
+            return use_run(args)
+        case "quantize":
+            from .ship.quantize import quantize
+
+            quantize(args)
+    return None
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """End on a mistake with a message, and on a signal by an exception, which tidies up."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if in_main_thread:  # no other may set handlers
+        before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
+    except MemoryError:
+        print("error: out of memory; lower --batch-size, if the command has it", file=sys.stderr)
+        raise SystemExit(2) from None
+    except (OSError, ValueError, argparse.ArgumentTypeError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    finally:
+        if in_main_thread:
+            signal.signal(signal.SIGTERM, before)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be in any encoding
+    with short_errors():
+        if argv and argv[0].partition("/")[0] in EXAMPLES:
+            examples.run(argv[0], argv[1:])
+        script = run_command(parse_args(argv))
+    if script:
+        script()  # it tells its users' mistakes from its bugs by itself
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Getting data ready: `prepare`, `audit` and the sample data."""

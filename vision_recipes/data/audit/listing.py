@@ -1,0 +1,74 @@
+"""Every image of every split, with its label if it has one. Nothing is held out or left out."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from vision_recipes import images
+from vision_recipes.images import (
+    find_label_file,
+    find_splits,
+    fold,
+    label_by_table,
+    split_named,
+    subfolders,
+)
+
+SPLITS = ("train", "val", "test")
+
+
+class Entry(NamedTuple):
+    name: str  # its path below the data folder
+    split: str  # the name of that folder, or "" if there are no splits
+    label: str  # "" if it has none, as in a competition's test split
+
+
+def list_entries(root: Path) -> list[Entry]:
+    if not root.is_dir():
+        raise FileNotFoundError(f"there is no folder at {root}")
+    if not find_splits(root, quiet):  # its notes are on what training leaves out
+        return [Entry(name, "", first_folder(name)) for name in images.find_images(root, print)]
+
+    folders = subfolders(root)
+    for folder in folders:
+        if not split_named(folder.name) and images.find_images(folder, quiet):
+            print(f"note: {folder} is no split, so its images are left out")
+    entries: list[Entry] = []
+    for split in SPLITS:
+        for folder in (each for each in folders if split_named(each.name) == split):
+            entries += list_split(folder, {each.label for each in entries} - {""})
+    return entries
+
+
+def list_split(folder: Path, classes: set[str]) -> list[Entry]:
+    """`classes` are those of the splits before it, whose spelling it takes."""
+    names = images.find_images(folder, print)
+    known = {fold(name): name for name in sorted(classes)}
+    labels = [first_folder(name) for name in names]
+    if known and known.keys().isdisjoint(map(fold, labels)):  # as in val/images/
+        labels = labels_from_file(folder, names)
+    spelling = {each: known.get(fold(each), each) for each in set(labels) - classes}
+    return [
+        Entry(f"{folder.name}/{name}", folder.name, spelling.get(label, label))
+        for name, label in zip(names, labels)
+    ]
+
+
+def labels_from_file(folder: Path, names: list[str]) -> list[str]:
+    """By Kaggle's or Tiny ImageNet's file. Where training would take none, neither do we."""
+    if table := find_label_file(folder):
+        try:
+            return [file.class_name for file in label_by_table(names, table)]
+        except images.DataError as error:
+            if split_named(folder.name) == "val":  # a test/ beside it was never in the file
+                print(f"note: the images in {folder} get no labels: {error}")
+    return [""] * len(names)
+
+
+def quiet(_note: str) -> None:
+    pass
+
+
+def first_folder(name: str) -> str:
+    return name.partition("/")[0] if "/" in name else ""

@@ -1,0 +1,163 @@
+"""Sidecar files, as KEY.cls beside KEY.jpg: in WebDataset's tar shards, or on the disk.
+
+Members are only ever read as bytes. Nothing is extracted under a member's own name.
+"""
+
+import lzma
+import re
+import tarfile
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from vision_recipes.images import is_junk
+
+from .flags import Options
+from .formats import decode, flatten, parse_json, text
+from .names import split_suffix
+from .table import Row, Sheet, Table, flag, flags, stop
+from .words import split_of_file
+
+TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+SIDECARS = ("cls", "class", "label", "split", "json", "txt")
+MAX_IMAGE_BYTES = 1 << 28
+MAX_LABEL_BYTES = 1 << 20
+
+
+def read_tar(
+    root: Path, shard: str, table: Table, options: Options, unpacked: Container[tuple[str, int]]
+) -> None:
+    rows, sidecars = [], {}
+    with _opened(root / shard) as tar:
+        for name, info in _members(tar):
+            size = info.size if info.isfile() and not info.issparse() else 0
+            if split_suffix(name)[1]:
+                rows.append(Row(name, shard, info.offset_data, size))
+            elif _is_sidecar(name, options):
+                sidecars[name] = _read(tar, info.offset_data, min(size, MAX_LABEL_BYTES + 1))
+    if not rows:
+        table.unread[shard] = "labels"
+    if all((row.base_name, row.size) in unpacked for row in rows):
+        return
+    suffix = "." + (options.file_column or "").lower().lstrip(".")
+    chosen = [row for row in rows if row.name.lower().endswith(suffix)]
+    for row in set(rows).difference(chosen or rows):
+        row.left_out = "passed over by --file-column"
+    for row in rows:
+        if not 0 < row.size <= MAX_IMAGE_BYTES:
+            row.left_out = f"unreadable: {'over 256 MiB' if row.size else 'empty, or a link'}"
+    sheet, strays = _pair(shard, chosen or rows, sidecars, sidecars.__getitem__)
+    if not sheet.rows and split_of_file(shard) != "test":
+        cause = f"no image in {shard} has a .cls, .json or .txt file of its name"
+        advice = "Give another suffix with --label-column, or unpack the archive"
+        stop(cause, f"{advice}, or pass {flag('ignore', shard)}")
+    sheet.missing = [f"{name} in {shard}" for name in strays if name.endswith(".cls")]
+    table.rows += rows
+    table.sheets.append(sheet)
+
+
+def tar_contents(path: Path, rows: Iterable[Row]) -> Iterator[bytes]:
+    with _opened(path) as tar:
+        yield from (_read(tar, row.position, row.size) for row in rows)
+
+
+def disk_sidecars(root: Path, names: Sequence[str], table: Table, options: Options) -> list[str]:
+    """Add the sheet of the sidecars among these files, and give the other files."""
+
+    def read(name: str) -> bytes:
+        with (root / name).open("rb") as file:
+            return file.read(MAX_LABEL_BYTES + 1)
+
+    sidecars = [name for name in names if _is_sidecar(name, options)]
+    if len(sidecars) < 2 or options.labels:
+        return list(names)
+    sheet, strays = _pair("", table.kept(), sidecars, read)
+    if sheet.rows:
+        table.sheets.append(sheet)
+    return sorted(set(names).difference(sidecars).union(strays))
+
+
+def _pair(
+    shard: str, rows: Sequence[Row], names: Iterable[str], read: Callable[[str], bytes]
+) -> tuple[Sheet, list[str]]:
+    """Gives the sheet, and the sidecars that have no image. A key may end at any dot."""
+    images = defaultdict(list)
+    for row in rows:
+        for key in (row.name, *_keys(row.name)):
+            images[key].append(row)
+    records: dict[Row, dict[str, str]] = defaultdict(dict)
+    strays = []
+    for name in names:
+        key = next((key for key in _keys(name) if key in images), "")
+        if not key or name[len(key) + 1].isdigit():  # a.2.cls is not of a.1.jpg
+            strays.append(name)
+            continue
+        where, suffix = f"{name} in {shard}" if shard else name, name[len(key) + 1 :].lower()
+        row, *rivals = sorted(images[key], key=lambda row: len(row.name))
+        if rivals:
+            endings = [each.name[len(key) + 1 :] for each in (row, *rivals)]
+            choices = flags("file-column", endings, " or ")
+            choices = choices if shard else flags("ignore", (f"*.{x}" for x in endings), " or ")
+            advice = f"Choose with {choices}" if len(set(endings)) > 1 else "Keys must differ"
+            stop(f"{where} could describe {row.name} or {rivals[0].name}", advice)
+        try:
+            records[row] |= _cells(read(name), suffix, where)
+        except ValueError as error:
+            stop(str(error), "Mend it" + ("" if shard else f", or pass {flag('ignore', name)}"))
+    headings = dict.fromkeys(heading for record in records.values() for heading in record)
+    columns = {each: [record.get(each, "") for record in records.values()] for each in headings}
+    return Sheet(shard or "the sidecar files", list(records), columns), strays
+
+
+def _cells(raw: bytes, suffix: str, where: str) -> dict[str, str]:
+    if len(raw) > MAX_LABEL_BYTES:
+        raise ValueError(f"{where} is over the limit of 1 MiB for a label")
+    if suffix.endswith("json"):
+        return flatten(parse_json(decode(raw, where), where), suffix)
+    return {suffix: text(decode(raw, where).strip().splitlines())}
+
+
+def _keys(name: str) -> list[str]:
+    """a/1.input.jpg gives a/1.input and a/1."""
+    dots = [n for n in range(name.rfind("/") + 2, len(name) - 1) if name[n] == "."]
+    return [name[:dot] for dot in reversed(dots)]
+
+
+def _is_sidecar(name: str, options: Options) -> bool:
+    columns = (options.label_column, options.split_column, options.group_column)
+    suffix = name.rpartition(".")[2].lower()
+    return suffix in SIDECARS or suffix in (each.lstrip(".") for each in columns if each)
+
+
+def _members(tar: tarfile.TarFile) -> Iterator[tuple[str, tarfile.TarInfo]]:
+    while info := tar.next():
+        tar.members.clear()  # type: ignore[attr-defined]  # or it would keep every header
+        parts = [part for part in re.split(r"[/\\]", info.name) if part not in ("", ".", "..")]
+        if not info.isdir() and not any(map(is_junk, parts)):
+            yield "/".join(parts), info
+    # tarfile takes a damaged or missing header for the end. At the real end, zeros follow.
+    assert tar.fileobj
+    if not (block := tar.fileobj.read(1 << 20)):
+        raise tarfile.ReadError("it is cut short")
+    while block:
+        if any(block):
+            raise tarfile.ReadError("a header is damaged")
+        block = tar.fileobj.read(1 << 20)
+
+
+def _read(tar: tarfile.TarFile, offset: int, size: int) -> bytes:
+    assert tar.fileobj
+    tar.fileobj.seek(offset)
+    return tar.fileobj.read(size)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tarfile.TarFile]:
+    try:
+        with tarfile.open(path) as tar:
+            yield tar
+    except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        cause = str(error).partition(":\n")[0]
+        raise ValueError(f"cannot read {path} as a tar archive: {cause}") from error

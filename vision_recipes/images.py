@@ -1,0 +1,59 @@
+"""The examples' images.py, so that the commands list and decode images as training does.
+
+None of it imports torch.
+"""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image
+
+from .examples import example_module
+
+shared = example_module("imagenet_elastic", "images")
+
+# Decoding
+DataError, UnreadableImage = shared.DataError, shared.UnreadableImage
+open_image, load_image = shared.open_image, shared.load_image
+to_rgb, check_bit_depth, drawn_image = shared.to_rgb, shared.check_bit_depth, shared.drawn_image
+MAX_ASPECT, MAX_PIXELS = shared.MAX_ASPECT, shared.MAX_PIXELS
+SUFFIXES, heic_hint = shared.SUFFIXES, shared.heic_hint
+
+# Listing
+File, Split, ImageFiles = shared.File, shared.Split, shared.ImageFiles
+find_images, find_splits, subfolders = shared.find_images, shared.find_splits, shared.subfolders
+find_label_file, label_by_table = shared.find_label_file, shared.label_by_table
+list_for_training, list_for_scoring = shared.list_for_training, shared.list_for_scoring
+hold_out, held_out, fold, some = shared.hold_out, shared.held_out, shared.fold, shared.some
+
+# Knowing which images were trained on
+MAX_HASHED, file_digests, without_seen = shared.MAX_HASHED, shared.file_digests, shared.without_seen
+dataset_digest = shared.dataset_digest
+
+
+class WholeImage(NamedTuple):
+    """A crop for load_image that cuts nothing off."""
+
+    size: int
+
+    def draw_box(self, width: int, height: int) -> tuple[int, int, int, int]:
+        return 0, 0, width, height
+
+
+def load_small(path: Path, short_side: int) -> Image.Image:
+    """The whole image. A JPEG comes sooner, at 1/2, 1/4 or 1/8 scale, if `short_side` allows it."""
+    return load_image(path, WholeImage(short_side))
+
+
+def is_junk(name: str) -> bool:
+    """Whether a file or folder is hidden, or was left behind by a system or an editor."""
+    return bool(shared.JUNK.fullmatch(name))
+
+
+def split_named(name: str) -> str | None:
+    """The split (train, val or test), for any of that split's names in any case."""
+    found = (split for split, names in shared.SPLITS.items() if re.fullmatch(names, fold(name)))
+    return next(found, None)

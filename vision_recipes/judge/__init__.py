@@ -1,0 +1,1 @@
+"""Judging runs from their folders: `report`, `compare` and `plot`."""

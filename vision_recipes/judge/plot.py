@@ -1,0 +1,85 @@
+"""Draw the curves of one run or several, finished or not."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from vision_recipes.output import write_whole
+from vision_recipes.text import printable
+
+from .run_files import read_metrics
+
+# A panel's title, then the metric of its solid line and that of its dashed one.
+Panel = tuple[str, str, str | None]
+PANELS: list[Panel] = [
+    ("Loss", "val_loss", "train_loss"),
+    ("Top-1 accuracy (%)", "top1", "train_top1"),
+    ("Learning rate at the epoch's end", "lr", None),
+    ("Training images a second", "images_per_second", None),
+]
+VALIDATION: dict[str, Any] = {"marker": "o", "markersize": 3.5}
+TRAINING: dict[str, Any] = {**VALIDATION, "linestyle": "--", "markerfacecolor": "white"}
+
+
+def read_rows(run: Path) -> list[dict[str, Any]]:
+    path = run if run.is_file() else run / "metrics.jsonl"
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is not there; a run writes it after its first epoch")
+    rows = read_metrics(path)
+    if not rows:
+        raise ValueError(f"{path} holds no epoch yet")
+    return rows
+
+
+def draw_panel(axes: Axes, panel: Panel, histories: Sequence[list[dict[str, Any]]]) -> None:
+    title, solid, dashed = panel
+    for index, rows in enumerate(histories):
+        for key, style in ((solid, VALIDATION), (dashed, TRAINING)):
+            points = [(row["epoch"], row[key]) for row in rows if key and key in row]
+            if points:
+                every = len(points) // 30 + 1  # more dots would hide the dashes
+                axes.plot(*zip(*points), color=f"C{index}", markevery=every, **style)
+    axes.set(title=title, xlabel="epoch")
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    axes.grid(alpha=0.3)
+    if dashed:
+        styles = [Line2D([], [], color="grey", **style) for style in (VALIDATION, TRAINING)]
+        axes.legend(styles, ["validation", "training"])
+    else:
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+
+
+def draw(runs: Sequence[Path]) -> Figure:
+    histories = [read_rows(run) for run in runs]
+    figure = Figure(figsize=(10, 7), layout="constrained")
+    for axes, panel in zip(figure.subplots(2, 2).flat, PANELS):
+        draw_panel(axes, panel, histories)
+    colours = [Line2D([], [], color=f"C{index}") for index in range(len(runs))]
+    blanks = [""] * len(runs)
+    legend = figure.legend(colours, blanks, loc="outside upper center", ncols=3, frameon=False)
+    for text, run in zip(legend.get_texts(), runs):
+        # As a label, a name with two $ would be read as mathematics, and one with a first _ hidden.
+        text.set(text=printable(run), parse_math=False)
+    return figure
+
+
+def plot(runs: Sequence[Path], output: Path | None) -> None:
+    figure = draw(runs)
+    if output is None:
+        output = runs[0] if len(runs) == 1 and runs[0].is_dir() else Path()
+    if output.is_dir():
+        output /= "curves.png"
+    elif not output.suffix:
+        output = output.with_name(f"{output.name.rstrip('.')}.png")
+    content = io.BytesIO()
+    figure.savefig(content, format=output.suffix[1:], dpi=110)
+    write_whole(output, content.getvalue())
+    print(f"drew {output}")

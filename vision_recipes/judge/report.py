@@ -1,0 +1,165 @@
+"""Write a run's report: one HTML file that needs no other, with no script in it."""
+
+from __future__ import annotations
+
+import io
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+from vision_recipes.output import write_whole
+from vision_recipes.page import data_uri, render, thumbnail
+from vision_recipes.text import printable
+
+from .calibration import Calibration
+from .confusion import Confusion
+from .intervals import Interval
+from .plot import PANELS, draw_panel
+from .run_files import Prediction, RunFiles, read_predictions, read_run, share_intervals
+
+# A key of result.json, then its caption and format at the top of the page.
+HEADLINES = {
+    "top1": ("top-1 accuracy", "{:.2f}%"),
+    "top1_tta": ("with TTA", "{:.2f}%"),
+    "balanced_top1": ("balanced accuracy", "{:.2f}%"),
+    "top5": ("top-5 accuracy", "{:.2f}%"),
+    "knn_top1": ("k-NN top-1", "{:.2f}%"),
+    "val_loss": ("validation loss", "{:.4f}"),
+    "val_count": ("images", "{:,}"),
+}
+
+
+class Headline(NamedTuple):
+    caption: str
+    value: str
+    interval: Interval | None
+
+
+class Mistake(NamedTuple):
+    row: Prediction
+    name: str
+    thumbnail: str | None  # a data URI
+    problem: str | None  # why there is none
+
+
+def curves(rows: list[dict[str, Any]]) -> dict[str, str]:
+    """Each panel that has a line, as a data URI under its title."""
+    drawn = {}
+    for panel in PANELS:
+        figure, content = Figure(figsize=(3.4, 2.7), layout="constrained"), io.BytesIO()
+        axes = figure.subplots()
+        draw_panel(axes, panel, [rows])
+        if axes.lines:
+            axes.set_title("")  # the page sets it, in its own type
+            axes.spines[["top", "right"]].set_visible(False)
+            figure.savefig(content, format="svg")
+            drawn[panel[0]] = data_uri("svg+xml", content)
+    return drawn
+
+
+def find_image(path: Path, images: Path | None) -> Path | None:
+    """The file below `images` that matches most of the path's end, or without it, at `path`."""
+    places = [path]
+    if images:  # never by the file's name alone, which every class may share
+        starts = range(bool(path.anchor), len(path.parts) - 1)
+        places = [images.joinpath(*path.parts[start:]) for start in starts]
+    for place in places:
+        with suppress(OSError):  # such as a folder of another user's
+            if place.is_file():
+                return place
+    return None
+
+
+def illustrate(row: Prediction, images: Path | None) -> Mistake:
+    if row.path.isdecimal():
+        return Mistake(row, f"image {row.path}", None, "no file")
+    name, path = Path(row.path).name, find_image(Path(row.path), images)
+    if path is None:
+        return Mistake(row, name, None, "not found")
+    try:
+        return Mistake(row, name, thumbnail(path), None)
+    except ValueError:
+        return Mistake(row, name, None, "unreadable")
+
+
+def read_confusion(run: RunFiles) -> Confusion | None:
+    path = run.folder / "predictions.csv"
+    if not path.exists():
+        return None
+    confusion = Confusion(read_predictions(path), run.result.get("per_class_top1") or ())
+    if not confusion.total:
+        raise ValueError(f"{path} holds no predictions")
+    return confusion
+
+
+def headlines(run: RunFiles, confusion: Confusion | None) -> list[Headline]:
+    scores = dict(run.scores)
+    if confusion and not scores:
+        scores["top1"] = 100 * confusion.hits / confusion.total
+        scores["balanced_top1"] = 100 * confusion.balanced_accuracy()
+        scores["val_count"] = confusion.total
+    if confusion and len(confusion.classes) <= 5:
+        scores.pop("top5", None)
+    intervals = share_intervals(scores)
+    if confusion:
+        intervals["balanced_top1"] = confusion.balanced_interval()
+    return [
+        Headline(caption, form.format(scores[key]), intervals.get(key))
+        for key, (caption, form) in HEADLINES.items()
+        if key in scores
+    ]
+
+
+def notes(run: RunFiles, confusion: Confusion | None, mistakes: list[Mistake]) -> list[str]:
+    found = []
+    if run.rows and not run.finished:
+        found.append(f"The run is unfinished: the scores are epoch {run.rows[-1]['epoch']}'s.")
+    if confusion is None:
+        found.append(
+            "There is no predictions.csv, so no class or image is shown. "
+            "A run writes one when it ends, and so does --evaluate."
+        )
+    elif run.rows and not run.finished:
+        found.append("The classes and the mistakes are from an earlier end of the run.")
+    elif (scored := run.scores.get("val_count", confusion.total)) != confusion.total:
+        found.append(f"predictions.csv has {confusion.total:,} of the {scored:,} images scored.")
+    if skipped := run.scores.get("skipped_pictures"):
+        found.append(f"Unreadable images left out of the run: {skipped:,}.")
+    if copies := run.scores.get("unscored_copies"):
+        found.append(f"Images not scored, as they are copies of training images: {copies:,}.")
+    if lost := [each.row.path for each in mistakes if each.problem == "not found"]:
+        found.append(
+            f"Images not found: {len(lost)}, such as {lost[0]}. "
+            "If the data folder has moved, name it with --images."
+        )
+    return found
+
+
+def report(folder: Path, output: Path | None = None, images: Path | None = None) -> None:
+    run = read_run(folder)
+    confusion = read_confusion(run)
+    if not (run.scores or confusion):
+        raise ValueError(f"{folder} has no result.json and no metrics.jsonl; name a run folder")
+    if images and not images.is_dir():
+        raise FileNotFoundError(f"there is no folder at --images {images}")
+    mistakes = [illustrate(row, images) for row in confusion.mistakes] if confusion else []
+    remarks = notes(run, confusion, mistakes)
+    page = render(
+        "judge/report.html",
+        run=run,
+        headlines=headlines(run, confusion),
+        notes=remarks,
+        curves=curves(run.rows),
+        confusion=confusion,
+        mistakes=mistakes,
+        calibration=confusion and Calibration(confusion.confidences, confusion.is_right),
+    )
+    output = output or folder
+    if output.is_dir():
+        output /= "report.html"
+    write_whole(output, page)
+    for remark in remarks:
+        print(f"note: {printable(remark)}")
+    print(f"wrote {output}")

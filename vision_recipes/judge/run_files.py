@@ -1,0 +1,197 @@
+"""Read a run folder, finished or not, without importing torch. docs/formats.md has its files."""
+
+from __future__ import annotations
+
+import csv
+import json
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vision_recipes.text import original_text, printable
+
+from .intervals import Interval, wilson
+
+FORMAT_VERSION = 1  # the newest run folder that this reads
+# The first release's result.json does not name its example, but each has a flag of its own.
+TELLING_FLAGS = {
+    "recipe": "cifar_resnet",
+    "checkpoint_file": "imagenet_elastic",
+    "micro_batch_size": "lightning_resnet",
+    "pretrained_weights": "dino_linear",
+    "train_data": "caffe2_port",
+}
+# Flags that say where the data is. A run has one or two of them, and the first counts.
+DATA_FLAGS = ("imagenet_data_path", "data_path", "test_data", "train_data", "data", "data_dir")
+# Flags that say where a run keeps its files, how it logs, or how its processes find each other.
+BOOKKEEPING = {
+    *("output", "resume", "given", "cache_dir", "save_model_name", "save_freq"),
+    *("checkpoint_file", "checkpoint_output_dir", "checkpoint_steps", "checkpoint_seconds"),
+    *("log", "log_name", "print_freq", "tensorboard", "wandb"),
+    *("file_store_path", "run_id", "redis_host", "redis_port", "launched_with_address"),
+    "dir",  # imagenet_elastic's other spelling of --data
+    *("timeout", "first_iter_timeout", "dist_timeout"),
+}
+# The keys of result.json that are a percentage of the scored images.
+SHARES = ("top1", "top1_tta", "top5", "knn_top1")
+
+
+def setting_text(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(setting_text, value)) or "none"
+    if isinstance(value, float):
+        return str(value).removesuffix(".0")  # a default of 0 equals a typed 0.0
+    return "none" if value is None else printable(value)
+
+
+def numbers(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that are finite numbers."""
+    return {
+        key: value
+        for key, value in record.items()
+        if isinstance(value, int | float) and math.isfinite(value)
+    }
+
+
+@dataclass
+class RunFiles:
+    folder: Path
+    rows: list[dict[str, Any]]  # of metrics.jsonl; an evaluation has none
+    result: dict[str, Any]  # result.json, which is empty until the run first ends
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        return self.result.get("flags", {})
+
+    @property
+    def example(self) -> str | None:
+        guesses = (example for flag, example in TELLING_FLAGS.items() if flag in self.flags)
+        return self.result.get("example") or next(guesses, None)
+
+    @property
+    def model(self) -> str | None:
+        """The model's name for people. Older results have none, but their flags tell."""
+        flags = self.flags
+        if self.result.get("model"):
+            return str(self.result["model"])
+        if "widths" in flags:
+            return f"ResNet of widths {setting_text(flags['widths'])}"
+        if "num_layers" in flags:
+            return f"{flags.get('model')}{flags['num_layers']}"
+        if "pretrained_weights" in flags:
+            return f"linear head on {flags['pretrained_weights']}"
+        names = [flags.get("arch") or flags.get("model"), flags.get("weights")]
+        return " from ".join(str(name) for name in names if name) or None
+
+    @property
+    def data(self) -> str | None:
+        """The data, as the command named it."""
+        return next((str(self.flags[flag]) for flag in DATA_FLAGS if self.flags.get(flag)), None)
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """The flags that may change the result. A run that has never ended has recorded none."""
+        flags = self.flags.items()
+        return {name: setting_text(value) for name, value in flags if name not in BOOKKEEPING}
+
+    @property
+    def finished(self) -> bool:
+        """False also for a resumed run that has trained on past its result.json."""
+        if not self.result or not self.rows:
+            return bool(self.result)
+        row, result = self.rows[-1], numbers(self.result)
+        later = row.get("seconds", 0) > result.get("seconds", math.inf)
+        return not later or row.get("val_loss") == result.get("val_loss")
+
+    @property
+    def scores(self) -> dict[str, Any]:
+        """The result's numbers, or until there is one, the last epoch's."""
+        if self.finished:
+            return numbers(self.result)
+        return self.rows[-1] if self.rows else {}
+
+
+def share_intervals(scores: Mapping[str, Any]) -> dict[str, Interval]:
+    """The 95% interval of each score that is a percentage of the scored images."""
+    images = scores.get("val_count", 0)
+    known = [key for key in SHARES if images > 0 and 0 <= scores.get(key, -1) <= 100]
+    return {key: wilson(scores[key] / 100, images) for key in known}
+
+
+def read_run(folder: Path) -> RunFiles:
+    if not folder.is_dir():
+        raise FileNotFoundError(f"there is no run folder at {folder}")
+    metrics, result = folder / "metrics.jsonl", folder / "result.json"
+    return RunFiles(
+        folder,
+        rows=read_metrics(metrics) if metrics.exists() else [],
+        result=read_result(result) if result.exists() else {},
+    )
+
+
+def unfinished_note(folder: Path) -> str | None:
+    """A sentence for whoever uses the run's weights, if it has not reached its end."""
+    try:
+        run = read_run(folder)
+    except (OSError, ValueError):
+        return None
+    if run.rows and not run.finished:
+        return f"the run in {printable(folder)} is unfinished, after epoch {run.rows[-1]['epoch']}"
+    return None
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """Each epoch's numbers. Damaged rows are dropped, with a note."""
+    rows, damaged = [], []
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        try:
+            row = numbers(json.loads(line))
+        except (ValueError, AttributeError):
+            row = {}
+        if "epoch" in row:
+            rows.append(row)
+        elif line.strip():
+            damaged.append(number)
+    if damaged:
+        more = f" and {len(damaged) - 1} more" if damaged[1:] else ""
+        print(f"note: {path}: left out the damaged line {damaged[0]}{more}", file=sys.stderr)
+    return rows
+
+
+def read_result(path: Path) -> dict[str, Any]:
+    try:
+        result = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    if not isinstance(result, dict) or not isinstance(result.get("flags"), dict):
+        raise ValueError(f"{path} is not the result of a run: it has no flags")
+    if numbers(result).get("format_version", 1) > FORMAT_VERSION:
+        raise ValueError(f"{path} is from a newer release; upgrade vision-recipes")
+    return result
+
+
+class Prediction(NamedTuple):
+    path: str  # or the image's index, if its data set has no files
+    label: str
+    prediction: str
+    confidence: float
+    loss: float
+
+
+def read_predictions(path: Path) -> Iterator[Prediction]:
+    """The rows of predictions.csv, one at a time. A damaged row would skew scores, so it raises."""
+    with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+        rows = csv.reader(file)
+        try:
+            if tuple(next(rows, ())) != Prediction._fields:
+                raise ValueError(f"the header must be {','.join(Prediction._fields)}")
+            for row in filter(None, rows):
+                if len(row) != len(Prediction._fields):
+                    raise ValueError(f"{len(row)} cells, not {len(Prediction._fields)}")
+                image, label, prediction = map(original_text, row[:3])
+                yield Prediction(image, label, prediction, float(row[3]), float(row[4]))
+        except (ValueError, csv.Error) as error:
+            raise ValueError(f"{path}, line {max(rows.line_num, 1)}: {error}") from None

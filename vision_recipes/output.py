@@ -1,0 +1,42 @@
+"""Write a command's output whole, and only over an unedited output of its own kind."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from .examples import example_module
+
+locking = example_module("common", "locking")
+atomic_write, run_folder = locking.atomic_write, locking.run_folder
+BLANK_CHECKSUM, with_checksum = locking.BLANK_CHECKSUM, locking.with_checksum
+matches_checksum = locking.matches_checksum
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+        path.write_bytes(content)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        file.write(content)
+
+
+def write_signed(path: Path, content: bytes, command: str) -> None:
+    """Write a page or a figure, with a last line by which `command` knows it again.
+
+    The line is a comment in HTML and SVG, and readers of PNG and PDF stop before it.
+    """
+    check_replaceable(path, command)
+    signature = f"\n<!-- {command}, {BLANK_CHECKSUM} -->\n".encode()
+    write_whole(path, with_checksum(content + signature))
+
+
+def check_replaceable(path: Path, command: str) -> None:
+    """Stop if `path` holds anything but what `write_signed` wrote for `command`."""
+    content = path.read_bytes() if path.is_file() else b""
+    is_own = f"\n<!-- {command}, ".encode() in content[-200:]
+    if content and not (is_own and matches_checksum(content)):
+        raise FileExistsError(
+            f"{path} exists, and is not an unedited output of `{command}`; "
+            "delete it, or choose another --output"
+        )

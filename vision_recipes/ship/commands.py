@@ -1,0 +1,51 @@
+"""`evaluate`, `predict` and `export`: see what RUN is, and hand it to what can read it."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from vision_recipes.examples import import_script
+
+from .evaluate import evaluate
+from .predict import predict
+from .runs import find_checkpoint, find_example, say_if_unfinished
+
+DATA_FLAGS = {"cifar_resnet": "--data-dir", "caffe2_port": "--test_data"}  # the others' is --data
+
+
+def use_run(args: argparse.Namespace) -> Callable[[], object] | None:
+    """Run the command, or give the call of an example's script that does it."""
+    code, flags = take_code(args)
+    checkpoint = find_checkpoint(args.run)
+    is_export = checkpoint.suffix == ".onnx"
+    if is_export and code:
+        raise ValueError(f"{checkpoint} holds its whole model, so leave out --code")
+    say_if_unfinished(checkpoint)
+
+    if args.command == "predict":
+        predict(checkpoint, code, flags)
+        return None
+    if args.command == "evaluate" and is_export:
+        evaluate(checkpoint, args.data, flags)
+        return None
+    example = find_example(checkpoint)
+    if args.command == "evaluate":
+        data_flag = DATA_FLAGS.get(example, "--data")
+        argv = [f"{data_flag}={args.data}", f"--evaluate={checkpoint}", *flags]
+        return partial(import_script(f"{example}/train", code).main, argv)
+    if example == "cifar_resnet" and not code:
+        raise ValueError(f"{args.run} is from cifar_resnet, which cannot export; the others can")
+    return partial(import_script(f"{example}/export", code).main, [str(checkpoint), *flags])
+
+
+def take_code(args: argparse.Namespace) -> tuple[Path | None, list[str]]:
+    """--code may also stand among the flags after RUN, the rest of which are passed on."""
+    parser = argparse.ArgumentParser(
+        f"vision-recipes {args.command}", add_help=False, allow_abbrev=False
+    )
+    parser.add_argument("--code", type=Path, default=args.code)
+    own, others = parser.parse_known_args(args.flags)
+    return own.code, others

@@ -1,0 +1,112 @@
+"""What `vision_recipes.load` gives: a trained model behind one `predict`, whatever runs it."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vision_recipes.images import MAX_ASPECT, check_bit_depth, load_image, to_rgb
+
+
+@dataclass
+class Prediction:
+    classes: list[str]  # the likeliest first
+    probabilities: list[float]
+
+
+@dataclass(frozen=True)
+class Model:
+    classes: list[str] = field(repr=False)
+    # From an upright RGB image to the model's input, as in validation.
+    transform: Callable[[Image.Image], np.ndarray] = field(repr=False)
+    # From a stack of N such inputs to probabilities (N, classes).
+    forward: Callable[[np.ndarray], np.ndarray] = field(repr=False)
+
+    def predict(
+        self, images: Any, top: int | None = None, batch_size: int = 32
+    ) -> list[Prediction]:
+        """A prediction for each image, with all classes or the `top` likeliest.
+
+        An image is a path, a PIL image, an RGB array, or a file's bytes or that file, opened.
+        """
+        if batch_size < 1 or (top is not None and top < 1):
+            raise ValueError("top and batch_size must be at least 1")
+        waiting = iter([images] if is_one_image(images) else images)
+        predictions = []
+        while batch := list(islice(waiting, batch_size)):
+            check_bit_depth([Path(each) for each in batch if isinstance(each, str | os.PathLike)])
+            predictions += self.predict_pixels(np.stack([self.pixels(each) for each in batch]), top)
+        return predictions
+
+    def pixels(self, image: Any) -> np.ndarray:
+        """What validation would show the model of this image."""
+        return self.transform(upright_rgb(image))
+
+    def predict_pixels(self, pixels: np.ndarray, top: int | None) -> list[Prediction]:
+        predictions = []
+        for probabilities in self.forward(pixels):
+            if not np.isfinite(probabilities).all():
+                raise ValueError("the model's probabilities are not finite: its weights diverged")
+            order = np.argsort(-probabilities, kind="stable")[:top]
+            names = [self.classes[label] for label in order]
+            predictions.append(Prediction(names, probabilities[order].tolist()))
+        return predictions
+
+
+def is_one_image(images: Any) -> bool:
+    """Text, bytes, files and arrays can be iterated over too, but do not then give images."""
+    if isinstance(images, np.ndarray):
+        return images.ndim < 4 and images.dtype.kind not in "OU"  # which would be paths
+    is_file = isinstance(images, str | bytes | bytearray | memoryview) or hasattr(images, "read")
+    return is_file or not isinstance(images, Iterable)
+
+
+class FileInMemory(io.BytesIO):
+    """Stands in for a path, also in the message if it cannot be decoded."""
+
+    suffix = ""
+
+    def __str__(self) -> str:
+        return "the image's bytes"
+
+
+def upright_rgb(image: Any) -> Image.Image:
+    """Any kind of image that `predict` takes, as training would have decoded it."""
+    if isinstance(image, str | os.PathLike):
+        Path(image).open("rb").close()  # so that a missing file is an OSError, and not damage
+        return load_image(Path(image))
+    if hasattr(image, "read"):
+        image = image.read()
+    if isinstance(image, bytes | bytearray | memoryview):
+        return load_image(FileInMemory(image))
+    if isinstance(image, np.ndarray):
+        image = from_array(image)
+    if not isinstance(image, Image.Image):
+        raise ValueError(
+            "an image must be a path, a PIL image, a NumPy array, bytes or a file that is open "
+            f"in binary mode, not {type(image).__name__}"
+        )
+    if not 0 < max(image.size) <= MAX_ASPECT * min(image.size):
+        raise ValueError(f"an image of size {image.size} is empty, or over {MAX_ASPECT} to 1")
+    try:
+        return to_rgb(image.copy())  # which turns its image in place
+    except OSError as error:  # Pillow decodes only now
+        raise ValueError(f"cannot read the PIL image: {error}") from error
+
+
+def from_array(array: np.ndarray) -> Image.Image:
+    """Floats are refused, since they may run to 1 or to 255, or be normalised already."""
+    if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise ValueError(
+            "an array must be uint8 of shape (height, width) or (height, width, channels), "
+            f"in RGB order; this one is {array.dtype} of shape {array.shape}"
+        )
+    return Image.fromarray(array[:, :, 0] if array.shape[2:] == (1,) else array)
