@@ -25,7 +25,7 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor, nn
 
-from common.locking import atomic_write
+from common.locking import BLANK_CHECKSUM, atomic_write, with_checksum
 
 import flags
 from flags import Argv, UsageError
@@ -70,8 +70,8 @@ def to_onnx(model: nn.Module, data: Tensor, description: str) -> bytes:
     print(f"onnxruntime's logits are within {error:.1e} of PyTorch's")
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with the paths of this computer
-    program.model.metadata_props["description"] = description
-    return program.model_proto.SerializeToString()
+    program.model.metadata_props.update(description=description, checksum=BLANK_CHECKSUM)
+    return with_checksum(program.model_proto.SerializeToString())
 
 
 def is_exported(path: Path) -> bool:

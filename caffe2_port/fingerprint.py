@@ -44,6 +44,7 @@ def check_model(saved: dict[str, Tensor], model: nn.Module) -> None:
         raise UsageError(
             "the model that create_model builds does not give the checkpoint's outputs.\n"
             "Use the scripts and the model flags of the project that wrote it, without later edits."
+            " The vision-recipes command takes that project as --code FOLDER."
         )
 
 
@@ -52,4 +53,5 @@ def check_input(saved: dict[str, Tensor], ways: list[list[Transform]], args: Nam
         raise UsageError(
             "validation_transform does not prepare an image as the run's validation did.\n"
             "Use the scripts of the project that wrote it, and put its transforms in that function."
+            " The vision-recipes command takes that project as --code FOLDER."
         )

@@ -96,7 +96,10 @@ def take_fingerprint(model: nn.Module) -> dict[str, Tensor]:
 
 
 def restore_weights(state: Checkpoint, model: nn.Module) -> None:
-    advice = "Use the scripts and model flags of the project that wrote it, without later edits."
+    advice = (
+        "Use the scripts and model flags of the project that wrote it, without later edits."
+        " The vision-recipes command takes that project as --code FOLDER."
+    )
     try:
         model.load_state_dict(state.state_dict)
     except RuntimeError as error:

@@ -149,7 +149,7 @@ def matches_checksum(content: bytes) -> bool:
     """Whether `content` is just as `with_checksum` returned it."""
     return any(
         with_checksum(content.replace(checksum, BLANK_CHECKSUM.encode())) == content
-        for checksum in CHECKSUM.findall(content)[-1:]
+        for checksum in CHECKSUM.findall(content)
     )
 
 

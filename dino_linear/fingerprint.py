@@ -63,4 +63,5 @@ def check(saved: dict[str, Tensor] | None, head: nn.Module, sample: dict[str, Te
             raise UsageError(
                 f"{SUSPECTS[name]} does not give the checkpoint's outputs.\n"
                 "Use the scripts and the flags of the project that wrote it, without later edits."
+                " The vision-recipes command takes that project as --code FOLDER."
             )

@@ -51,6 +51,7 @@ def check_model(saved: Fingerprint, model: nn.Module, args: Namespace) -> None:
         raise UsageError(
             "the model that create_model builds does not give the checkpoint's outputs.\n"
             "Use the scripts and the model flags of the project that wrote it, without later edits."
+            " The vision-recipes command takes that project as --code FOLDER."
         )
 
 
@@ -67,6 +68,7 @@ def check_input(saved: Fingerprint, usual_transform: Callable, data: Data | None
     raise UsageError(
         "validation_transform does not prepare an image as the run's validation did.\n"
         "Use the scripts of the project that wrote it, and make that function do what the run did."
+        " The vision-recipes command takes that project as --code FOLDER."
     )
 
 

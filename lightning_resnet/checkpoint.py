@@ -89,6 +89,7 @@ def check_outputs(content: Checkpoint, module: Any) -> None:
         raise UsageError(
             "the model that create_model builds does not give the checkpoint's outputs.\n"
             "Use the scripts of the project that wrote it, without later edits."
+            " The vision-recipes command takes that project as --code FOLDER."
         )
 
 
@@ -104,6 +105,7 @@ def check_input(content: Checkpoint, data: DataModule | None = None) -> None:
     raise UsageError(
         "validation_transform does not prepare an image as the run's validation did.\n"
         "Use the scripts of the project that wrote it, and make that function do what the run did."
+        " The vision-recipes command takes that project as --code FOLDER."
     )
 
 

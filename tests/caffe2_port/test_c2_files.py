@@ -1,5 +1,6 @@
 """Databases and checkpoints, whole and damaged."""
 
+import json
 import os
 import pickle
 import random
@@ -273,9 +274,14 @@ def test_the_exported_model_gives_caffe2s_logits():
     assert b"model.py" not in Path("model.onnx").read_bytes()
     pixels = seeded_batch(1, "forward", 2, 64, 10)[0]
     session = onnxruntime.InferenceSession("model.onnx")
+    about = json.loads(session.get_modelmeta().custom_metadata_map["description"])
+    assert (about["image_size"], about["classes"]) == (64, list("0123456789"))
+    mean, std = (
+        np.float32(about[f"image_{x}_per_channel"])[:, None, None] for x in ("mean", "std")
+    )
     expected = recorded("train_resnext18_4x2d")[1]["logits_after"]
     for count in (1, 2):
-        images = (pixels[:count].astype(np.float32) - 128) / 128
+        images = (pixels[:count].astype(np.float32) - mean) / std
         logits, softmax = session.run(["logits", "softmax"], {"data": images})
         np.testing.assert_allclose(logits, expected[:count], atol=1e-4 * np.abs(expected).max())
         np.testing.assert_allclose(softmax, torch.tensor(logits).softmax(1), atol=1e-6)

@@ -1,3 +1,4 @@
+import hashlib
 import io
 import random
 import resource
@@ -128,3 +129,14 @@ def test_every_bit_of_a_tensors_directory_entry(whole):
         damaged[start + bit // 8] ^= 1 << bit % 8
         outcomes.add(is_refused_or_the_same(damaged))
     assert outcomes == {"refused", "same"}
+
+
+def test_a_checksum_is_the_sha256_with_itself_blank_and_notices_any_change():
+    blank = f"before {locking.BLANK_CHECKSUM} after".encode()
+    content = locking.with_checksum(blank)
+    assert content == f"before sha256:{hashlib.sha256(blank).hexdigest()} after".encode()
+    assert locking.matches_checksum(content) and not locking.matches_checksum(blank)
+    for place in range(len(content)):
+        changed = bytearray(content)
+        changed[place] ^= 1
+        assert not locking.matches_checksum(bytes(changed))

@@ -25,6 +25,7 @@ PAGES = [
     *ROOT.glob("*/EDITS.md"),
 ]
 TOP1 = r"result: loss \S+ +top-1 ([\d.]+)%"
+PACKAGE = "source/vision_recipes"
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
 
@@ -106,8 +107,15 @@ def test_the_first_commands_of_each_readme_give_what_it_shows(example):
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_runs_and_copies(source, cifar):
-    ignored = shutil.ignore_patterns(".*", "tests", "runs", "digits", "data", "build", "*.egg-info")
-    shutil.copytree(ROOT, "source", ignore=ignored)
+    ignored = shutil.ignore_patterns("__pycache__")
+    for name in ("vision_recipes", "common", *EXAMPLES):
+        shutil.copytree(ROOT / name, Path("source", name), ignore=ignored)
+    expected = {
+        path.relative_to("source" if path.parts[1] in (*EXAMPLES, "common") else PACKAGE)
+        for path in Path("source").rglob("*.*")
+    }
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, "source")
     if source == "wheel":
         run_python("-m pip wheel --no-deps ./source")
         (package,) = Path().glob("*.whl")
@@ -124,13 +132,22 @@ def test_an_installed_copy_runs_and_copies(source, cifar):
         site.getsitepackages()[0]
     )
     shutil.rmtree("source")
+    (installed,) = Path("env").glob("lib/*/site-packages/vision_recipes")
+    for path in expected:
+        assert (installed / path).is_file() or (installed / "bundled" / path).is_file()
 
     flags = " ".join(
         words("--recipe quick --batch-size 6 --num-replicas 2 --device cpu --data-dir", cifar)
     )
-    commands = [f"cifar_resnet {flags} --output run", "plot run", "copy lightning_resnet project"]
+    commands = [
+        f"cifar_resnet {flags} --output run",
+        "plot run",
+        "predict run run/curves.png > labels.jsonl",
+        "copy lightning_resnet project",
+    ]
     shell("\n".join(f"env/bin/vision-recipes {command}" for command in commands))
-    assert result(Path("run"))["val_count"] == 23 and Path("run/curves.png").exists()
+    assert result(Path("run"))["val_count"] == 23
+    assert "probabilities" in Path("labels.jsonl").read_text()
     assert (
         Path("project/presets.yaml").read_text()
         == (ROOT / "lightning_resnet/presets.yaml").read_text()

@@ -1,14 +1,18 @@
-"""The installed commands must not rebuild an edited copy's model or input with their own code."""
+"""The installed commands take an edited copy's run with that copy's code, and with no other."""
 
 import json
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import vision_recipes
 from vision_recipes.cli import main
+from vision_recipes.examples import import_script
 
-from support import refusal, words
+from support import ROOT, refusal, result, weights, words
 from support.edits import edited_copy
 
 ELASTIC_STRIDE = """--- train.py
@@ -37,18 +41,54 @@ EDITS = {
 
 
 @pytest.mark.parametrize(("example", "seam"), EDITS)
-def test_a_run_of_an_edited_copy_is_refused(example, seam, flags_of, folder, capsys):
+def test_a_run_of_an_edited_copy_needs_its_code(example, seam, flags_of, folder, capsys):
     photo = folder / "val/ant/extra.jpg"
     with edited_copy(example, EDITS[example, seam]) as script:
         run = script()(words(*flags_of(example), "--max-steps 1 --output run"))
         capsys.readouterr()
         script("predict.py")(words("run", photo, "--device cpu"))  # its own scripts take it
-        assert json.loads(capsys.readouterr().out)["path"] == str(photo)
+        its_own = json.loads(capsys.readouterr().out)
 
     for size in (None, run["flags"]["image_size"], 48):
         flag = f"--image-size {size}" if size else ""
         for command, argument in ("evaluate", folder), ("predict", photo), ("export", "m.onnx"):
-            assert seam in refusal(capsys, main, words(command, "run", argument, flag))
+            message = refusal(capsys, main, words(command, "run", argument, flag))
+            assert seam in message and "--code" in message
         with pytest.raises(ValueError, match=seam):
             vision_recipes.load("run", image_size=size)
     assert not [*Path().glob("m.*"), *Path().glob("runs/**/result.json")]
+
+    main(words("predict run", photo, "--code project --device cpu"))
+    assert json.loads(capsys.readouterr().out) == its_own
+    (prediction,) = vision_recipes.load("run", "cpu", code="project").predict(photo, top=5)
+    assert prediction.probabilities == its_own["probabilities"]
+    main(words("evaluate --code project run", folder, "--device cpu --output again"))
+    assert result(Path("again"))["val_loss"] == pytest.approx(run["val_loss"], rel=0.01)
+    if seam == "create_model":  # an export cannot state the other edit
+        main(words("export run m.safetensors --code project"))
+        assert Path("m.safetensors").exists()
+
+
+def test_a_copy_may_have_a_package_of_its_own_and_common_beside_it(cifar):
+    """As one that was copied by hand has."""
+    for name, copied in (("cifar_resnet", "mine"), ("common", "common")):
+        shutil.copytree(ROOT / name, copied)
+    Path("mine/nets").mkdir()
+    Path("mine/nets/__init__.py").write_text("from .linear import network")
+    Path("mine/nets/linear.py").write_text(
+        "from torch import nn\nnetwork = lambda n: nn.Sequential(nn.Flatten(), nn.Linear(3072, n))"
+    )
+    source = Path("mine/train.py").read_text()
+    source = source.replace("build_model(args.widths, num_classes)", "nets.network(num_classes)")
+    Path("mine/train.py").write_text(source.replace("import flags\n", "import flags, nets\n"))
+    flags = words("--recipe quick --batch-size 6 --device cpu --output run --data-dir", cifar)
+    import_script("cifar_resnet", Path("mine")).main(flags)
+
+    image = Image.new("RGB", (32, 32), "white")
+    with pytest.raises(ValueError, match="--code"):
+        vision_recipes.load("run")
+    (prediction,) = vision_recipes.load("run", "cpu", code="mine").predict(image)
+    saved = weights(Path("run/checkpoint-instance-0.pt"))
+    expected = (saved["1.weight"].sum(1) + saved["1.bias"]).softmax(0)  # white is 1 everywhere
+    assert prediction.probabilities == pytest.approx(sorted(expected.tolist())[::-1], abs=1e-4)
+    assert "nets" not in sys.modules

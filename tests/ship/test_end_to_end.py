@@ -22,6 +22,15 @@ def by_class(classes, probabilities):
     return dict(zip(classes, map(float, probabilities), strict=True))
 
 
+def assert_export_scores_as_the_run(run, folder):
+    main(words("evaluate model.onnx", folder, "--output shipped"))
+    ours, theirs = result(Path("shipped")), result(run)
+    for key in ("val_loss", "top1", "top5", "balanced_top1", "per_class_top1", "val_digest"):
+        assert ours[key] == pytest.approx(theirs[key], abs=1e-4), key
+    with pytest.raises(SystemExit, match="2"):  # as these could be the images that it trained on
+        main(words("evaluate model.onnx", folder / "train"))
+
+
 @pytest.mark.parametrize("example", ["imagenet_elastic", "lightning_resnet", "dino_linear"])
 def test_validation_predict_and_the_exported_model_agree(example, run_of, folder, capsys):
     run = run_of(example)
@@ -36,6 +45,7 @@ def test_validation_predict_and_the_exported_model_agree(example, run_of, folder
     assert len(predicted) == 13 and predicted == pytest.approx(validated, abs=1e-4)
 
     main(words("export", run, "model.onnx"))
+    assert_export_scores_as_the_run(run, folder)
     main(words("export", run, "model.safetensors"))  # refused if its JSON file differed
     models = [vision_recipes.load(each, "cpu") for each in (run, "model.onnx")]
     for line in lines:
@@ -77,7 +87,7 @@ def test_the_manual_leads_from_a_folder_to_a_shipped_model(folder, capsys):
 
     assert Path("audit/audit.html").exists() and result(Path("runs/probe"))["val_count"] == 13
     assert "Confusion matrix" in Path("runs/tuned/report.html").read_text(encoding="utf-8")
-    assert result(Path("runs/tuned-test"))["val_count"] == 3
+    assert [result(Path("runs", name))["val_count"] for name in ("tuned-test", "shipped")] == [3, 3]
     assert Path("model-int8.onnx").stat().st_size < Path("model.onnx").stat().st_size / 2
     with Path("labels.csv").open() as file:
         rows = {row["path"]: row for row in csv.DictReader(file)}

@@ -21,6 +21,7 @@ from torchvision.models.resnet import BasicBlock, ResNet
 from torchvision.transforms import v2
 from torchvision.transforms.functional import normalize
 
+import vision_recipes
 from vision_recipes import images
 from vision_recipes.ship.exports import View, import_onnxruntime
 
@@ -28,6 +29,7 @@ from support import ROOT, assert_identical, load_script, refusal
 from support.shipping import (
     ARGS,
     CLASSES,
+    DESCRIBED_EXPORT,
     EXPORT,
     PREPROCESSING,
     manual_snippet,
@@ -159,6 +161,37 @@ def test_without_torch_an_image_gets_the_validation_s_pixels():
         )
         expected = validation_pixels(image, **view._asdict()).permute(1, 2, 0)
         np.testing.assert_array_equal(view.pixels(image), expected)
+
+
+def test_an_onnx_file_stands_alone_and_damage_is_noticed():
+    path, photo = Path(shutil.copy(DESCRIBED_EXPORT, ".")), write_noise("photo.png")
+    expected = torchvision_logits(stored_model(), [photo]).softmax(1)[0].sort(descending=True)
+    about = json.loads((EXPORT / "model.json").read_text())
+    Path("model.json").write_text(json.dumps(about | {"classes": ["x", "y", "z"], "resize": 40}))
+    (prediction,) = vision_recipes.load(path).predict(photo)
+    assert prediction.classes == [CLASSES[label] for label in expected.indices]
+    np.testing.assert_allclose(prediction.probabilities, expected.values, atol=1e-5)
+
+    content, draws = path.read_bytes(), random.Random(0)
+    for place in [*draws.sample(range(len(content)), 60), *range(-500, 0, 7)]:
+        damaged = bytearray(content)
+        damaged[place] ^= 1 << draws.randrange(8)
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match=r"model\.onnx"):
+            vision_recipes.load(path)
+
+
+def test_an_edited_export_is_not_replaced(capsys):
+    shutil.copy(DESCRIBED_EXPORT, ".")
+    Path("model.json").write_text((EXPORT / "model.json").read_text().replace("ant", "Ant"))
+    assert "no unedited export" in refusal(capsys, export, "model.onnx")
+    Path("model.json").unlink()
+    Path("model.onnx").write_bytes(DESCRIBED_EXPORT.read_bytes().replace(b'"ant"', b'"Ant"'))
+    assert "no unedited export" in refusal(capsys, export, "model.onnx")
+    shutil.copy(DESCRIBED_EXPORT, ".")
+    export("model.onnx")
+    metadata = {each.key: each.value for each in onnx.load("model.onnx").metadata_props}
+    assert metadata["description"] == Path("model.json").read_text()
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import os
 import pickle
 import random
 import shutil
+import struct
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +22,7 @@ from PIL import Image
 import vision_recipes
 from vision_recipes import examples
 from vision_recipes.cli import main
+from vision_recipes.data.sample import write_cifar_layout
 from vision_recipes.ship.runs import find_checkpoint
 
 from support import ROOT, STORED, refusal, result, run_python, words
@@ -42,8 +44,8 @@ def stored_run(version, example):
 
 @pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 @pytest.mark.parametrize("example", examples.EXAMPLES)
-def test_a_released_run_goes_through_the_door(
-    example, version, cifar, folder, databases, monkeypatch, capsys
+def test_a_released_run_evaluates_and_predicts(
+    example, version, cifar, folder, databases, monkeypatch
 ):
     monkeypatch.setattr(torchvision.models, "get_model", tiny_model)  # imagenet_elastic's network
     torch.save(tiny_vit(), "vit.pth")  # dino_linear's
@@ -56,8 +58,9 @@ def test_a_released_run_goes_through_the_door(
     assert find_checkpoint(Path("again")).samefile(find_checkpoint(run))
 
     if data != folder:
-        message = refusal(capsys, main, words("predict", run, folder))
-        assert f"{example}, which cannot predict" in message
+        (prediction,) = vision_recipes.load(run, "cpu").predict(folder / "val/ant/extra.jpg")
+        assert set(prediction.classes) >= set(result(run).get("per_class_top1", ()))
+        assert sum(prediction.probabilities) == pytest.approx(1, abs=1e-4)
         return
     paths = sorted(folder.glob("val/*/*"))
     predictions = vision_recipes.load(run, "cpu", **moved).predict(paths)
@@ -81,23 +84,25 @@ def test_a_folder_stands_for_its_latest_checkpoint():
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ("predict absent x.png", "no run folder or checkpoint at absent"),
+        ("predict absent x.png", "no run folder, checkpoint or model at absent"),
         ("predict . x.png", "holds no checkpoint"),
         ("predict orphan x.png", "no longer at gone.pth"),
         ("predict cut.pth x.png", "cut short"),
         ("export weights.pth x.onnx", "no example's checkpoint"),
         ("export moved x.onnx", "cifar_resnet, which cannot export"),
-        ("evaluate model.onnx .", "is an export"),
+        ("export model.onnx again.onnx", "is an export"),
+        ("predict model.onnx x.png --code moved", "leave out --code"),
+        ("predict moved x.png --code absent", "name the copy of cifar_resnet"),
         ("predict model.safetensors x.png", "weights alone"),
-        ("predict absent.onnx x.png", "no model at absent.onnx"),
-        ("predict cut.onnx x.png", "cannot load cut.onnx"),
-        ("predict alone.onnx x.png", "alone.json is missing"),
+        ("predict absent.onnx x.png", "model at absent.onnx"),
+        ("predict cut.onnx cut.pth", "cannot load cut.onnx"),
+        ("predict alone.onnx cut.pth", "alone.json is missing"),
         ("predict model.onnx x.png", "no image at x.png"),
         ("predict model.onnx cut.pth", "--skip-bad-images"),
         ("predict model.onnx cut.pth --top 0", "--top"),
     ],
 )
-def test_what_the_door_cannot_take_is_named(command, cause, capsys):
+def test_what_a_command_cannot_take_is_named(command, cause, capsys):
     checkpoint = stored_run("v2", "cifar_resnet") / "checkpoint-instance-0.pt"
     shutil.copytree(ONNX.parent, ".", dirs_exist_ok=True)
     shutil.copy(ONNX, "alone.onnx")
@@ -105,7 +110,7 @@ def test_what_the_door_cannot_take_is_named(command, cause, capsys):
     Path("cut.pth").write_bytes(checkpoint.read_bytes()[:900])
     torch.save({"weight": torch.ones(1)}, "weights.pth")
     Path("orphan").mkdir()
-    Path("orphan/result.json").write_text('{"checkpoint": "gone.pth"}')
+    Path("orphan/result.json").write_text('{"checkpoint": "gone.pth", "flags": {}}')
     assert cause in refusal(capsys, main, command.split())
 
 
@@ -116,6 +121,12 @@ def test_what_the_door_cannot_take_is_named(command, cause, capsys):
         ({"classes": ["ant", "bee"]}, "another model"),
         ({"image_size": 17}, "another model"),
         ({"classes": None}, "damaged"),
+        ({"classes": [0, 1, 2]}, '"classes" must be a list of names'),
+        ({"resize": "34"}, '"resize" must be'),
+        ({"resize": 10**9}, '"resize" must be'),
+        ({"image_size": 16.0}, '"image_size" must be'),
+        ({"interpolation": ["bicubic"]}, '"interpolation" must be'),
+        ({"format_version": "1"}, '"format_version" must be'),
     ],
 )
 def test_a_json_file_that_is_not_the_model_s_is_refused(change, cause):
@@ -138,12 +149,89 @@ def test_paths_and_pil_images_get_torchvision_s_answers():
 
     assert [len(each.classes) for each in model.predict("1.jpg", top=2)] == [2]
     assert model.predict([]) == []
-    with pytest.raises(ValueError, match=r"absent\.png"):
-        model.predict(["absent.png"])
-    with pytest.raises(ValueError, match="1000 to 1"):
-        model.predict([Image.new("RGB", (20_000, 1))])
-    with pytest.raises(TypeError, match="a path or a PIL image"):
-        model.predict([np.zeros((16, 16, 3))])
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "RGBA"])
+def test_arrays_bytes_and_open_files_get_the_file_s_answer(mode):
+    path, model = write_noise("photo.png", mode=mode), vision_recipes.load(ONNX)
+    expected, array = model.predict(path), np.asarray(Image.open(path))
+    content = path.read_bytes()
+    with path.open("rb") as file:
+        for image in (array, np.atleast_3d(array), content, bytearray(content), file):
+            assert model.predict(image) == expected
+    assert model.predict([array, content, io.BytesIO(content)], batch_size=1) == 3 * expected
+    assert model.predict(np.stack([np.atleast_3d(array)] * 2), batch_size=1) == 2 * expected
+    assert model.predict(np.array([str(path)])) == expected
+
+
+def test_a_missing_file_is_an_os_error_and_any_other_mistake_a_value_error():
+    model, content = vision_recipes.load(ONNX), write_noise("photo.png").read_bytes()
+    for call in (model.predict, vision_recipes.load):
+        with pytest.raises(FileNotFoundError, match=r"absent\.png"):
+            call("absent.png")
+    Path("cut.png").write_bytes(content[:300])
+    mistakes = [
+        ("cut.png", "cannot read cut.png"),
+        (content[:300], "cannot read the image's bytes"),
+        (b"no image", "not an image"),
+        (Image.open("cut.png"), "cannot read the PIL image"),
+        (Image.new("RGB", (20_000, 1)), "1000 to 1"),
+        (np.zeros((0, 0, 3), np.uint8), "empty"),
+        (np.zeros((16, 16, 3)), "float64"),
+        (np.zeros((3, 16, 16), np.uint8), r"shape \(3, 16, 16\)"),
+        (io.StringIO("text"), "binary mode"),
+        (None, "not NoneType"),
+    ]
+    for image, cause in mistakes:
+        with pytest.raises(ValueError, match=cause):
+            model.predict(image)
+
+
+def confidences(run):
+    with (run / "predictions.csv").open(newline="") as file:
+        return [float(row["confidence"]) for row in csv.DictReader(file)]
+
+
+@pytest.mark.parametrize("dataset", ["cifar10", "mnist"])
+def test_cifar_resnet_predicts_as_it_validated(dataset, capsys):
+    noise = np.random.default_rng(0)
+    labels = np.arange(24, dtype=np.uint8) % 10
+    if dataset == "cifar10":
+        pixels = noise.integers(256, size=(24, 32, 32, 3), dtype=np.uint8)
+        write_cifar_layout(Path("data"), (pixels, labels), (pixels, labels), list("abcdefghij"))
+    else:
+        pixels = noise.integers(256, size=(24, 28, 28), dtype=np.uint8)
+        Path("data").mkdir()
+        for split in ("train", "t10k"):
+            header = struct.pack(">4I", 2051, 24, 28, 28)
+            Path(f"data/{split}-images-idx3-ubyte").write_bytes(header + pixels.tobytes())
+            header = struct.pack(">2I", 2049, 24)
+            Path(f"data/{split}-labels-idx1-ubyte").write_bytes(header + labels.tobytes())
+    flags = f"--dataset {dataset} --data-dir data --recipe quick --batch-size 6 --max-steps 2"
+    vision_recipes.example("cifar_resnet").main(words(flags, "--device cpu --output run"))
+    for index, image in enumerate(pixels):
+        Image.fromarray(image).save(f"{index:02}.png")
+    capsys.readouterr()
+    main(words("predict run", *sorted(Path().glob("*.png")), "--device cpu"))
+    printed = capsys.readouterr()
+    answers = [json.loads(line)["probabilities"][0] for line in printed.out.splitlines()]
+    assert answers == pytest.approx(confidences(Path("run")), abs=1e-5)
+    assert "unfinished" in printed.err
+
+
+@pytest.mark.parametrize("channels", [3, 1])
+def test_caffe2_port_predicts_as_it_validated(channels):
+    paths = [write_noise(f"photos/{n % 2}/{n}.png", 20 + 90 * n, 300, seed=n) for n in range(6)]
+    vision_recipes.example("caffe2_port/make_db").main(words("photos db --raw"))
+    network = f"--num_layers 18 --resnext_width_per_group 1 --num_channels {channels}"
+    job = "--image_size 32 --resize 40 --batch_size 6 --epochs 1 --lr 1e-9 --score-copies"
+    flags = words("--train_data db --test_data db", network, job, "--device cpu --output run")
+    vision_recipes.example("caffe2_port").main(flags)
+    answers = [each.probabilities[0] for each in vision_recipes.load("run", "cpu").predict(paths)]
+    assert len(set(answers)) == 6
+    assert sorted(answers) == pytest.approx(sorted(confidences(Path("run"))), abs=1e-5)
+    smaller = vision_recipes.load("run", "cpu", image_size=24)
+    assert smaller.pixels(paths[0]).shape == (24, 24, channels)
 
 
 def test_a_caller_s_image_is_not_turned(run_of):
@@ -181,15 +269,17 @@ def test_an_export_is_predicted_as_predict_py_would(form, capsys):
 def test_an_export_needs_no_torch_and_sends_no_telemetry(tmp_path, monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
     write_noise("photo.png")
+    write_noise("data/val/ant/photo.png")
     Path("program.py").write_text(
         "import os, sys, vision_recipes\n"
         "from vision_recipes.cli import main\n"
         "print(vision_recipes.load(sys.argv[1]).predict(['photo.png'])[0].classes[0])\n"
         "main(['predict', sys.argv[1], 'photo.png'])\n"
+        "main(['evaluate', sys.argv[1], 'data'])\n"
         "assert 'torch' not in sys.modules and os.environ['ORT_DISABLE_TELEMETRY'] == '1'\n"
     )
     home = {"HOME": str(tmp_path / "home"), "XDG_CACHE_HOME": str(tmp_path / "home")}
-    first, line = run_python("program.py", ONNX, env=home).stdout.splitlines()
+    first, line, *_ = run_python("program.py", ONNX, env=home).stdout.splitlines()
     assert json.loads(line)["classes"][0] == first and not Path("home").exists()
 
 
@@ -277,7 +367,10 @@ def test_an_unknown_example_is_named():
 
 def test_a_new_process_can_unpickle_an_example_s_objects():
     """As a spawned loader worker must."""
-    file = vision_recipes.example("imagenet_elastic/images").File("ant/1.jpg", "ant")
+    main(["copy", "dino_linear", "my project.v2"])
+    copied = examples.import_script("dino_linear/images", Path("my project.v2"))
+    own = vision_recipes.example("imagenet_elastic/images")
+    file = [images.File("ant/1.jpg", "ant") for images in (own, copied)]
     Path("object.pickle").write_bytes(pickle.dumps(file))
     Path("program.py").write_text("import pickle; print(pickle.load(open('object.pickle', 'rb')))")
     assert run_python("program.py").stdout.strip() == str(file)

@@ -26,6 +26,8 @@ class Preprocessing(NamedTuple):
 
 
 EXPORT = STORED / "v1/export"  # of small_model, as .onnx and as .safetensors
+# The same with its metadata, as if trained on 24 images that were left after holding out a fifth.
+DESCRIBED_EXPORT = STORED / "v1/export_metadata/model.onnx"
 CLASSES = ["ant", "bee", "cat"]
 PREPROCESSING = Preprocessing(16, 19, "bicubic", (0.5, 0.4, 0.3), (0.2, 0.3, 0.4))
 ARGS = Namespace(device="cpu", **PREPROCESSING._asdict())  # as load_classifier would give them

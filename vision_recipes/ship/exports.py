@@ -81,6 +81,10 @@ def read_export(path: Path) -> Export:
     if not path.is_file():
         raise FileNotFoundError(f"there is no model at {path}")
     content = path.read_bytes()
+    # Either of two marks will do, since damage may have hit one of them.
+    has_metadata = b"training_sets" in content or b'"format_version"' in content
+    if has_metadata and not matches_checksum(content):
+        raise ValueError(f"{path} is damaged, or has been changed; export it again")
     session = open_session(content, path)
     shapes = {end.name: end.shape[1:] for end in [*session.get_inputs(), *session.get_outputs()]}
     if list(shapes) != ["pixels", "logits", "probabilities"]:
@@ -88,10 +92,8 @@ def read_export(path: Path) -> Export:
             f"{path} does not map `pixels` to `probabilities`; "
             "name an export of imagenet_elastic, lightning_resnet or dino_linear"
         )
-    metadata = session.get_modelmeta().custom_metadata_map
-    if metadata.keys() & {"description", "training_sets", "checksum"}:
-        if not matches_checksum(content):
-            raise ValueError(f"{path} is damaged, or has been changed; export it again")
+    if has_metadata:
+        metadata = session.get_modelmeta().custom_metadata_map
         source, description = path, metadata["description"]
         training_sets = list(map(tuple, json.loads(metadata["training_sets"])))
     else:  # from before version 0.3
