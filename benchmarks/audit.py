@@ -23,9 +23,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
 
 from vision_recipes import cli
-from vision_recipes.data.audit.command import audit, extract, write_findings
+from vision_recipes.data.audit.command import audit, extract
 from vision_recipes.data.audit.findings import Findings
 from vision_recipes.data.audit.listing import Entry, list_entries
+from vision_recipes.data.audit.outputs import write_findings
 
 from .runner import machine, row, run, table
 
@@ -71,17 +72,26 @@ def count_planted(ranking: Sequence[str]) -> int:
     return sum(Path(name).name.startswith("planted-") for name in ranking[:WRONG_LABELS])
 
 
-def copies(folder: Path, flags: Sequence[str], draws: random.Random) -> tuple[int, int, int]:
-    """Add altered copies. Give how many are found, the number of other pairs, and of images."""
-    entries, planted = list_entries(folder), set()
-    for entry in draws.sample(entries, COPIES):
+def copies(folder: Path, flags: Sequence[str], draws: random.Random) -> tuple[int, int, int, int]:
+    """Add altered copies, and mirror or turn every second one.
+
+    Give the number that are found upright and turned, of other pairs of copies, and of images.
+    """
+    entries = list_entries(folder)
+    upright: set[frozenset[str]] = set()
+    turned: set[frozenset[str]] = set()
+    for number, entry in enumerate(draws.sample(entries, COPIES)):
         path = folder / entry.name
         copy = path.with_name(f"planted-{path.stem}.jpg")
-        altered(Image.open(path).convert("RGB"), draws).save(copy, quality=draws.randint(40, 80))
-        planted.add(frozenset([str(path), str(copy)]))
+        image = altered(Image.open(path).convert("RGB"), draws)
+        if number % 2:
+            image = image.transpose(draws.choice(list(Image.Transpose)))
+        image.save(copy, quality=draws.randint(40, 80))
+        (turned if number % 2 else upright).add(frozenset([str(path), str(copy)]))
     rows = read_table(audited(folder, flags).output / "duplicates.csv")
-    found = {frozenset([each["path"], each["other"]]) for each in rows}
-    return len(found & planted), len(found - planted), len(entries) + COPIES
+    found = {frozenset([each["path"], each["other"]]) for each in rows if each["kind"] == "copy"}
+    others = found - upright - turned
+    return len(found & upright), len(found & turned), len(others), len(entries) + COPIES
 
 
 def altered(image: Image.Image, draws: random.Random) -> Image.Image:
@@ -93,8 +103,9 @@ def altered(image: Image.Image, draws: random.Random) -> Image.Image:
 
 
 def planted(source: Path, flags: Sequence[str]) -> None:
-    labels, pairs = f"Of {WRONG_LABELS} wrong labels", f"Of {COPIES} copies"
-    table("Draw", labels, "cleanlab", pairs, "Other pairs", "Images")
+    labels = f"Of {WRONG_LABELS} wrong labels"
+    pairs = f"Of {COPIES // 2} upright copies", f"Of {COPIES // 2} turned copies"
+    table("Draw", labels, "cleanlab", *pairs, "Other copies", "Images")
     for seed in range(DRAWS):
         cells: list[int] = []
         for plant in (wrong_labels, copies):

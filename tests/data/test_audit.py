@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFilter
 from sklearn.datasets import load_digits
 
 from vision_recipes.cli import main
+from vision_recipes.data.audit import outputs
 from vision_recipes.data.audit.findings import Findings
-from vision_recipes.data.audit.listing import list_entries
+from vision_recipes.data.audit.listing import HELD_OUT, list_entries, with_hold_out
+from vision_recipes.images import list_for_training
 
 from support import STORED, refusal, words
 from support.pages import assert_self_contained, read_page, table, text
@@ -42,9 +44,9 @@ def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
 
 
-def findings(features=None):
+def findings(features=None, val_fraction=0):
     """Of the folder data/. The features are the pixels at 8 x 8, unless they are given."""
-    images = list_entries(Path("data"))
+    images = with_hold_out(Path("data"), list_entries(Path("data")), val_fraction)
     if features is None:
         small = [Image.open(f"data/{each.name}").convert("RGB").resize((8, 8)) for each in images]
         features = np.reshape(small, (len(images), -1))
@@ -52,7 +54,7 @@ def findings(features=None):
 
 
 def named_pairs(found):
-    pairs = [frozenset(Path(image.name).stem for image in pair[:2]) for pair in found.pairs]
+    pairs = [frozenset(Path(image.name).stem for image in pair[:2]) for pair in found.copies]
     assert len(set(pairs)) == len(pairs)
     return set(pairs)
 
@@ -88,7 +90,9 @@ def test_the_audit_finds_what_was_planted_and_changes_nothing(backbone, capsys):
     assert {row[1] for row in labels[1:]} == {"red", "green", "'=<b>blue"}
     scores = [float(row[3]) for row in labels[1:]]
     assert scores == sorted(scores, reverse=True)
-    assert duplicates[0] == rows(STORED / "v1" / "audit" / "duplicates.csv")[0]
+    assert duplicates[0] == rows(STORED / "v2" / "audit" / "duplicates.csv")[0]
+    assert duplicates[0][:3] == rows(STORED / "v1" / "audit" / "duplicates.csv")[0]
+    assert [row[3] for row in duplicates[1:]] == ["copy", "copy"]
     assert [row[:2] for row in duplicates[1:]] == [
         [str(root / "train/green/1.png"), str(root / "test/green/leak.jpg")],
         [str(root / "train/red/0.png"), str(root / "train/red/twin.png")],
@@ -107,6 +111,13 @@ def test_the_audit_finds_what_was_planted_and_changes_nothing(backbone, capsys):
     main(words("audit data --output out", BACKBONE))  # from the cache, and over its own files
     assert rows("out/labels.csv") == labels
 
+    for split in ("val", "test"):
+        shutil.rmtree(f"data/{split}")
+    main(words("audit data --output out --val-fraction 1", BACKBONE))  # one of a class is left
+    assert "training holds out 23 images" in capsys.readouterr().out
+    counts = table(read_page(Path("out/audit.html")), "counts")
+    assert counts[:2] == [["=<b>blue", "1", "7"], ["green", "1", "7"]]
+
 
 def test_a_device_that_is_not_there_is_named(capsys, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
@@ -122,7 +133,8 @@ def test_what_would_change_the_data_or_lose_a_file_is_refused(capsys):
     for flags, cause in [
         ("data --output data/audit", "change --output"),
         ("data --cache-dir data/cache", "change --cache-dir"),
-        ("data --output .", "labels.csv is not an audit's"),
+        ("data --output .", "holds labels.csv, which may be your own work"),
+        ("data --val-fraction 20", "from 0 to 1"),
         ("data", "two images or more"),
         ("typo", "no folder at"),
     ]:
@@ -130,7 +142,7 @@ def test_what_would_change_the_data_or_lose_a_file_is_refused(capsys):
     assert sorted(map(str, Path().rglob("*.*"))) == ["data/a/0.png", "labels.csv"]
 
 
-def test_copies_are_found_however_they_were_trimmed_shrunk_and_compressed():
+def test_copies_are_found_however_they_were_trimmed_shrunk_turned_and_compressed():
     draws = np.random.default_rng(0)
     for seed in range(120):
         image = texture(seed)
@@ -139,10 +151,125 @@ def test_copies_are_found_however_they_were_trimmed_shrunk_and_compressed():
             box = np.array([0, 0, 120, 90]) + draws.uniform(0, 1, 4) * [10, 7, -10, -7]
             size = (draws.uniform(0.4, 1) * np.array([120, 90])).astype(int)
             copy = image.resize(tuple(size), box=tuple(box))
+            if seed % 8 < 7:
+                copy = copy.transpose(Image.Transpose(seed % 8))
             save(copy, f"data/{seed % 2}/copy{seed}.jpg", quality=int(draws.integers(30, 90)))
     planted = {frozenset([str(seed), f"copy{seed}"]) for seed in range(40)}
     found = named_pairs(findings())
     assert found <= planted and len(found) >= 38
+
+
+def test_a_folder_with_every_turn_of_its_images_gives_a_group_for_each():
+    for seed in range(6):
+        save(texture(seed), f"data/train/a/{seed}-upright.jpg")
+        for turn in Image.Transpose:
+            copy = texture(seed).transpose(turn).resize((70, 70))
+            save(copy, f"data/val/a/{seed}-{turn.name}.jpg", quality=40)
+    found = findings(np.random.default_rng(0).normal(size=(48, 8)))  # features that are no guide
+    sources = [[Path(image.name).name[0] for image in group.images] for group in found.groups]
+    assert sorted(sources) == [[str(seed)] * 8 for seed in range(6)]
+    assert found.leaked() == {"val": 42}
+
+
+def lid(seed):
+    """A dark disc on a pale ground, both with faint marks of their own."""
+    image = Image.new("L", (120, 120), 210)
+    ImageDraw.Draw(image).ellipse((30, 30, 90, 90), 50)
+    marks = Image.fromarray(np.random.default_rng(seed).integers(0, 24, (24, 24), np.uint8))
+    pixels = np.add(image.filter(ImageFilter.GaussianBlur(1)), marks.resize(image.size))
+    return Image.fromarray(pixels)
+
+
+def test_different_objects_of_one_shape_are_alike_and_neither_chained_nor_counted():
+    for seed in range(40):
+        save(texture(seed), f"data/train/a/{seed}.png")
+    for seed, split in enumerate(["train", "train", "val"]):
+        save(lid(seed), f"data/{split}/a/lid{seed}.png")
+    save(lid(0).resize((100, 100), box=(4, 0, 120, 114)), "data/train/a/again.jpg")
+    found = findings()
+    assert named_pairs(found) == {frozenset(["lid0", "again"])}
+    assert [len(group.images) for group in found.groups] == [2] and not found.leaked()
+
+    outputs.write_findings(found, [], Path("out"))
+    listed = rows("out/duplicates.csv")[1:]
+    assert [row[3] for row in listed] == ["copy"] + 5 * ["alike"]  # all pairs of the four
+    page = read_page(Path("out/audit.html"))
+    for section, pair in {"duplicates": found.copies[0], "alike": found.alike[0]}.items():
+        shown = text(page.find(f".//section[@id='{section}']"))
+        assert f"similarity {pair.similarity:.3f}" in shown
+    assert "with a copy in another split" not in text(page)
+
+
+@pytest.mark.parametrize(
+    ("folder", "fraction", "unlabelled"),
+    [("", 0.2, "loose.png"), ("train", 0.5, "train/loose.png"), ("Training", 0.3, "test/0.png")],
+)
+def test_without_a_val_copies_are_counted_across_the_hold_out(folder, fraction, unlabelled):
+    for seed, name in itertools.product(range(12), ["first", "second"]):
+        save(texture(seed), Path("data", folder, "ab"[seed % 2], f"{name}{seed}.png"))
+    save(texture(99), Path("data", unlabelled))
+    _, val = list_for_training(Path("data"), fraction, print)
+    held = {Path(file.path).stem for file in val.files}
+    leaks = sum((f"first{seed}" in held) != (f"second{seed}" in held) for seed in range(12))
+    found = findings(val_fraction=fraction)
+    assert {Path(each.name).stem for each in found.images if each.split == HELD_OUT} == held
+    assert leaks and found.leaked() == {HELD_OUT: leaks}
+
+
+@pytest.mark.parametrize("scored", ["val", "test"])
+def test_nothing_is_held_out_beside_a_split_that_training_validates_on(scored):
+    for name in ("train/a/0", "train/a/1", f"{scored}/a/2"):
+        save(Image.new("L", (1, 1)), f"data/{name}.png")
+    entries = list_entries(Path("data"))
+    assert with_hold_out(Path("data"), entries, 0.5) == entries
+
+
+@pytest.fixture
+def later():
+    """Write an audit to out/, and give the findings of a later one, whose tables both differ."""
+    for name in ("a/0", "b/1"):
+        save(texture(0), f"data/{name}.png")
+    outputs.write_findings(findings(), [], Path("out"))
+    save(texture(0), "data/b/2.png")
+    return findings()
+
+
+@pytest.mark.parametrize("name", ["labels.csv", "duplicates.csv", "audit.html"])
+def test_an_edited_file_stops_a_second_audit_before_it_starts_or_writes(name, later, capsys):
+    path = Path("out", name)
+    path.write_bytes(path.read_bytes().replace(b"a/0.png", b"b/0.png"))
+    before = snapshot("out")
+    assert f"holds {name}" in refusal(capsys, main, words("audit data --output out --weights no"))
+    with pytest.raises(FileExistsError, match=name):
+        outputs.write_findings(later, [], Path("out"))
+    assert snapshot("out") == before
+
+
+def test_tables_that_no_page_vouches_for_are_kept():
+    shutil.copytree(STORED / "v1" / "audit", "out")
+    with pytest.raises(FileExistsError, match=r"labels\.csv and duplicates\.csv"):
+        outputs.check_unedited(Path("out"))
+
+
+@pytest.mark.parametrize("stop_at", ["audit.html", "labels.csv", "duplicates.csv"])
+def test_an_interrupted_audit_loses_no_file_and_can_be_repeated(stop_at, later, monkeypatch):
+    replace = Path.replace
+
+    def interrupted(source, target):
+        if target.name == stop_at:
+            raise KeyboardInterrupt
+        return replace(source, target)
+
+    before = snapshot("out")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", interrupted)
+        outputs.write_findings(later, [], Path("out"))
+    assert snapshot("out").keys() == before.keys()
+    for folder in ("out", "fresh"):
+        outputs.write_findings(later, [], Path(folder))
+    for name in ("labels.csv", "duplicates.csv"):
+        assert Path("out", name).read_bytes() == Path("fresh", name).read_bytes()
+        assert Path("out", name).read_bytes() != before[Path("out", name)]
 
 
 def test_handwritten_digits_are_alike_but_no_copies_and_their_wrong_labels_lead():
@@ -155,7 +282,7 @@ def test_handwritten_digits_are_alike_but_no_copies_and_their_wrong_labels_lead(
             save(image.resize((28, 28)), f"data/{label}/copy{index}.jpg", quality=70)
     found = findings()
     planted = {frozenset([str(index), f"copy{index}"]) for index in range(0, 400, 50)}
-    assert planted <= named_pairs(found) and len(found.pairs) < len(planted) + 4
+    assert planted <= named_pairs(found) and len(found.copies) < len(planted) + 4
     leading = {Path(each.image.name).stem: each.suggested for each in found.doubts[:10]}
     assert sum(leading.get(str(index)) == str(digits.target[index]) for index in wrong) >= 9
 
@@ -174,7 +301,8 @@ def test_one_scene_under_a_fixed_camera_is_not_all_copies():
 def test_the_same_shape_in_another_colour_is_no_copy():
     for name, colour in COLOURS.items():
         save(texture(0, colour), f"data/{name}/{name}.png")
-    assert findings().pairs == []
+    found = findings()
+    assert found.copies == found.alike == []
 
 
 def test_many_copies_give_each_pair_once_and_do_not_vouch_for_each_other():
@@ -205,7 +333,7 @@ def test_blank_images_in_one_class_two_or_none(names):
     for name in names:
         save(Image.new("L", (1, 1), 255), f"data/{name}.png")
     found = findings()
-    assert [pair.similarity for pair in found.pairs] == [1] * (len(names) * (len(names) - 1) // 2)
+    assert [pair.similarity for pair in found.copies] == [1] * (len(names) * (len(names) - 1) // 2)
     assert len(found.doubts) == len(names)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -27,10 +27,16 @@ class Pair(NamedTuple):
     image: Entry
     other: Entry
     similarity: float
+    kind: Literal["copy", "alike"]
+
+
+class Group(NamedTuple):
+    images: list[Entry]  # that a chain of copies joins, those of the earliest split first
+    similarities: list[float]  # of the pairs in that chain
 
 
 def crosses_splits(images: Sequence[Entry]) -> bool:
-    return len({image.split for image in images}) > 1
+    return len({image.split for image in images} - {""}) > 1
 
 
 def crosses_classes(images: Sequence[Entry]) -> bool:
@@ -42,20 +48,24 @@ def harm(images: Sequence[Entry]) -> tuple[bool, bool]:
     return crosses_splits(images), crosses_classes(images)
 
 
-def rank_pairs(images: Sequence[Entry], copies: Duplicates) -> list[Pair]:
+def rank_pairs(images: Sequence[Entry], found: Duplicates) -> list[Pair]:
     pairs = [
-        Pair(images[first], images[second], similarity)
-        for (first, second), similarity in zip(copies.pairs.tolist(), copies.similarities.tolist())
+        Pair(images[first], images[second], similarity, "copy" if is_copy else "alike")
+        for (first, second), similarity, is_copy in zip(
+            found.pairs.tolist(), found.similarities.tolist(), found.is_copy
+        )
     ]
     return sorted(pairs, key=lambda pair: (harm(pair[:2]), pair.similarity), reverse=True)
 
 
-def rank_groups(images: Sequence[Entry], copies: Duplicates) -> list[list[Entry]]:
-    members = defaultdict(list)
-    for image, group in zip(images, copies.groups):
-        members[group].append(image)
-    groups = [group for group in members.values() if len(group) > 1]
-    return sorted(groups, key=lambda group: (harm(group), len(group)), reverse=True)
+def rank_groups(images: Sequence[Entry], found: Duplicates) -> list[Group]:
+    groups: dict[int, Group] = defaultdict(lambda: Group([], []))
+    for image, number in zip(images, found.groups):
+        groups[number].images.append(image)
+    for first, similarity in zip(found.pairs[found.is_copy, 0], found.similarities[found.is_copy]):
+        groups[found.groups[first]].similarities.append(float(similarity))
+    chains = [group for group in groups.values() if len(group.images) > 1]
+    return sorted(chains, key=lambda group: (harm(group.images), len(group.images)), reverse=True)
 
 
 def rank_labels(
@@ -79,9 +89,12 @@ class Findings:
         self.splits = list(dict.fromkeys(image.split for image in images))
         self.classes = sorted({image.label for image in images} - {""})
         points = embed(features)
-        copies = find_duplicates(points, Miniatures([root / image.name for image in images]))
-        self.pairs, self.groups = rank_pairs(images, copies), rank_groups(images, copies)
-        self.doubts = rank_labels(images, self.classes, points, copies.groups)
+        found = find_duplicates(points, Miniatures([root / image.name for image in images]))
+        pairs = rank_pairs(images, found)
+        self.copies = [pair for pair in pairs if pair.kind == "copy"]
+        self.alike = [pair for pair in pairs if pair.kind == "alike"]
+        self.groups = rank_groups(images, found)
+        self.doubts = rank_labels(images, self.classes, points, found.groups)
         self.oddest_first = [images[index] for index in np.argsort(typicality(points))]
 
     @property
@@ -92,5 +105,8 @@ class Findings:
     def leaked(self) -> Counter[str]:
         """For each split but the first, its images that have a copy in an earlier split."""
         return Counter(
-            image.split for group in self.groups for image in group if image.split != group[0].split
+            image.split
+            for (first, *others), _ in self.groups
+            for image in others
+            if crosses_splits([first, image])
         )

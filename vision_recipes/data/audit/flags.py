@@ -32,6 +32,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="OUT",
         help="the folder for labels.csv, duplicates.csv and audit.html (default: %(default)s)",
     )
+    held = "the part that training holds out, if DIR has no val/ (default: %(default)s)"
+    flag("--val-fraction", "--val_fraction", type=float, default=0.2, metavar="X", help=held)
 
     flag = parser.add_argument_group("features, with dino_linear's defaults").add_argument
     backbone = "the backbone: a file, a model folder or a Hugging Face name"

@@ -1,4 +1,4 @@
-"""Every image of every split, with its label if it has one. Nothing is held out or left out."""
+"""Every image of every split, with its label if it has one, and the hold-out of training."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from vision_recipes.images import (
 )
 
 SPLITS = ("train", "val", "test")
+HELD_OUT = "hold-out"
 
 
 class Entry(NamedTuple):
     name: str  # its path below the data folder
-    split: str  # the name of that folder, or "" if there are no splits
+    split: str  # the name of that split's folder, or HELD_OUT, or "" if it is in none
     label: str  # "" if it has none, as in a competition's test split
 
 
@@ -39,6 +40,28 @@ def list_entries(root: Path) -> list[Entry]:
         for folder in (each for each in folders if split_named(each.name) == split):
             entries += list_split(folder, {each.label for each in entries} - {""})
     return entries
+
+
+def with_hold_out(root: Path, entries: list[Entry], fraction: float) -> list[Entry]:
+    """Where training has no split to validate on, divide the entries as it would."""
+    splits = find_splits(root, quiet)
+    if splits.keys() - {"train"}:
+        return entries
+    folder, split = (splits["train"], splits["train"].name) if splits else (root, "")
+    files = {
+        entry: images.File(entry.name.removeprefix(f"{split}/"), entry.label)
+        for entry in entries
+        if entry.split == split and entry.label
+    }
+    _, val = images.hold_out(images.Split(folder, list(files.values()), []), fraction)
+    held = set(val.files)
+    if not held:
+        return entries
+    return [
+        *(each._replace(split=split or "train") for each in files if files[each] not in held),
+        *(each._replace(split=HELD_OUT) for each in files if files[each] in held),
+        *(each for each in entries if each not in files),
+    ]
 
 
 def list_split(folder: Path, classes: set[str]) -> list[Entry]:

@@ -19,10 +19,16 @@ def embed(features: np.ndarray) -> np.ndarray:
 
 
 def nearest(points: np.ndarray, indices: np.ndarray, count: int) -> np.ndarray:
-    """For each of `indices`, its `count` nearest points, nearest first, and never itself."""
-    count = min(count, len(points) - 1)
-    search = NearestNeighbors(n_neighbors=count + 1, algorithm="brute").fit(points)
-    found = search.kneighbors(points[indices], return_distance=False)
+    """For each of `indices`, its `count` nearest images, nearest first, and never itself.
+
+    `points` is (N, width), or (V, N, width) for V versions of each image. The first version then
+    looks among them all, and may find an image more than once.
+    """
+    images, width = points.shape[-2:]
+    points, count = points.reshape(-1, width), min(count, images - 1)
+    own = len(points) // images
+    search = NearestNeighbors(n_neighbors=count + own, algorithm="brute").fit(points)
+    found = search.kneighbors(points[indices], return_distance=False) % images
     # Among equal points, an image need not be the first of its own neighbours.
     itself_last = np.argsort(found == indices[:, None], axis=1, kind="stable")
     return np.take_along_axis(found, itself_last, axis=1)[:, :count]

@@ -1,8 +1,4 @@
-"""Compare images by their pixels, after undoing any resizing and a trim of the edges.
-
-Two images are aligned by four numbers: how much to trim at the top, bottom, left and right, as a
-fraction of the side. A positive one trims the first image, and a negative one the second.
-"""
+"""Compare images by their pixels, once they are aligned: first their edges, then their detail."""
 
 from __future__ import annotations
 
@@ -16,11 +12,15 @@ from tqdm import tqdm
 
 from vision_recipes.images import load_small
 
+from .alignment import align, choose_turns, every_turn, flatten, turned, view
+
 SIDE, COLOUR_SIDE = 48, 12  # pixels kept of each image, in grey and in colour: 2.7 kB in all
-ALIGNING_SIDES = (6, 6, 8, 8, 12, 16, 24)  # coarse views find a large trim; fine ones refine it
 COMPARING_SIDE = 32
-MAX_TRIM = 0.25
 TOLERANCES = (60, 20, 20)  # levels of Y, Cb and Cr by which a part of a copy may differ
+LOWEST_BAR = 0.85  # no pair with a lower similarity is listed
+FINEST_DETAIL = 0.045  # as a fraction of the side
+FINEST_PIXELS = 2  # in the smaller image of a pair; what is finer is mostly compression's noise
+FAINT = 1.2  # grey levels; detail counts about the same at any contrast above this
 BATCH = 256
 
 
@@ -30,89 +30,75 @@ class Miniatures:
     def __init__(self, paths: Sequence[Path]) -> None:
         self.grey = np.empty((len(paths), SIDE, SIDE), np.uint8)
         self.colour = np.empty((len(paths), 3, COLOUR_SIDE, COLOUR_SIDE), np.uint8)
+        self.short_sides = np.empty(len(paths), np.float32)  # in pixels, as decoded
         for index, path in enumerate(tqdm(paths, "reading pixels", leave=False, disable=None)):
             image = load_small(path, short_side=2 * SIDE)
             small = image.resize((SIDE, SIDE), Image.Resampling.BICUBIC)
             planes = small.convert("YCbCr").split()
             self.grey[index] = np.asarray(planes[0])
             self.colour[index] = np.array([plane.reduce(SIDE // COLOUR_SIDE) for plane in planes])
+            self.short_sides[index] = min(image.size)
 
     def outlines(self) -> np.ndarray:
-        """Points that are close for images with the same coarse layout of light and colour."""
+        """(TURNS, N, width) points, which are close for the same layout of light and colour."""
         grey = self.grey.reshape(-1, 6, 8, 6, 8).mean(axis=(2, 4), dtype=np.float32)
         colour = self.colour[:, 1:].reshape(-1, 2, 4, 3, 4, 3).mean(axis=(3, 5), dtype=np.float32)
         grey -= grey.mean(axis=(1, 2), keepdims=True)
-        return normalize(np.hstack([flatten(grey), flatten(colour - 128)]))
+        colour = 3 * (colour - 128)  # it varies less than light does, and tells as much
+        layouts = zip(every_turn(grey), every_turn(colour))
+        return np.stack([normalize(np.hstack([*map(flatten, layout)])) for layout in layouts])
 
-    def similarities(self, pairs: np.ndarray) -> np.ndarray:
-        """For (P, 2) indices: 1 for equal pixels, and around 0 for unrelated images."""
-        scores = np.empty(len(pairs))
+    def compare(self, pairs: np.ndarray, may_turn: bool = True) -> np.ndarray:
+        """For (P, 2) indices, the (2, P) correlations of their edges and of their detail.
+
+        Both are 1 for equal pixels, and around 0 for unrelated images.
+        """
+        scores = np.empty((2, len(pairs)))
         for start in tqdm(range(0, len(pairs), BATCH), "comparing", leave=False, disable=None):
-            scores[start : start + BATCH] = self._compare(*pairs[start : start + BATCH].T)
+            first, second = pairs[start : start + BATCH].T
+            scores[:, start : start + BATCH] = self._compare(first, second, may_turn)
         return scores
 
-    def _compare(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        ours, theirs = self.grey[first].astype(np.float32), self.grey[second].astype(np.float32)
+    def _compare(self, first: np.ndarray, second: np.ndarray, may_turn: bool) -> np.ndarray:
+        turns = np.zeros(len(first), int)
+        if may_turn:
+            turns = choose_turns(self.grey[first], self.grey[second])
+        ours = self.grey[first].astype(np.float32)
+        theirs = turned(self.grey[second], turns).astype(np.float32)
         trims = align(ours, theirs)
         # Edges tell images apart: the brightness of any two shirts on a white bed is much alike.
-        scores = (edges(ours, trims) * edges(theirs, -trims)).sum(axis=1)
-        scores[(ours == theirs).all(axis=(1, 2))] = 1  # also for blank images, which have no edge
-        for plane, tolerance in zip(self.colour.swapaxes(0, 1), TOLERANCES):
-            shift = view(plane[first], trims, 4) - view(plane[second], -trims, 4)
-            scores[np.abs(shift).max(axis=(1, 2)) > tolerance] = 0
+        similarity = correlation(edges(ours, trims), edges(theirs, -trims))
+
+        # Two lids on a table have the same strong edges, and differ only in what is faint.
+        detail, near = np.zeros(len(first)), similarity >= LOWEST_BAR
+        short_side = np.minimum(self.short_sides[first], self.short_sides[second])[near]
+        blur = np.maximum(FINEST_DETAIL, FINEST_PIXELS / short_side)
+        detail[near] = correlation(
+            details(ours[near], trims[near], blur), details(theirs[near], -trims[near], blur)
+        )
+
+        scores = np.stack([similarity, detail])
+        scores[:, (ours == theirs).all(axis=(1, 2))] = 1  # also blank images, which have no edge
+        our_colour, their_colour = self.colour[first], turned(self.colour[second], turns)
+        for plane, tolerance in enumerate(TOLERANCES):
+            shift = view(our_colour[:, plane], trims, 4) - view(their_colour[:, plane], -trims, 4)
+            scores[:, np.abs(shift).max(axis=(1, 2)) > tolerance] = 0
         return scores
-
-
-def align(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The (P, 4) trims under which each pair matches best, by Lucas and Kanade's method."""
-    trims = np.zeros((len(first), 4), np.float32)
-    for side in ALIGNING_SIDES:
-        ours = standardise(view(first, trims, side))
-        theirs = standardise(view(second, -trims, side))
-        down, across = np.gradient((ours + theirs) / 2, 1 / side, axis=(1, 2))
-        # How each trim changes the view: most at its own edge, and not at all at the other.
-        x = centres(side)
-        y = x[:, None]
-        changes = [down * (1 - y), -down * y, across * (1 - x), -across * x]
-        jacobian = np.stack([flatten(change) for change in changes], axis=1)
-        curvature = jacobian @ jacobian.swapaxes(1, 2) + np.eye(4, dtype=np.float32)
-        step = np.linalg.solve(curvature, jacobian @ flatten(theirs - ours)[:, :, None])
-        trims = np.clip(trims + 0.8 * step[:, :, 0], -MAX_TRIM, MAX_TRIM)  # a full step overshoots
-    return trims
 
 
 def edges(images: np.ndarray, trims: np.ndarray) -> np.ndarray:
-    """The gradients of the trimmed images, each as a vector of length 1."""
-    down, across = np.gradient(view(images, trims, COMPARING_SIDE), axis=(1, 2))
-    gradients = np.hstack([flatten(down), flatten(across)])
-    length = np.linalg.norm(gradients, axis=1, keepdims=True)
-    return gradients / np.maximum(length, 1)  # less than one grey level is only rounding
+    """The gradients of the trimmed images."""
+    return np.hstack(np.gradient(view(images, trims, COMPARING_SIDE), axis=(1, 2)))
 
 
-def view(images: np.ndarray, trims: np.ndarray, side: int) -> np.ndarray:
-    """Crop square images by their positive trims, and resize them to `side`."""
-    top, bottom, left, right = np.maximum(trims, 0).T
-    rows = resampling(top, bottom, images.shape[1], side)
-    columns = resampling(left, right, images.shape[2], side)
-    return rows @ images @ columns.swapaxes(1, 2)
+def details(images: np.ndarray, trims: np.ndarray, blur: np.ndarray) -> np.ndarray:
+    """What a little more blur would remove, scaled so that faint marks weigh as strong ones do."""
+    sharp, soft = (view(images, trims, COMPARING_SIDE, each) for each in (blur, 1.6 * blur))
+    return (sharp - soft) / np.hypot(sharp - soft, FAINT)
 
 
-def resampling(before: np.ndarray, after: np.ndarray, old: int, new: int) -> np.ndarray:
-    """(P, new, old) matrices that trim one axis at both ends, and resize it with a tent filter."""
-    places = before[:, None] + (1 - before - after)[:, None] * centres(new)
-    weights = np.maximum(0, 1.25 / new - np.abs(places[:, :, None] - centres(old)))
-    return weights / weights.sum(axis=2, keepdims=True)
-
-
-def centres(side: int) -> np.ndarray:
-    """The pixels' centres, on a side from 0 to 1."""
-    return (np.arange(side, dtype=np.float32) + 0.5) / side
-
-
-def standardise(images: np.ndarray) -> np.ndarray:
-    centred = images - images.mean(axis=(1, 2), keepdims=True)
-    return centred / (centred.std(axis=(1, 2), keepdims=True) + 0.01)
-
-
-def flatten(images: np.ndarray) -> np.ndarray:
-    return images.reshape(len(images), -1)
+def correlation(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    first, second = flatten(first), flatten(second)
+    # A length below 1 is only rounding.
+    lengths = np.maximum(1, [np.linalg.norm(first, axis=1), np.linalg.norm(second, axis=1)])
+    return (first * second).sum(axis=1) / lengths.prod(axis=0)

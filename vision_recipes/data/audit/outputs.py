@@ -1,0 +1,98 @@
+"""Write the findings as two tables and a page, and never over anything that a user has edited.
+
+A table has no room for a signature, so the signed page holds a digest of each.
+"""
+
+from __future__ import annotations
+
+import csv
+import hashlib
+import io
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from vision_recipes.output import check_replaceable, write_signed, write_whole
+from vision_recipes.page import render, thumbnail
+from vision_recipes.text import spreadsheet_text
+
+from .findings import Findings, crosses_classes, crosses_splits
+from .listing import HELD_OUT, Entry
+
+COMMAND = "vision-recipes audit"
+PAGE, LABELS, DUPLICATES = "audit.html", "labels.csv", "duplicates.csv"
+
+
+def write_findings(findings: Findings, unreadable: Sequence[Entry], output: Path) -> None:
+    page = draw_page(findings, unreadable)
+    tables = {LABELS: labels_table(findings), DUPLICATES: duplicates_table(findings)}
+    check_unedited(output)  # again, for an edit that was saved while the audit ran
+    # The page goes first, and vouches for the old tables too. So wherever the writing is
+    # interrupted, the next audit knows every file.
+    known = {digest_line(*table) for table in [*read_tables(output).items(), *tables.items()]}
+    write_signed(output / PAGE, page + b"".join(sorted(known)), COMMAND)
+    for name, content in tables.items():
+        write_whole(output / name, content)
+
+
+def check_unedited(output: Path) -> None:
+    """Stop if `output` has a file of one of our names that is not just as an audit wrote it."""
+    page, unknown = b"", []
+    if (output / PAGE).exists():
+        try:
+            check_replaceable(output / PAGE, COMMAND)
+            page = (output / PAGE).read_bytes()
+        except FileExistsError:
+            unknown.append(PAGE)
+    for name, content in read_tables(output).items():
+        if digest_line(name, content) not in page:
+            unknown.append(name)
+    if unknown:
+        raise FileExistsError(
+            f"{output} holds {' and '.join(unknown)}, which may be your own work, and would be "
+            "replaced.\nChoose another --output, or move away or delete what is named here."
+        )
+
+
+def read_tables(output: Path) -> dict[str, bytes]:
+    paths = [output / LABELS, output / DUPLICATES]
+    return {path.name: path.read_bytes() for path in paths if path.exists()}
+
+
+def digest_line(name: str, content: bytes) -> bytes:
+    return f"\n<!-- {name}, {hashlib.sha256(content).hexdigest()} -->".encode()
+
+
+def draw_page(findings: Findings, unreadable: Sequence[Entry]) -> bytes:
+    return render(
+        "data/audit/page.html",
+        findings=findings,
+        unreadable=unreadable,
+        thumbnail=lambda image: thumbnail(findings.root / image.name),
+        crosses_splits=crosses_splits,
+        crosses_classes=crosses_classes,
+        held_out=HELD_OUT,
+    )
+
+
+def labels_table(findings: Findings) -> bytes:
+    rows = (
+        (findings.root / image.name, image.label, suggested, f"{score:.6f}")
+        for image, suggested, score, _ in findings.doubts
+    )
+    return as_csv(("path", "label", "suggested", "score"), rows)
+
+
+def duplicates_table(findings: Findings) -> bytes:
+    rows = (
+        (findings.root / image.name, findings.root / other.name, f"{similarity:.4f}", kind)
+        for image, other, similarity, kind in findings.copies + findings.alike
+    )
+    return as_csv(("path", "other", "similarity", "kind"), rows)
+
+
+def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(header)
+    writer.writerows([spreadsheet_text(str(cell)) for cell in row] for row in rows)
+    return text.getvalue().encode()
