@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy import stats
+from sklearn.metrics import balanced_accuracy_score
 
 from vision_recipes.cli import main
 from vision_recipes.examples import EXAMPLES
@@ -21,12 +22,15 @@ def write_run(name, top1, example="cifar_resnet", more=None, **flags):
     Path(name, "result.json").write_text(json.dumps(record | (more or {})))
 
 
-def write_scored(name, is_right, folder="/data/val", **flags):
+def write_scored(name, is_right, folder="/data/val", labels=None, more=None, **flags):
     """A run with predictions.csv. With no folder, its images have indices."""
-    write_run(name, 100 * np.mean(is_right), more={"val_count": len(is_right)}, **flags)
+    write_run(
+        name, 100 * np.mean(is_right), more={"val_count": len(is_right)} | (more or {}), **flags
+    )
+    labels = labels or [i % 2 for i in range(len(is_right))]
     rows = [
-        [f"{folder}/{'ab'[i % 2]}/{i}.png" if folder else i, "ab"[i % 2], "ba"[(i + hit) % 2], 1, 0]
-        for i, hit in enumerate(map(int, is_right))
+        [f"{folder}/{'ab'[label]}/{i}.png" if folder else i, "ab"[label], "ab"[label == hit], 1, 0]
+        for i, (label, hit) in enumerate(zip(labels, map(int, is_right)))
     ]
     np.random.default_rng(len(name)).shuffle(rows)  # as ranks may leave them
     with Path(name, "predictions.csv").open("w", newline="") as file:
@@ -90,7 +94,10 @@ def test_unfinished_runs_show_their_last_epoch_and_stay_out_of_the_mean(capsys):
         Path(name, "metrics.jsonl").write_text(json.dumps(row))
     rows = compare(capsys, "done", "resumed", "killed", "new")
     assert [row["top-1"] for row in rows] == ["50.00", "40.00", "40.00", "-"]
-    assert [row["line"].endswith("unfinished: epoch 2") for row in rows] == [0, 1, 1, 0]
+    assert [row["line"].endswith("unfinished") for row in rows] == [0, 1, 1, 0]
+    assert "killed is unfinished: it was killed or is still going, after epoch 2" in printed(
+        capsys, "killed"
+    )
 
 
 def test_version_1_runs_of_every_example(capsys):
@@ -98,13 +105,14 @@ def test_version_1_runs_of_every_example(capsys):
     rows = compare(capsys, *runs)
     assert [row["example"] for row in rows] == list(EXAMPLES)
     assert [row["top-1"].split()[0] for row in rows] == [f"{result(r)['top1']:.2f}" for r in runs]
-    assert list(rows[0])[:6] == ["run", "example", "model", "data", "image-set", "top-1"]
+    assert list(rows[0])[:6] == ["run", "example", "model", "data", "image_size", "image-set"]
+    assert [row["image_size"] for row in rows] == ["32", "32", "16", "24", "32"]
     assert [row["model"] for row in rows] == [
         *("ResNet of widths 4,4,4", "squeezenet1_1", "resnet18"),
         *("linear head on vit.pth", "resnext18"),
     ]
     assert [row["data"] for row in rows] == ["data1", "data0", "data1", "data5", "data3"]
-    assert not any("unfinished" in row["line"] for row in rows)
+    assert all(row["line"].endswith("unfinished") for row in rows)  # by --max-steps
 
 
 def test_what_is_no_run_is_named(capsys):
@@ -196,3 +204,47 @@ def test_a_cut_off_predictions_file_is_not_tested(capsys):
     main(["compare", "a", "b"])
     output, notes = capsys.readouterr()
     assert "No paired test for b" in output and "b/predictions.csv has 2 rows" in notes
+
+
+def test_without_files_a_digest_counts_only_within_its_example(capsys):
+    for name, example, digest in [
+        ("a", "cifar_resnet", "1"),
+        ("edited", "cifar_resnet", "2"),
+        ("other", "lightning_resnet", "3"),
+    ]:
+        write_scored(name, [1, 0, 1, 1], None, more={"val_digest": digest}, example=example)
+    assert "noise" not in printed(capsys, "a", "edited")
+    assert "on the same 4 images" in printed(capsys, "a", "other")
+
+
+def test_on_uneven_classes_a_useful_model_beats_a_constant_answer(capsys):
+    labels = [0] * 285 + [1] * 15
+    useful = np.repeat([1, 0, 1, 0], [250, 35, 13, 2])
+    write_scored("constant", [1] * 285 + [0] * 15, labels=labels)
+    write_scored("useful", useful, labels=labels, lr=0.2)
+    gap = 100 * balanced_accuracy_score(labels, labels == useful) - 50
+    output = printed(capsys, "constant", "useful")
+    assert "Balanced accuracy on the same 300 images" in output
+    assert f"useful against constant: {gap:+.2f} points, more than noise" in output
+
+
+def test_a_seed_counts_once(capsys):
+    for name, top1, seed in [("a", 50, 0), ("again", 50, 0), ("b", 70, 1)]:
+        write_run(name, top1, seed=seed)
+    rows = compare(capsys, "a", "again", "b")
+    assert (rows[3]["run"], rows[3]["top-1"]) == ("mean of 2", "60.00 ± 14.14")
+    assert ["repeats a seed" in row["line"] for row in rows] == [False, True, False, False]
+    assert "mean" not in printed(capsys, "a", "again")
+
+
+def test_a_probes_speed_stands_only_beside_other_probes(capsys):
+    for seed in (0, 1):
+        write_run(f"probe{seed}", 90, "dino_linear", {"images_per_second": 21072}, seed=seed)
+    write_run("augmented", 90, "dino_linear", {"images_per_second": 9}, augment=True)
+    write_run("tuned", 80, "imagenet_elastic", {"images_per_second": 15})
+    Path("going").mkdir()  # only its checkpoint's name says that it is a probe
+    Path("going/checkpoint.pth").touch()
+    Path("going/metrics.jsonl").write_text('{"epoch": 1, "images_per_second": 20000}')
+    rows = compare(capsys, "probe0", "probe1", "augmented", "tuned", "going")
+    assert [row["images/s"] for row in rows] == ["-", "-", "-", "9.0", "15.0", "-"]
+    assert compare(capsys, "probe0", "probe1")[0]["images/s"] == "21,072.0"

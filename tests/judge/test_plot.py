@@ -1,11 +1,13 @@
 import os
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from PIL import Image
 
 from vision_recipes.cli import main
 from vision_recipes.judge.plot import draw
+from vision_recipes.output import check_replaceable
 
 from support import refusal
 
@@ -22,7 +24,7 @@ def test_each_run_is_drawn_with_what_it_has_so_far():
     lines = draw([done, going]).axes[1].lines
     assert [line.get_xydata().tolist() for line in lines] == [[[1, 50], [2, 75]], [[1, 40]]]
     main(["plot", "done"])
-    assert Image.open("done/curves.png").size == (1100, 770)
+    assert Image.open("done/curves.png").convert("L").size == (1100, 770)  # it decodes whole
 
 
 def test_a_folder_that_is_no_run_is_named(capsys):
@@ -54,3 +56,21 @@ def test_the_file_that_is_named_is_the_one_written(output, written, capsys):
     write_run("run", '{"epoch": 1, "top1": 50}\n')
     main(["plot", "run", "--output", output])
     assert capsys.readouterr().out == f"drew {written}\n" and Path(written).is_file()
+    check_replaceable(Path(written), "vision-recipes plot")
+    if written.endswith(".svg"):
+        assert ElementTree.parse(written).getroot().tag.endswith("svg")
+
+
+def test_a_photograph_is_not_replaced_and_other_formats_are_refused(capsys):
+    write_run("run", '{"epoch": 1, "top1": 50}\n')
+    Image.new("RGB", (8, 8)).save("photo.png")
+    for output, cause in [("photo", "photo.png exists"), ("new.svgz", "must end in")]:
+        assert cause in refusal(capsys, main, ["plot", "run", "--output", output])
+    assert Image.open("photo.png").size == (8, 8) and not Path("new.svgz").exists()
+
+
+def test_a_probes_speed_is_not_drawn_beside_a_fine_tunes():
+    probe = write_run("probe", '{"epoch": 1, "images_per_second": 21072}')
+    (probe / "result.json").write_text('{"example": "dino_linear", "flags": {}}')
+    tuned = write_run("tuned", '{"epoch": 1, "images_per_second": 15}')
+    assert [line.get_ydata()[0] for line in draw([probe, tuned]).axes[3].lines] == [15]

@@ -17,6 +17,7 @@ from sklearn.calibration import calibration_curve
 from vision_recipes.cli import main
 from vision_recipes.judge.intervals import balanced_interval
 from vision_recipes.judge.run_files import read_predictions
+from vision_recipes.output import write_signed
 from vision_recipes.text import original_text, spreadsheet_text
 
 from support import ROOT, STORED, refusal, result, run_python
@@ -70,7 +71,7 @@ def random_evaluation(classes, images):
     return labels, answers
 
 
-@pytest.mark.parametrize("classes", [3, 12, 40])
+@pytest.mark.parametrize("classes", [6, 40])
 def test_the_tables_are_scikit_learns(classes):
     labels, answers = random_evaluation(classes, 600)
     page, every = report(), range(classes)
@@ -89,7 +90,7 @@ def test_the_tables_are_scikit_learns(classes):
     }
     assert f"95% CI {wilson(matrix.trace(), 600)}" in text(page)
     assert "resnet18 from a file" in text(page)
-    assert ("top-5" in text(page)) == (classes > 5)
+    assert ("top-5" in text(page)) == (classes >= 20)
     if classes <= 20:
         assert [list(map(int, row[1:])) for row in table(page, "matrix")] == matrix[:-1].tolist()
     else:
@@ -107,6 +108,26 @@ def test_a_constant_answer_is_called_out():
     page = text(report())
     assert "balanced accuracy50.00%" in page
     assert "always answering the largest class, ants, which scores 87.50%" in page
+
+
+def test_a_useful_model_on_uneven_classes_is_not_called_out():
+    write_evaluation(["ants", "bees"], [0] * 28 + [1] * 4, [0] * 22 + [1] * 10)
+    page = text(report())
+    assert "no better" not in page and "a top-1 of 87.50% and a balanced accuracy of 50.00%" in page
+
+
+def test_only_an_unedited_report_is_replaced(capsys):
+    write_evaluation(["a", "b"], [0, 1], [0, 0])
+    report()
+    assert "unfinished" not in text(report())
+    page = Path("run/report.html")
+    Path("edited.html").write_bytes(page.read_bytes().replace(b"<h1>", b"<h1>My "))
+    shutil.copy(STORED / "v4" / "imagenet_elastic" / "checkpoint.pth.tar", "run")
+    write_signed(Path("curves.svg"), b"<svg/>", "vision-recipes plot")
+    for name in ("edited.html", "run/checkpoint.pth.tar", "run/result.json", "curves.svg"):
+        before = Path(name).read_bytes()
+        assert f"{name} exists" in refusal(capsys, main, ["report", "run", "--output", name])
+        assert Path(name).read_bytes() == before
 
 
 def test_names_stay_text_and_the_page_needs_nothing_else():
@@ -165,6 +186,8 @@ def test_a_version_1_run_without_predictions_gets_its_curves_and_a_note():
     page = report()
     assert len(page.findall(".//section[@id='curves']//img")) == 4
     assert f"{result(run)['top1']:.2f}%" in text(page) and "no predictions.csv" in text(page)
+    assert "unfinished: --max-steps stopped it at step 10, in epoch 1 of 2" in text(page)
+    assert "top-5" not in text(page)
 
 
 def test_version_1_predictions():
@@ -223,8 +246,9 @@ def test_the_balanced_interval_holds_the_truth_about_95_times_in_100(sizes, reca
 @pytest.mark.parametrize("command, name", [("report", "report.html"), ("plot", "curves.png")])
 def test_a_full_disk_leaves_the_earlier_file_whole(command, name, capsys):
     resource = pytest.importorskip("resource")
-    run = shutil.copytree(STORED / "v1" / "cifar_resnet", Path("run"))
-    main([command, "run"])
+    run = Path("run")
+    write_signed(run / name, b"earlier", f"vision-recipes {command}")
+    (run / "metrics.jsonl").write_text('{"epoch": 1, "top1": 50}')
     before = {path: path.read_bytes() for path in run.iterdir()}
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
@@ -232,7 +256,7 @@ def test_a_full_disk_leaves_the_earlier_file_whole(command, name, capsys):
         message = refusal(capsys, main, [command, "run"])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert name in message
+    assert name in message and "too large" in message
     assert {path: path.read_bytes() for path in run.iterdir()} == before
 
 

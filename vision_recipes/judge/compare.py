@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import mean, stdev
+from typing import NamedTuple
 
 from vision_recipes.text import printable
 
-from .paired import Scored, mcnemar
-from .run_files import DATA_FLAGS, RunFiles, read_run, share_intervals
+from .run_files import DATA_FLAGS, RunFiles, read_run, share_intervals, without_scores
+from .same_images import Scored, have_same_images
+from .verdicts import verdicts
 
 # A key of result.json, then its column's heading and format.
 SCORES = {
@@ -27,22 +28,36 @@ SCORES = {
 DIGESTS = ("code_digest", "data_digest")
 ABSENT = "-"
 FLAGS_ACROSS_EXAMPLES = 4  # with more columns than this, they are left out
-SIGNIFICANCE = 0.05
+# These mean the same in all examples, and no score or speed can be read without them.
+COMMON_FLAGS = ("image_size", "device")
+CIFAR_SIZE = "32"  # cifar_resnet has no flag for it
+
+
+class Line(NamedTuple):
+    name: str
+    about: dict[str, str]  # the cells that tell it from the other lines, by heading
+    scores: dict[str, str]
+    remark: str
 
 
 def settings(run: RunFiles) -> dict[str, str]:
     """The flags, and digests of the code and the training data, which older runs lack."""
     if not run.result:
         return {}
-    return run.settings | {name: printable(run.result.get(name) or ABSENT) for name in DIGESTS}
+    implied = {"image_size": CIFAR_SIZE} if run.example == "cifar_resnet" else {}
+    return (
+        implied
+        | run.settings
+        | {name: printable(run.result.get(name) or ABSENT) for name in DIGESTS}
+    )
 
 
 def differing(runs: Sequence[RunFiles]) -> list[str]:
-    """The settings with two values or more among the runs of one example that have them."""
+    """The settings with two values or more among the runs that have them, and mean one thing."""
     values: dict[tuple[str, str | None], set[str]] = defaultdict(set)
     for run in runs:
         for name, text in settings(run).items():
-            values[name, run.example].add(text)
+            values[name, None if name in COMMON_FLAGS else run.example].add(text)
     names = dict.fromkeys(name for (name, _), texts in values.items() if len(texts) > 1)
     return sorted(names, key=lambda name: name == "seed")  # the seed last
 
@@ -53,8 +68,8 @@ def describe(runs: Sequence[RunFiles]) -> list[dict[str, str]]:
     is_mixed = len({run.example for run in runs if run.example}) > 1
     if is_mixed:
         names = [name for name in names if name not in ("model", *DATA_FLAGS)]
-    if is_mixed and len(names) > FLAGS_ACROSS_EXAMPLES:
-        names = [name for name in names if name == "seed"]
+    if is_mixed and len({*names} - {*COMMON_FLAGS}) > FLAGS_ACROSS_EXAMPLES:
+        names = [name for name in names if name in (*COMMON_FLAGS, "seed")]
     described = []
     for run in runs:
         values = settings(run)
@@ -71,7 +86,7 @@ def by_images(runs: Sequence[Scored]) -> list[list[Scored]]:
     """Group the runs that were scored on the same images, in the order in which they were named."""
     groups: list[list[Scored]] = []
     for run in runs:
-        matches = (group for group in groups if all(map(run.has_same_images, group)))
+        matches = (group for group in groups if all(have_same_images(run, x) for x in group))
         if (group := next(matches, None)) is not None:
             group.append(run)
         else:
@@ -80,18 +95,18 @@ def by_images(runs: Sequence[Scored]) -> list[list[Scored]]:
 
 
 def by_experiment(runs: Sequence[Scored]) -> list[list[Scored]]:
-    """Group the finished runs that differ in nothing but their seed."""
+    """Group the runs that have a result and differ in nothing but their seed."""
     groups: dict[object, list[Scored]] = defaultdict(list)
     for each in runs:
         others = frozenset(item for item in settings(each.run).items() if item[0] != "seed")
-        groups[(each.run.example, others) if each.run.finished else each].append(each)
+        groups[(each.run.example, others) if each.run.has_result else each].append(each)
     return list(groups.values())
 
 
 def score_cells(scored: Scored) -> dict[str, str]:
     scores, intervals = scored.run.scores, share_intervals(scored.run.scores)
-    if scored.answers:
-        intervals["balanced_top1"] = scored.answers.balanced_interval
+    if scored.confusion:
+        intervals["balanced_top1"] = scored.confusion.balanced_interval()
     cells = {}
     for key, (heading, form) in SCORES.items():
         if key in scores:
@@ -111,83 +126,104 @@ def mean_cells(runs: Sequence[RunFiles]) -> dict[str, str]:
     return cells
 
 
-def remark(run: RunFiles) -> str:
-    if run.finished:
-        return ""
-    return f"unfinished: epoch {run.rows[-1]['epoch']}" if run.rows else "no epoch yet"
+def unlike_cells(run: RunFiles, runs: Sequence[RunFiles]) -> list[str]:
+    """The headings under which this run's figure measures other work than its neighbours'."""
+    trained = [each for each in runs if each.scores and not each.is_evaluation]
+    if run.is_evaluation:
+        return ["seconds"] if trained else []
+    if run.trains_on_features and not all(each.trains_on_features for each in trained):
+        return ["images/s"]
+    return []
+
+
+def one_per_seed(group: Sequence[Scored]) -> list[Scored]:
+    """A run that repeats a seed is no new draw, and would make the spread look small."""
+    firsts: dict[str | None, Scored] = {}
+    for each in group:
+        firsts.setdefault(each.run.settings.get("seed"), each)
+    return list(firsts.values())
+
+
+def experiment_lines(
+    group: Sequence[Scored], described: dict[Scored, dict[str, str]], unlike: Sequence[str]
+) -> Iterator[Line]:
+    """A line for each run, and one for their mean, without the cells that are `unlike`."""
+
+    def like(cells: dict[str, str]) -> dict[str, str]:
+        return {heading: text for heading, text in cells.items() if heading not in unlike}
+
+    counted = one_per_seed(group)
+    for each in group:
+        last = remark(each.run, is_left_out=len(counted) > 1 and each not in counted)
+        yield Line(printable(each.run.folder), described[each], like(score_cells(each)), last)
+    if len(counted) > 1:
+        about, cells = described[group[0]] | {"seed": ""}, mean_cells([x.run for x in counted])
+        yield Line(f"mean of {len(counted)}", about, like(cells), remark(group[0].run))
 
 
 def table(runs: Sequence[Scored], image_sets: Sequence[list[Scored]]) -> list[list[str]]:
-    described = dict(zip(runs, describe([each.run for each in runs])))
-    scores = {each: score_cells(each) for each in runs}
+    every_run = [each.run for each in runs]
+    described = dict(zip(runs, describe(every_run)))
     if len(image_sets) > 1:
         numbers = {each: str(n) for n, group in enumerate(image_sets, 1) for each in group}
         for each in runs:
             described[each]["image-set"] = numbers.get(each, "?")
-    headings = [name for name, _ in SCORES.values() if any(name in s for s in scores.values())]
-    rows = [["run", *described[runs[0]], *headings, ""]]
 
-    def add(name: str, about: dict[str, str], cells: dict[str, str], last: str = "") -> None:
-        rows.append([name, *about.values(), *(cells.get(key, ABSENT) for key in headings), last])
-
+    lines: list[Line] = []
     unplaced = [each for each in runs if not each.run.result]
     for image_set in [*image_sets, unplaced]:
         for group in by_experiment(image_set):
-            for each in group:
-                add(printable(each.run.folder), described[each], scores[each], remark(each.run))
-            if len({each.run.flags.get("seed") for each in group}) > 1:
-                cells = mean_cells([each.run for each in group])
-                add(f"mean of {len(group)}", described[group[0]] | {"seed": ""}, cells)
+            lines += experiment_lines(group, described, unlike_cells(group[0].run, every_run))
+
+    headings = [name for name, _ in SCORES.values() if any(name in line.scores for line in lines)]
+    rows = [["run", *described[runs[0]], *headings, ""]]
+    for line in lines:
+        scores = [line.scores.get(heading, ABSENT) for heading in headings]
+        rows.append([line.name, *line.about.values(), *scores, line.remark])
     return rows
 
 
-def verdicts(runs: Sequence[Scored]) -> Iterator[str]:
-    """Test the best of some runs on the same images against each of the others."""
-    tested = [(each.run, each.answers) for each in runs if each.answers]
-    if len(runs) > 1 and (lacking := [each.run for each in runs if not each.answers]):
-        names = ", ".join(printable(run.folder) for run in lacking)
-        yield f"No paired test for {names}: it needs a finished run's predictions.csv."
-    if len(tested) < 2:
-        return
-    # Any pair could have come out widest, so all of them share the risk (Bonferroni).
-    level = SIGNIFICANCE / math.comb(len(tested), 2)
-    tested.sort(key=lambda each: -sum(each[1].is_right))
-    (best, best_answers), count = tested[0], len(tested[0][1].images)
-    yield f"Top-1 on the same {count:,} images, by McNemar's exact test at p < {level:.2g}:"
-    for run, answers in tested[1:]:
-        wins, losses, p_value = mcnemar(best_answers, answers)
-        verdict = "more than noise" if p_value < level else "within noise"
-        gap = f"{100 * (wins - losses) / count:+.2f} points"
-        yield (
-            f"  {printable(best.folder)} against {printable(run.folder)}: {gap}, {verdict} "
-            f"(p = {p_value:.2g}; {wins:,} images won, {losses:,} lost)"
-        )
+def remark(run: RunFiles, is_left_out: bool = False) -> str:
+    remarks = {
+        "unfinished": run.unfinished,
+        "no run": not (run.unfinished or run.result),
+        "repeats a seed, so not in the mean": is_left_out,
+    }
+    return "; ".join(text for text, applies in remarks.items() if applies)
 
 
-def footnotes(rows: Sequence[list[str]], runs: Sequence[Scored]) -> Iterator[str]:
-    if any("val_count" in each.run.scores for each in runs):
+def footnotes(runs: Sequence[RunFiles], image_sets: Sequence[list[Scored]]) -> Iterator[str]:
+    if any("val_count" in run.scores for run in runs):
         yield "In brackets is a 95% interval, for the chance in which images were scored."
-    if len(rows) > 1 + len(runs):
+    groups = [one_per_seed(group) for each in image_sets for group in by_experiment(each)]
+    if averaged := [each.run for group in groups if len(group) > 1 for each in group]:
         yield "± is the sample standard deviation over runs that differ only in their seed."
-        if not all(each.run.result.get("code_digest") for each in runs if each.run.result):
+        if not all(run.result.get("code_digest") for run in averaged):
             yield "Older runs may also differ in their code or data, which they do not record."
-    if "image-set" in rows[0]:
+    unlike = {heading for run in runs for heading in unlike_cells(run, runs)}
+    if "images/s" in unlike:
+        yield "A probe trains on cached features, so its images/s are left out."
+    if "seconds" in unlike:
+        yield "An evaluation trains nothing, so its seconds are left out."
+    if len(image_sets) > 1:
         yield "The runs were scored on different images. Compare scores only within an image-set."
-    unknown = [printable(each.run.folder) for each in runs if not each.run.result]
-    if unknown and len(runs) > 1:
-        yield f"Until a run ends, it is not known which images it scores: {', '.join(unknown)}."
+    for run in runs:
+        if run.unfinished:
+            yield f"{printable(run.folder)} is unfinished: {run.unfinished}."
+    if len(runs) > 1 and any(run.rows and not run.result for run in runs):
+        yield "Until a run ends, its flags and its images are not known."
 
 
 def compare(folders: Sequence[Path]) -> None:
     distinct = {folder.resolve(): folder for folder in folders}  # or a mean would count one twice
     runs = [Scored(read_run(folder)) for folder in distinct.values()]
     if not any(each.run.scores for each in runs):
-        raise ValueError(f"{folders[0]} has no result.json and no metrics.jsonl; name run folders")
+        raise without_scores(runs[0].run)
     image_sets = by_images([each for each in runs if each.run.result])
     rows = table(runs, image_sets)
     widths = [max(map(len, column)) for column in zip(*rows)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
-    for lines in [footnotes(rows, runs), *map(verdicts, image_sets)]:
+    for lines in [footnotes([each.run for each in runs], image_sets), *verdicts(image_sets)]:
         if paragraph := "\n".join(lines):
             print(f"\n{paragraph}")

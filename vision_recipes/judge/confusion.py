@@ -9,10 +9,13 @@ from collections.abc import Iterable
 from statistics import mean
 from typing import NamedTuple
 
+from vision_recipes.examples import example_module
+
 from .intervals import Interval, balanced_interval, wilson
 from .run_files import Prediction
 
 KEPT_MISTAKES = 48
+UNEVEN = example_module("common", "accuracy").UNEVEN
 
 
 class ClassScore(NamedTuple):
@@ -59,6 +62,14 @@ class Confusion:
         self.outputs = list(dict.fromkeys([*self.classes, *sorted(self.predicted)]))
         self.total = self.images.total()
         self.hits = sum(self.counts[name][name] for name in self.images)
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether top-1 can flatter, by the rule of a run's own result line."""
+        return bool(max(self.images.values()) > UNEVEN * min(self.images.values()))
+
+    def accuracy(self) -> float:
+        return self.hits / self.total
 
     def balanced_accuracy(self) -> float:
         return mean(self.counts[name][name] / images for name, images in self.images.items())

@@ -1,95 +1,67 @@
-"""Which runs were scored on the same images, and whether two of them differ by more than noise."""
+"""Paired tests: whether two models, scored on the same images, differ by more than noise.
+
+An image is a win if only the first model got it right, and a loss if only the second did. SciPy is
+not imported until it is needed, as that takes a second.
+"""
 
 from __future__ import annotations
 
-import filecmp
-import os
-import sys
-from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+import math
 
-from .confusion import Confusion
-from .intervals import Interval
-from .run_files import RunFiles, read_predictions
+import numpy as np
 
-# Beside the data's place, these decide which of its images are scored.
-CHOOSING_FLAGS = ("dataset", "val_fraction", "test_epoch_size")
-SAMPLE = 16  # files whose bytes are compared, if two folders hold the same names
+BISECTIONS = 32
 
 
-class Answers(NamedTuple):
-    """A run's predictions.csv, in the order of the images' names."""
+def mcnemar(wins: int, losses: int) -> float:
+    """The p-value for equal top-1. By McNemar's exact test, each disagreement is a coin toss."""
+    from scipy.stats import binomtest
 
-    folder: Path | None  # the deepest one that holds every image; None if they have only indices
-    images: list[tuple[str, str]]  # each one's name below that folder, and its label
-    is_right: list[bool]
-    balanced_interval: Interval
+    return float(binomtest(wins, wins + losses).pvalue) if wins + losses else 1.0
 
 
-def read_answers(run: RunFiles) -> Answers | None:
-    path = run.folder / "predictions.csv"
-    if not (run.finished and path.exists()):  # an unfinished run's file is from an earlier end
-        return None
-    try:
-        rows = sorted(read_predictions(path))
-        if not rows or len(rows) != run.scores.get("val_count", len(rows)):
-            raise ValueError(f"{path} has {len(rows):,} rows, not one for each image scored")
-    except ValueError as error:  # the scores of result.json still stand
-        print(f"note: {error}", file=sys.stderr)
-        return None
-    folder = os.path.commonpath([row.path for row in rows])
-    return Answers(
-        Path(folder) if folder else None,
-        images=[(row.path.removeprefix(folder).lstrip(os.sep), row.label) for row in rows],
-        is_right=[row.prediction == row.label for row in rows],
-        balanced_interval=Confusion(rows).balanced_interval(),
-    )
+def balanced_test(wins: np.ndarray, losses: np.ndarray, images: np.ndarray) -> float:
+    """The p-value for equal balanced accuracy, from each class's counts, by a score test.
+
+    The gap's variance is taken at the most likely rates of wins and losses that leave no gap. The
+    observed rates would not do: a small class without a disagreement would seem certain. With one
+    class, this is McNemar's chi-squared test with its continuity correction.
+    """
+    gap = ((wins - losses) / images).sum()  # the number of classes times that in balanced accuracy
+    if gap < 0:
+        return balanced_test(losses, wins, images)
+    corrected = gap - 1 / images.max()  # for continuity, by the least that one image can move it
+    if corrected <= 0:
+        return 1.0
+    win_rates, loss_rates = rates_without_gap(wins, losses, images)
+    # An upper bound. Taking off each class's squared gap would make a class of one image certain.
+    variance = ((win_rates + loss_rates) / images).sum()
+    return math.erfc(corrected / math.sqrt(2 * variance))
 
 
-class Scored:
-    """A run, with what it recorded of each image."""
+def rates_without_gap(
+    wins: np.ndarray, losses: np.ndarray, images: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each class's most likely rates of wins and of losses, given that the gaps add up to zero.
 
-    def __init__(self, run: RunFiles) -> None:
-        self.run, self.answers = run, read_answers(run)
+    The wins must lead. By Lagrange's method, the rates of wins, ties and losses are their counts
+    over (scale + pull), scale and (scale - pull). `pull` is one number that closes the gap, and
+    `scale` makes a class's rates add up to 1.
+    """
+    from scipy.optimize import brentq
 
-    def has_same_images(self, other: Scored) -> bool:
-        ours, theirs = self.answers, other.answers
-        if ours is None or theirs is None:
-            return self._choice() == other._choice()
-        if ours.images != theirs.images:
-            return False
-        if ours.folder and theirs.folder:
-            return is_same_folder(ours.folder, theirs.folder, [name for name, _ in ours.images])
-        # Two databases that are sorted by class may well have the same labels in the same order.
-        return self.run.flags.get("test_data") == other.run.flags.get("test_data")
+    ties = images - wins - losses
 
-    def _choice(self) -> list[object]:
-        """All that tells the images of a run without predictions.csv."""
-        flags, count = self.run.flags, self.run.scores.get("val_count")
-        return [self.run.data, flags.get("split", "val"), count, *map(flags.get, CHOOSING_FLAGS)]
+    def rates(pull: float) -> tuple[np.ndarray, np.ndarray]:
+        scale, reach = pull + images / 2, images / 2  # it lies between pull and pull + images
+        for _ in range(BISECTIONS):
+            total = wins / (scale + pull) + ties / scale + losses / (scale - pull)
+            reach = reach / 2
+            scale = scale + np.copysign(reach, total - 1)
+        win_rates = wins / (scale + pull)
+        return win_rates, 1 - win_rates - ties / scale  # a class without losses may get some
 
+    def gap(pull: float) -> float:
+        return float(np.subtract(*rates(pull)).sum())
 
-def is_same_folder(ours: Path, theirs: Path, names: Sequence[str]) -> bool:
-    """val/ and test/ may hold the same names, and a folder may have been moved or copied."""
-    if ours == theirs:
-        return True
-    sample = names[:: len(names) // SAMPLE + 1]
-    _, different, missing = filecmp.cmpfiles(ours, theirs, sample, shallow=False)
-    return not different and (not missing or ours.name == theirs.name)
-
-
-class Difference(NamedTuple):
-    wins: int  # images that only the first run got right
-    losses: int  # images that only the second got right
-    p_value: float
-
-
-def mcnemar(first: Answers, second: Answers) -> Difference:
-    """McNemar's exact test: if the runs were equally good, each disagreement is a coin toss."""
-    from scipy.stats import binomtest  # not until it is needed: it takes a second
-
-    outcomes = list(zip(first.is_right, second.is_right))
-    wins, losses = outcomes.count((True, False)), outcomes.count((False, True))
-    p_value = binomtest(wins, wins + losses).pvalue if wins + losses else 1.0
-    return Difference(wins, losses, p_value)
+    return rates(brentq(gap, 0, 2 * images.max(), rtol=1e-8))

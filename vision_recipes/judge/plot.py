@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from vision_recipes.output import write_whole
+from vision_recipes.output import check_replaceable, write_signed
 from vision_recipes.text import printable
 
-from .run_files import read_metrics
+from .run_files import RunFiles, read_metrics, read_result
 
 # A panel's title, then the metric of its solid line and that of its dashed one.
 Panel = tuple[str, str, str | None]
@@ -25,18 +26,31 @@ PANELS: list[Panel] = [
     ("Learning rate at the epoch's end", "lr", None),
     ("Training images a second", "images_per_second", None),
 ]
+COMMAND = "vision-recipes plot"
+SUFFIXES = (".png", ".svg", ".pdf")  # whose readers pass over write_signed's last line
 VALIDATION: dict[str, Any] = {"marker": "o", "markersize": 3.5}
 TRAINING: dict[str, Any] = {**VALIDATION, "linestyle": "--", "markerfacecolor": "white"}
 
 
-def read_rows(run: Path) -> list[dict[str, Any]]:
+def read_history(run: Path) -> RunFiles:
+    """Of a run folder, or of its metrics.jsonl."""
     path = run if run.is_file() else run / "metrics.jsonl"
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not there; a run writes it after its first epoch")
-    rows = read_metrics(path)
-    if not rows:
+    history = RunFiles(path.parent, read_metrics(path), result={})
+    if not history.rows:
         raise ValueError(f"{path} holds no epoch yet")
-    return rows
+    with suppress(OSError, ValueError):  # the curves need no result
+        history.result = read_result(path.with_name("result.json"))
+    return history
+
+
+def comparable_rows(runs: Sequence[RunFiles]) -> list[list[dict[str, Any]]]:
+    """Each run's rows. Beside runs that train on images, a probe's lose their speed."""
+    if not all(run.trains_on_features for run in runs):
+        for row in (row for run in runs if run.trains_on_features for row in run.rows):
+            row.pop("images_per_second", None)
+    return [run.rows for run in runs]
 
 
 def draw_panel(axes: Axes, panel: Panel, histories: Sequence[list[dict[str, Any]]]) -> None:
@@ -58,7 +72,7 @@ def draw_panel(axes: Axes, panel: Panel, histories: Sequence[list[dict[str, Any]
 
 
 def draw(runs: Sequence[Path]) -> Figure:
-    histories = [read_rows(run) for run in runs]
+    histories = comparable_rows([read_history(run) for run in runs])
     figure = Figure(figsize=(10, 7), layout="constrained")
     for axes, panel in zip(figure.subplots(2, 2).flat, PANELS):
         draw_panel(axes, panel, histories)
@@ -72,14 +86,16 @@ def draw(runs: Sequence[Path]) -> Figure:
 
 
 def plot(runs: Sequence[Path], output: Path | None) -> None:
-    figure = draw(runs)
     if output is None:
         output = runs[0] if len(runs) == 1 and runs[0].is_dir() else Path()
     if output.is_dir():
         output /= "curves.png"
     elif not output.suffix:
         output = output.with_name(f"{output.name.rstrip('.')}.png")
+    if output.suffix.lower() not in SUFFIXES:
+        raise ValueError(f"--output {output} must end in one of {', '.join(SUFFIXES)}")
+    check_replaceable(output, COMMAND)
     content = io.BytesIO()
-    figure.savefig(content, format=output.suffix[1:], dpi=110)
-    write_whole(output, content.getvalue())
+    draw(runs).savefig(content, format=output.suffix[1:], dpi=110)
+    write_signed(output, content.getvalue(), COMMAND)
     print(f"drew {output}")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from vision_recipes.output import write_whole
+from vision_recipes.output import write_signed
 from vision_recipes.page import data_uri, render, thumbnail
 from vision_recipes.text import printable
 
@@ -17,7 +17,15 @@ from .calibration import Calibration
 from .confusion import Confusion
 from .intervals import Interval
 from .plot import PANELS, draw_panel
-from .run_files import Prediction, RunFiles, read_predictions, read_run, share_intervals
+from .run_files import (
+    Prediction,
+    RunFiles,
+    numbers,
+    read_predictions,
+    read_run,
+    share_intervals,
+    without_scores,
+)
 
 # A key of result.json, then its caption and format at the top of the page.
 HEADLINES = {
@@ -29,6 +37,7 @@ HEADLINES = {
     "val_loss": ("validation loss", "{:.4f}"),
     "val_count": ("images", "{:,}"),
 }
+TOP5_CLASSES = 20  # with fewer, five blind guesses would be right over a quarter of the time
 
 
 class Headline(NamedTuple):
@@ -94,13 +103,19 @@ def read_confusion(run: RunFiles) -> Confusion | None:
     return confusion
 
 
+def count_classes(run: RunFiles, confusion: Confusion | None) -> int:
+    """Zero if the run folder does not tell."""
+    classes = confusion.classes if confusion else run.result.get("per_class_top1")
+    return len(classes) if classes else numbers(run.flags).get("num_labels", 0)
+
+
 def headlines(run: RunFiles, confusion: Confusion | None) -> list[Headline]:
     scores = dict(run.scores)
     if confusion and not scores:
-        scores["top1"] = 100 * confusion.hits / confusion.total
+        scores["top1"] = 100 * confusion.accuracy()
         scores["balanced_top1"] = 100 * confusion.balanced_accuracy()
         scores["val_count"] = confusion.total
-    if confusion and len(confusion.classes) <= 5:
+    if count_classes(run, confusion) < TOP5_CLASSES:
         scores.pop("top5", None)
     intervals = share_intervals(scores)
     if confusion:
@@ -114,14 +129,14 @@ def headlines(run: RunFiles, confusion: Confusion | None) -> list[Headline]:
 
 def notes(run: RunFiles, confusion: Confusion | None, mistakes: list[Mistake]) -> list[str]:
     found = []
-    if run.rows and not run.finished:
-        found.append(f"The run is unfinished: the scores are epoch {run.rows[-1]['epoch']}'s.")
+    if run.unfinished:
+        found.append(f"The run is unfinished: {run.unfinished}. These are its scores so far.")
     if confusion is None:
         found.append(
             "There is no predictions.csv, so no class or image is shown. "
             "A run writes one when it ends, and so does --evaluate."
         )
-    elif run.rows and not run.finished:
+    elif run.rows and not run.has_result:
         found.append("The classes and the mistakes are from an earlier end of the run.")
     elif (scored := run.scores.get("val_count", confusion.total)) != confusion.total:
         found.append(f"predictions.csv has {confusion.total:,} of the {scored:,} images scored.")
@@ -141,7 +156,7 @@ def report(folder: Path, output: Path | None = None, images: Path | None = None)
     run = read_run(folder)
     confusion = read_confusion(run)
     if not (run.scores or confusion):
-        raise ValueError(f"{folder} has no result.json and no metrics.jsonl; name a run folder")
+        raise without_scores(run)
     if images and not images.is_dir():
         raise FileNotFoundError(f"there is no folder at --images {images}")
     mistakes = [illustrate(row, images) for row in confusion.mistakes] if confusion else []
@@ -159,7 +174,7 @@ def report(folder: Path, output: Path | None = None, images: Path | None = None)
     output = output or folder
     if output.is_dir():
         output /= "report.html"
-    write_whole(output, page)
+    write_signed(output, page, "vision-recipes report")
     for remark in remarks:
         print(f"note: {printable(remark)}")
     print(f"wrote {output}")

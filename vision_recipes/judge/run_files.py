@@ -6,7 +6,7 @@ import csv
 import json
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,15 @@ TELLING_FLAGS = {
     "pretrained_weights": "dino_linear",
     "train_data": "caffe2_port",
 }
+# The latest checkpoint of a run, by example. caffe2_port has one for each epoch.
+CHECKPOINTS = {
+    "checkpoint-instance-0.pt": "cifar_resnet",
+    "checkpoint.pth.tar": "imagenet_elastic",
+    "last.ckpt": "lightning_resnet",
+    "checkpoint.pth": "dino_linear",
+    "*_[0-9]*.pt": "caffe2_port",
+}
+EPOCH_FLAGS = ("epochs", "epoch", "num_epochs")  # each example keeps its original's name
 # Flags that say where the data is. A run has one or two of them, and the first counts.
 DATA_FLAGS = ("imagenet_data_path", "data_path", "test_data", "train_data", "data", "data_dir")
 # Flags that say where a run keeps its files, how it logs, or how its processes find each other.
@@ -52,7 +61,7 @@ def numbers(record: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in record.items()
-        if isinstance(value, int | float) and math.isfinite(value)
+        if isinstance(value, int | float) and abs(value) <= sys.float_info.max
     }
 
 
@@ -68,8 +77,20 @@ class RunFiles:
 
     @property
     def example(self) -> str | None:
-        guesses = (example for flag, example in TELLING_FLAGS.items() if flag in self.flags)
-        return self.result.get("example") or next(guesses, None)
+        if self.result.get("example"):
+            return str(self.result["example"])
+        guesses = [example for flag, example in TELLING_FLAGS.items() if flag in self.flags]
+        guesses += [example for name, example in CHECKPOINTS.items() if any(self.folder.glob(name))]
+        return guesses[0] if guesses else None
+
+    @property
+    def is_evaluation(self) -> bool:
+        return bool(self.flags.get("evaluate"))
+
+    @property
+    def trains_on_features(self) -> bool:
+        """A probe's images/s are rows of cached features, a thousand times as quick as images."""
+        return self.example == "dino_linear" and not self.flags.get("augment")
 
     @property
     def model(self) -> str | None:
@@ -98,7 +119,7 @@ class RunFiles:
         return {name: setting_text(value) for name, value in flags if name not in BOOKKEEPING}
 
     @property
-    def finished(self) -> bool:
+    def has_result(self) -> bool:
         """False also for a resumed run that has trained on past its result.json."""
         if not self.result or not self.rows:
             return bool(self.result)
@@ -109,9 +130,51 @@ class RunFiles:
     @property
     def scores(self) -> dict[str, Any]:
         """The result's numbers, or until there is one, the last epoch's."""
-        if self.finished:
+        if self.has_result:
             return numbers(self.result)
         return self.rows[-1] if self.rows else {}
+
+    @property
+    def unfinished(self) -> str | None:
+        """How far the run came, if not to the end of its last epoch."""
+        if self.has_result:
+            return None if self.is_evaluation else self._stop_at_max_steps()
+        if self.rows:
+            return f"it was killed or is still going, after epoch {self.rows[-1]['epoch']}"
+        # Each save writes metrics.jsonl, with or without a row. Taking the lock writes .job.
+        has_begun = any((self.folder / name).exists() for name in ("metrics.jsonl", ".job"))
+        return "it was killed or is still going, and no epoch has ended" if has_begun else None
+
+    def _stop_at_max_steps(self) -> str | None:
+        limit = numbers(self.flags).get("max_steps", 0)
+        last_row = self.rows[-1] if self.rows else {}
+        step = (last_row | numbers(self.result)).get("step", limit)
+        if not limit or step < limit:
+            return None
+        stopped, total = f"--max-steps stopped it at step {step:,}", self._total_steps()
+        if total:
+            return f"{stopped} of {total:,}" if step < total else None
+        epoch, epochs = last_row.get("epoch"), self._epochs()
+        if epoch and epochs and epoch < epochs:
+            return f"{stopped}, in epoch {epoch} of {epochs}"
+        return f"{stopped}, unless that step was its last"
+
+    def _epochs(self) -> int | None:
+        flags = numbers(self.flags)
+        return next((flags[name] for name in EPOCH_FLAGS if name in flags), None)
+
+    def _total_steps(self) -> int | None:
+        """The steps of the whole run. Where the result lacks them, a whole epoch's row tells."""
+        if total := numbers(self.result).get("total_steps"):
+            return int(total)
+        flags, epochs = numbers(self.flags), self._epochs()
+        whole = [row for row in self.rows[:-1] if row["epoch"] > 0 and "step" in row]
+        if epochs and whole:
+            return int(epochs * whole[-1]["step"] // whole[-1]["epoch"])
+        global_batch_size = flags.get("batch_size", 0) * flags.get("num_shards", 1)
+        if epochs and global_batch_size and "epoch_size" in flags:  # caffe2_port
+            return int(epochs * (flags["epoch_size"] // global_batch_size))
+        return None
 
 
 def share_intervals(scores: Mapping[str, Any]) -> dict[str, Interval]:
@@ -121,29 +184,44 @@ def share_intervals(scores: Mapping[str, Any]) -> dict[str, Interval]:
     return {key: wilson(scores[key] / 100, images) for key in known}
 
 
-def read_run(folder: Path) -> RunFiles:
+def print_note(text: str) -> None:
+    print(f"note: {text}", file=sys.stderr)
+
+
+def read_run(folder: Path, note: Callable[[str], object] = print_note) -> RunFiles:
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no run folder at {folder}")
     metrics, result = folder / "metrics.jsonl", folder / "result.json"
     return RunFiles(
         folder,
-        rows=read_metrics(metrics) if metrics.exists() else [],
+        rows=read_metrics(metrics, note) if metrics.exists() else [],
         result=read_result(result) if result.exists() else {},
     )
 
 
+def without_scores(run: RunFiles) -> ValueError:
+    """The error for a folder that has nothing to show."""
+    if run.unfinished:
+        return ValueError(f"{run.folder} is unfinished, and has no score yet: {run.unfinished}")
+    return ValueError(f"{run.folder} has no result.json and no metrics.jsonl; name a run folder")
+
+
 def unfinished_note(folder: Path) -> str | None:
-    """A sentence for whoever uses the run's weights, if it has not reached its end."""
+    """A sentence for whoever uses the weights in `folder`, if their run has not reached its end.
+
+    It never raises or prints: the weights are usable even if the files beside them are not.
+    """
     try:
-        run = read_run(folder)
-    except (OSError, ValueError):
+        # A checkpoint that is kept apart, or was copied, has nothing beside it that tells.
+        if not any((folder / name).exists() for name in ("metrics.jsonl", "result.json")):
+            return None
+        reason = read_run(folder, note=lambda _: None).unfinished
+    except (OSError, ValueError, OverflowError, RecursionError):
         return None
-    if run.rows and not run.finished:
-        return f"the run in {printable(folder)} is unfinished, after epoch {run.rows[-1]['epoch']}"
-    return None
+    return reason and f"the run in {printable(folder)} is unfinished: {reason}"
 
 
-def read_metrics(path: Path) -> list[dict[str, Any]]:
+def read_metrics(path: Path, note: Callable[[str], object] = print_note) -> list[dict[str, Any]]:
     """Each epoch's numbers. Damaged rows are dropped, with a note."""
     rows, damaged = [], []
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
@@ -157,7 +235,7 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
             damaged.append(number)
     if damaged:
         more = f" and {len(damaged) - 1} more" if damaged[1:] else ""
-        print(f"note: {path}: left out the damaged line {damaged[0]}{more}", file=sys.stderr)
+        note(f"{path}: left out the damaged line {damaged[0]}{more}")
     return rows
 
 
