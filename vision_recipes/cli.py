@@ -81,10 +81,10 @@ def parse_args(argv: Sequence[str]) -> argparse.Namespace:
     flag("model", type=Path, metavar="MODEL.onnx", help="a model that `export` wrote")
     flag("data", type=Path, metavar="DIR", help="an image folder, to calibrate and to score on")
     flag("output", type=Path, metavar="OUT.onnx", help="the int8 model to write")
-    most = "refuse a model whose top-1 is more points lower than this (default: %(default)s)"
+    most = "what top-1 and balanced accuracy may each lose (default: %(default)s)"
     flag("--max-drop", type=float, default=2.0, metavar="POINTS", help=most)
-    held = "held out for scoring if DIR has no val/, as in training (default: %(default)s)"
-    flag("--val-fraction", type=float, default=0.2, metavar="X", help=held)
+    held = "what the run held out of DIR; needed only if the export does not record it"
+    flag("--val-fraction", type=float, metavar="X", help=held)
     flag("--skip-bad-images", action="store_true", help="name unreadable files, and continue")
     return parser.parse_args(argv)
 
@@ -126,7 +126,7 @@ def run_command(args: argparse.Namespace) -> Callable[[], object] | None:
 
             return use_run(args)
         case "quantize":
-            from .ship.quantize import quantize
+            from .ship.quantize.command import quantize
 
             quantize(args)
     return None

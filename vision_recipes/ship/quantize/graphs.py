@@ -1,0 +1,169 @@
+"""Rewrite an ONNX model with 8-bit integers. It all happens in memory."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vision_recipes.output import BLANK_CHECKSUM, with_checksum
+from vision_recipes.ship.exports import import_onnxruntime, open_session
+
+from .rounding import round_weights
+
+import_onnxruntime()  # first, so that its telemetry is off
+try:
+    import onnx
+    from google.protobuf.message import DecodeError
+    from onnx.helper import make_node, set_model_props
+    from onnx.numpy_helper import from_array, to_array
+    from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
+    from onnxruntime.quantization.calibrate import TensorsData
+    from onnxruntime.quantization.quant_utils import add_infer_metadata
+except ImportError as error:
+    raise ValueError(f"quantize needs `pip install onnx` ({error})") from error
+
+LAYERS = ("Conv", "Gemm", "MatMul")
+# After int8 convolutions these run in integers too, which saves converting there and back.
+BETWEEN_LAYERS = ("Relu", "Clip", "Add", "Concat", "MaxPool", "AveragePool")
+REDUCED_RANGE = 64  # 7-bit weights, or sums overflow on x86 processors without VNNI
+PRODUCER = "onnx.quantize"  # how onnxruntime signs the files that it quantizes
+
+Ranges = dict[str, tuple[np.ndarray, np.ndarray]]  # a tensor's lowest and highest value, by name
+
+
+def parse(content: bytes) -> onnx.ModelProto:
+    model = onnx.shape_inference.infer_shapes(content)
+    add_infer_metadata(model)  # or onnxruntime infers the shapes again, through a temporary file
+    return model
+
+
+def serialize(model: onnx.ModelProto, metadata: dict[str, str]) -> bytes:
+    """The content of a quantized model's file, with this metadata and a checksum."""
+    model.producer_name = PRODUCER
+    set_model_props(model, metadata | {"checksum": BLANK_CHECKSUM})
+    return with_checksum(model.SerializeToString())
+
+
+def quantized_metadata(content: bytes) -> dict[str, str] | None:
+    """A quantized model's metadata, or None for any other content."""
+    try:
+        model = onnx.load_from_string(content)
+    except DecodeError:
+        return None
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    return metadata if model.producer_name == PRODUCER else None
+
+
+def start(model: onnx.ModelProto) -> Any:
+    """An InferenceSession."""
+    return open_session(model.SerializeToString(), Path("the quantized model"))
+
+
+def weight_counts(model: onnx.ModelProto) -> dict[str, int]:
+    """The number of weights in each convolution and linear layer, by name, from first to last."""
+    sizes = {tensor.name: math.prod(tensor.dims) for tensor in model.graph.initializer}
+    return {
+        node.name: sizes[node.input[1]]
+        for node in model.graph.node
+        if node.op_type in LAYERS and node.input[1] in sizes
+    }
+
+
+def integer_nodes(model: onnx.ModelProto, layers: Sequence[str]) -> list[onnx.NodeProto]:
+    """These layers, and the simple operations whose inputs would all be integers already."""
+    nodes = []
+    in_integers: set[str] = set()  # the names of tensors
+    for node in model.graph.node:
+        inputs = node.input[:1] if node.op_type == "Clip" else node.input  # less its bounds
+        if node.name in layers or (node.op_type in BETWEEN_LAYERS and in_integers >= {*inputs}):
+            nodes.append(node)
+            if node.op_type != "MatMul":
+                in_integers.update(node.output)
+    return nodes
+
+
+def measure_ranges(
+    model: onnx.ModelProto, layers: Sequence[str], batches: Iterable[np.ndarray]
+) -> Ranges:
+    """Calibration: the range of each value that goes into these layers or comes out of them."""
+    nodes = integer_nodes(model, layers)
+    names = sorted({name for node in nodes for name in (node.input[0], node.output[0])})
+    probed = copy.deepcopy(model)
+    del probed.graph.output[:]
+    probed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    session = start(probed)
+    lows, highs = [], []
+    for batch in batches:
+        for pixels in batch:  # one at a time, since every layer's output is held
+            values = session.run(names, {"pixels": pixels[None]})
+            lows.append([each.min() for each in values])
+            highs.append([each.max() for each in values])
+    return dict(zip(names, zip(np.min(lows, axis=0), np.max(highs, axis=0))))
+
+
+def with_int8_layers(
+    model: onnx.ModelProto, layers: Sequence[str], ranges: Ranges
+) -> onnx.ModelProto:
+    """Static quantization: unlike dynamic, it gives an image the same answer in any batch."""
+    model = copy.deepcopy(model)
+    nodes = integer_nodes(model, layers)
+    kernels = {node.input[1] for node in nodes if node.op_type == "Conv"}
+    for tensor in model.graph.initializer:
+        if tensor.name in kernels:  # onnxruntime's own rounding then has nothing left to change
+            integers, scale = round_weights(to_array(tensor), 0, REDUCED_RANGE)
+            tensor.CopyFrom(from_array(integers * scale, tensor.name))
+    return QDQQuantizer(
+        model,
+        per_channel=True,
+        reduce_range=True,
+        weight_qType=QuantType.QInt8,
+        activation_qType=QuantType.QUInt8,
+        tensors_range=TensorsData(CalibrationMethod.MinMax, ranges),
+        nodes_to_quantize=[node.name for node in nodes],
+        nodes_to_exclude=[],
+        op_types_to_quantize=[*LAYERS, *BETWEEN_LAYERS],
+        # A transformer's sums have a few huge values, beside which 8 bits would lose the rest.
+        extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
+    ).quantize_model()
+
+
+def with_int8_weights(model: onnx.ModelProto, float_budget: float) -> onnx.ModelProto:
+    """Store the float layers' weights as int8, but for the smallest, up to `float_budget` weights.
+
+    Small layers suffer most from rounding, and add least to the file.
+    """
+    model = copy.deepcopy(model)
+    graph, counts = model.graph, weight_counts(model)
+    nodes = {node.name: node for node in graph.node}
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    for layer in sorted(counts, key=counts.__getitem__):
+        float_budget -= counts[layer]
+        tensor = tensors.pop(nodes[layer].input[1], None)  # layers may share their weights
+        if float_budget < 0 and tensor is not None:
+            store_as_int8(graph, tensor, output_axis(nodes[layer]))
+    return model
+
+
+def output_axis(layer: onnx.NodeProto) -> int:
+    """The axis of a layer's weights that has an entry for each output channel."""
+    is_transposed = any(each.name == "transB" and each.i for each in layer.attribute)
+    return 0 if layer.op_type == "Conv" or is_transposed else -1
+
+
+def store_as_int8(graph: onnx.GraphProto, tensor: onnx.TensorProto, axis: int) -> None:
+    """Replace the weights by integers times a scale for each output channel.
+
+    onnxruntime does a Cast and a Mul once, on loading. It would repeat a DequantizeLinear.
+    """
+    name = tensor.name
+    integers, scale = round_weights(to_array(tensor), axis, 127)
+    tensor.CopyFrom(from_array(integers, f"{name}.int8"))
+    graph.initializer.append(from_array(scale, f"{name}.scale"))
+    cast = make_node("Cast", [f"{name}.int8"], [f"{name}.float"], to=onnx.TensorProto.FLOAT)
+    graph.node.insert(0, cast)
+    graph.node.insert(1, make_node("Mul", [f"{name}.float", f"{name}.scale"], [name]))
