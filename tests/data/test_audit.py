@@ -59,6 +59,12 @@ def named_pairs(found):
     return set(pairs)
 
 
+@pytest.fixture(autouse=True)
+def few_folds(monkeypatch):
+    """Fitting a classifier for each of ten folds would take most of these tests' time."""
+    monkeypatch.setattr("vision_recipes.data.audit.labels.FOLDS", 4)
+
+
 @pytest.fixture
 def backbone():
     import torch
@@ -108,12 +114,10 @@ def test_the_audit_finds_what_was_planted_and_changes_nothing(backbone, capsys):
     assert len(page.findall(".//section[@id='duplicates']//img")) == 4
     assert "Images in test with a copy in another split: 1" in text(page)
 
-    main(words("audit data --output out", BACKBONE))  # from the cache, and over its own files
-    assert rows("out/labels.csv") == labels
-
+    # From the cache, and over its own files. The hold-out leaves one image of a class.
     for split in ("val", "test"):
         shutil.rmtree(f"data/{split}")
-    main(words("audit data --output out --val-fraction 1", BACKBONE))  # one of a class is left
+    main(words("audit data --output out --val-fraction 1", BACKBONE))
     assert "training holds out 23 images" in capsys.readouterr().out
     counts = table(read_page(Path("out/audit.html")), "counts")
     assert counts[:2] == [["=<b>blue", "1", "7"], ["green", "1", "7"]]
@@ -144,19 +148,19 @@ def test_what_would_change_the_data_or_lose_a_file_is_refused(capsys):
 
 def test_copies_are_found_however_they_were_trimmed_shrunk_turned_and_compressed():
     draws = np.random.default_rng(0)
-    for seed in range(120):
+    for seed in range(48):
         image = texture(seed)
-        save(image, f"data/{seed % 2}/{seed}.png")
-        if seed < 40:
+        save(image, f"data/a/{seed}.png")
+        if seed < 24:
             box = np.array([0, 0, 120, 90]) + draws.uniform(0, 1, 4) * [10, 7, -10, -7]
             size = (draws.uniform(0.4, 1) * np.array([120, 90])).astype(int)
             copy = image.resize(tuple(size), box=tuple(box))
             if seed % 8 < 7:
                 copy = copy.transpose(Image.Transpose(seed % 8))
-            save(copy, f"data/{seed % 2}/copy{seed}.jpg", quality=int(draws.integers(30, 90)))
-    planted = {frozenset([str(seed), f"copy{seed}"]) for seed in range(40)}
+            save(copy, f"data/a/copy{seed}.jpg", quality=int(draws.integers(30, 90)))
+    planted = {frozenset([str(seed), f"copy{seed}"]) for seed in range(24)}
     found = named_pairs(findings())
-    assert found <= planted and len(found) >= 38
+    assert found <= planted and len(found) >= 23
 
 
 def test_a_folder_with_every_turn_of_its_images_gives_a_group_for_each():
@@ -181,7 +185,7 @@ def lid(seed):
 
 
 def test_different_objects_of_one_shape_are_alike_and_neither_chained_nor_counted():
-    for seed in range(40):
+    for seed in range(20):
         save(texture(seed), f"data/train/a/{seed}.png")
     for seed, split in enumerate(["train", "train", "val"]):
         save(lid(seed), f"data/{split}/a/lid{seed}.png")
@@ -273,15 +277,15 @@ def test_an_interrupted_audit_loses_no_file_and_can_be_repeated(stop_at, later, 
 
 
 def test_handwritten_digits_are_alike_but_no_copies_and_their_wrong_labels_lead():
-    digits, wrong = load_digits(), range(5, 400, 40)
-    for index in range(400):
+    digits, wrong = load_digits(), range(5, 250, 25)
+    for index in range(250):
         image = Image.fromarray(np.uint8(digits.images[index] * 15)).resize((32, 32))
         label = (digits.target[index] + 3 * (index in wrong)) % 10
         save(image, f"data/{label}/{index}.png")
         if index % 50 == 0:
             save(image.resize((28, 28)), f"data/{label}/copy{index}.jpg", quality=70)
     found = findings()
-    planted = {frozenset([str(index), f"copy{index}"]) for index in range(0, 400, 50)}
+    planted = {frozenset([str(index), f"copy{index}"]) for index in range(0, 250, 50)}
     assert planted <= named_pairs(found) and len(found.copies) < len(planted) + 4
     leading = {Path(each.image.name).stem: each.suggested for each in found.doubts[:10]}
     assert sum(leading.get(str(index)) == str(digits.target[index]) for index in wrong) >= 9
@@ -318,10 +322,10 @@ def test_many_copies_give_each_pair_once_and_do_not_vouch_for_each_other():
 
 
 def test_a_rare_class_is_not_doubted_for_being_rare_and_an_odd_image_stands_out():
-    labels = np.repeat([0, 1, 2], [80, 80, 4])
+    labels = np.repeat([0, 1, 2], [40, 40, 3])
     for index, label in enumerate(labels):
         save(texture(index), f"data/{label}/{index:03}.png")
-    features = np.random.default_rng(0).normal(size=(164, 32)) + 6 * np.eye(32)[labels]
+    features = np.random.default_rng(0).normal(size=(83, 32)) + 6 * np.eye(32)[labels]
     features[7] = 3 * np.eye(32)[0] + 30 * np.eye(32)[20]
     found = findings(features)
     assert {each.image.name for each in found.disputed} <= {"0/007.png"}

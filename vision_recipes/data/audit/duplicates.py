@@ -51,7 +51,8 @@ def find_duplicates(points: np.ndarray, miniatures: Miniatures) -> Duplicates:
     pairs, listed = np.column_stack(divmod(compared, count)), similarity >= bar
     links = coo_matrix((np.ones(is_copy.sum()), pairs[is_copy].T), shape=(count, count))
     _, groups = connected_components(links, directed=False)
-    return Duplicates(pairs[listed], similarity[listed], is_copy[listed], groups)
+    first, second = pairs[listed].T  # two copies of a third image are copies of each other
+    return Duplicates(pairs[listed], similarity[listed], groups[first] == groups[second], groups)
 
 
 def bar_above(distinct: float) -> float:
