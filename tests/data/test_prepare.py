@@ -17,8 +17,8 @@ import pytest
 from filelock import FileLock
 from PIL import Image, ImageOps
 
-from vision_recipes.data.prepare import images
-from vision_recipes.data.prepare.names import class_folders
+from vision_recipes.data.prepare import store
+from vision_recipes.data.prepare.destination import class_folders
 from vision_recipes.images import is_junk
 
 from support import ROOT, STORED, messy_folder, refusal, run_python
@@ -114,7 +114,7 @@ def test_images_are_copied_unless_links_are_asked_for(flags, links):
     write("src", {**UNSPLIT, **twins, "b/no suffix": image(204)})
     Path("src/b/link.png").symlink_to(write("store", {"real": image(203)}).resolve() / "real")
     before = files("src")
-    prepare(flags)
+    prepare(flags, "--class-level 1")
     assert files("src") == before
     assert labels() == {content: name[0] for name, content in before.items()}
     written = list(Path("out").glob("*/*/*.[pP]*"))
@@ -322,14 +322,14 @@ def test_bad_places_are_refused_and_nothing_changes(source, destination, cause, 
 
 
 def fail_at_image(number, action, monkeypatch):
-    store = images.store
+    original = store.store
 
     def failing(row, content, target, options):
         if target.name == str(number):
             action()
-        return store(row, content, target, options)
+        return original(row, content, target, options)
 
-    monkeypatch.setattr(images, "store", failing)
+    monkeypatch.setattr(store, "store", failing)
 
 
 @pytest.mark.parametrize("existing", [False, True])
@@ -365,7 +365,7 @@ def test_a_lack_of_file_handles_is_not_blamed_on_the_images(monkeypatch, capsys)
 
     write("src", UNSPLIT)
     monkeypatch.setattr(Image, "open", exhausted)
-    assert "could not write out: Too many open files" in refusal(capsys, prepare)
+    assert "cannot write to out: Too many open files" in refusal(capsys, prepare)
     assert listing() == ["src"]
 
 

@@ -4,12 +4,18 @@ import csv
 import os
 import random
 import re
+import subprocess
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import pytest
 
+from vision_recipes.data.prepare.dataset import Row
 from vision_recipes.data.prepare.join import Index
-from vision_recipes.data.prepare.table import Row
+from vision_recipes.data.prepare.messages import flag
+from vision_recipes.data.prepare.tables import decode
+from vision_recipes.text import printable, spreadsheet_text
 
 from support import refusal
 from support.sources import (
@@ -116,12 +122,12 @@ def test_a_validation_label_that_training_lacks(capsys):
     [
         (
             {"a.csv": table("id,breed,age", "{n},{label},3")},
-            "(such as 'cat') or 'age'",
+            "(such as 'cat'), 'age'",
             "--label-column BREED",
         ),
         (
             {"a.csv": table("id,label,class", "{n},{label},3")},
-            "(such as 'cat') or 'class'",
+            "(such as 'cat'), 'class'",
             "--label-column label",
         ),
         ({"a.csv": table("id,rank,label", "{n},{other},{label}")}, "id, rank", "--file-column id"),
@@ -146,7 +152,7 @@ def test_an_ambiguity_names_the_flag_that_settles_it(tables, cause, flags, capsy
         (b"3,cat\n", "images/3.png has several labels, 'dog' and 'cat', in labels.csv"),
         (b"3,dog, large\n", "line 12 of labels.csv has more than 2 cells"),
         (b'3,"dog\n4,cat\n', "line 12 of labels.csv: unexpected end of data"),
-        (b"3,\x81\x8d\x00\n", "not UTF-8"),
+        (b"3,\x81\x8d\n", "name its encoding with --encoding"),
         (b"3," + b"x" * 200_000, "field limit"),
         (b"twin,cat\n", "could mean any of a/twin.png, images/twin.png"),
     ],
@@ -167,8 +173,7 @@ def test_a_csv_beside_class_folders(capsys):
     prepare("--layout folders")
     assert labels() == RIGHT
     write("src", {"about.csv": "file,fault\n1.png,blurred\n2.png,dark\n"})
-    prepare(destination="again")
-    assert labels("again") == RIGHT
+    assert "'fault' of about.csv" in refusal(capsys, prepare, destination="again")
 
 
 def test_the_csv_may_be_src_or_lie_elsewhere():
@@ -240,6 +245,74 @@ def test_a_split_column_finds_its_images_in_their_folders():
     write("src", {**images, "train.csv": "\n".join(["id,label,split", *rows])})
     prepare()
     assert places() == {image(n): (split[n], LABELS[n]) for n in range(10)}
+
+
+SPELT = [("猫", "狗"), ("≤5mm", "≥9mm"), ("maçã", "pêra"), ("кот", "пёс"), ("5 µm", "€")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_a_small_table_is_decoded_as_it_was_encoded(encoding):
+    for names, count in product(SPELT, (1, 2, 6, 40)):
+        content = "file,label\n" + "".join(f"{n}.png,{names[n % 2]}\n" for n in range(count))
+        with suppress(UnicodeEncodeError):
+            assert decode(content.encode(encoding), "labels.csv", None) == content
+
+
+def test_the_only_accent_may_be_far_down():
+    content = "1.png,cat\n" * 30_000 + "2.png,Käfer\n"
+    assert decode(content.encode(), "a", None) == decode(content.encode("cp1252"), "a", None)
+
+
+@pytest.mark.parametrize("sidecars", [False, True])
+def test_another_code_page_is_shown_and_can_be_named(sidecars, capsys):
+    right = {image(n): ("кот", "пёс")[n % 2] for n in range(10)}
+    texts = {f"images/{n}.cls": right[image(n)] for n in range(10)}
+    if not sidecars:
+        texts = {"labels.csv": "".join(f"{n}.png,{right[image(n)]}\n" for n in range(10))}
+    write("src", {**images_in("images"), **{x: text.encode("cp1251") for x, text in texts.items()}})
+    prepare(destination="guessed")
+    assert re.search("(?s)êîò.*--encoding cp1251", capsys.readouterr().out)
+    assert "is not cp-nothing" in refusal(capsys, prepare, "--encoding cp-nothing")
+    prepare("--encoding cp1251")
+    assert labels() == right
+
+
+def test_our_own_escaping_is_undone():
+    right = {image(n): ("+ve", "'-ve")[n % 2] for n in range(10)}
+    write("src", {f"=all/@{n}.png": image(n) for n in range(10)})
+    rows = [[f"=all/@{n}.png", right[image(n)], "x"] for n in range(10)]
+    lines = "".join(",".join(map(spreadsheet_text, row)) + "\n" for row in rows)
+    write(".", {"audit.csv": f"path,label,suggested\n{lines}"})
+    write(".", {"predicted.csv": f"path,prediction,confidence\n{lines}"})
+    prepare("--labels audit.csv")
+    prepare("--labels predicted.csv --label-column prediction", destination="predicted")
+    prepare("--labels out/manifest.csv --file-column source", destination="again")
+    assert labels() == labels("predicted") == right
+    assert files("again") == files("out")
+
+
+def test_an_apostrophe_in_another_table_is_kept():
+    write("src", {**images_in("images"), "a.csv": table("file,label", "{n}.png,'+{label}")})
+    prepare()
+    assert set(labels().values()) == {"'+cat", "'+dog"}
+
+
+def test_an_edited_manifest_is_not_passed_over(capsys):
+    write("src", {f"{label}/{n}.png": image(n) for n, label in enumerate(LABELS)})
+    prepare()
+    path = Path("out/manifest.csv")
+    path.write_bytes(path.read_bytes().replace(b"train,cat,", b"train,dog,", 1))
+    prepare(source="out", destination="again")
+    assert sorted(labels("again").values()) == ["cat"] * 4 + ["dog"] * 6
+
+
+@pytest.mark.parametrize(
+    "value", ["a b", "it's", "-1=", "$HOME", "*.txt", "a\tb", "caf\udce9", "猫!", 'a"\\b']
+)
+def test_a_flag_in_advice_survives_the_shell(value):
+    command = f"printf '%s\\0' {printable(flag('ignore', value))}"
+    words = os.fsdecode(subprocess.check_output(["bash", "-c", command])).split("\0")[:-1]
+    assert "=".join(words) == f"--ignore={value}"
 
 
 def test_a_mistyped_labels_flag_is_named(capsys):

@@ -105,7 +105,6 @@ def test_faulty_parquet_is_refused(capsys, monkeypatch):
     assert "each of large, small" in refusal(capsys, prepare)
     os.truncate("src/large/train.parquet", 500)
     assert "cannot read src/large/train.parquet" in refusal(capsys, prepare)
-    monkeypatch.delitem(sys.modules, "vision_recipes.data.prepare.parquet")
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert "pip install pyarrow" in refusal(capsys, prepare)
     assert listing() == ["src"]
@@ -198,10 +197,11 @@ def test_shards_without_clear_labels_are_refused(members, cause, capsys):
     assert cause in refusal(capsys, prepare, source="src/a.tar")
 
 
-def test_an_archive_left_beside_its_class_folders_is_not_a_shard():
+def test_an_archive_left_beside_its_class_folders_is_asked_about(capsys):
     folders = {f"{NAMES[n % 2]}/{n}.png": image(n) for n in range(10)}
     write_tar(write("src", folders) / "download.tgz", folders)
-    prepare()
+    assert "--ignore download.tgz" in refusal(capsys, prepare)
+    prepare("--ignore download.tgz")
     assert labels() == RIGHT
 
 

@@ -4,7 +4,9 @@ import json
 import shlex
 import shutil
 import zipfile
+from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
 import openpyxl
 import pyarrow as pa
@@ -25,7 +27,7 @@ ANSWERS = {
     "placeholder_test_labels": ["--split-value test=skip"],
     "unknown_split_in_parquet": ["--split-value test_ood=test"],
     "several_images_of_one_subject": ["--group-column lesion_id"],
-    "bus_car_and_train": ["--split-value train=none"],
+    "bus_car_and_train": ["--split-value train=none", "--class-level 1"],
     "missing_labels": [
         "--label-value NA= --label-value nan= --label-value '#N/A=' --label-value NULL="
     ],
@@ -46,6 +48,7 @@ CAUSES = {
 NEIGHBOURS = {}
 VAL, TEST = last_six("val"), last_six("test")
 TWENTY = range(20)
+POOL = "--split-value val=train --split-value test=train"
 
 
 def follow(source, flags, answers, capsys):
@@ -132,14 +135,12 @@ def one_column_repeats_the_folders_and_one_is_the_label(s):
     s.table("meta.csv", "file,site,species", rows)
 
 
-@needs()
+@needs("--layout folders")
 def captions_and_sizes_beside_class_folders(s):
     folders(s)
     for i in TWENTY:
         s.write(f"{pet(i)}/i{i}.txt", f"a photograph of pet number {i}")
     s.table("sizes.csv", "file,width,height", (f"i{i}.png,{i % 3},{i % 4}" for i in TWENTY))
-    s.write("README.txt", "Pets, such as cat/i0.png\n\nIt has 20 images.\n")
-    s.write("classes.txt", "cat\ndog\n")
 
 
 @needs()
@@ -209,7 +210,7 @@ def a_table_that_selects_some(s):
     s.image("cat/blurred.png")
 
 
-@needs()
+@needs("--label-column breed")
 def tables_with_different_headings(s):
     folders(s, lambda i: f"images/i{i}.png", VAL)
     s.table("train.csv", "file,breed", (f"i{i}.png,{pet(i)}" for i in range(14)))
@@ -265,7 +266,140 @@ def most_images_outside_the_class_folders(s):
         s.image(f"{i}.png")
 
 
+@needs("--labels src/submission_labels.csv")
+def labels_that_are_called_a_submission(s):
+    sites(s)
+    s.table("submission_labels.csv", "file,label", (f"i{i}.png,{pet(i)}" for i in TWENTY))
+
+
+@needs("--ignore submission.csv")
+def a_submission_of_predictions(s):
+    folders(s, lambda i: f"train/{pet(i)}/i{i}.png")
+    for i in range(6):
+        s.image(f"test/t{i}.png")
+    s.table("submission.csv", "file,label", (f"t{i}.png,{pet(i)}" for i in range(6)))
+    s.table("sampleSubmission.csv", "file,cat,dog", (f"t{i}.png,0.5,0.5" for i in range(6)))
+
+
+def beside_class_folders(name, answer, header, row):
+    def build(s):
+        folders(s)
+        s.table(name, header, map(row, TWENTY))
+
+    NEIGHBOURS[f"{name}_beside_class_folders"] = (build, [answer])
+
+
+for name, header, row in [
+    ("nearly_all_differ.csv", "file,taxon", lambda i: f"i{i}.png,t{min(i, 18)}"),
+    ("all_alike.csv", "file,taxon", lambda i: f"i{i}.png,eel"),
+    ("keys.csv", "file,key", lambda i: f"i{i}.png,{'CDE'[i % 3]}"),
+    ("with_a_split.csv", "file,split,taxon", lambda i: f"i{i}.png,train,t{i}"),
+    ("problems.txt", "", lambda i: f"i{i}.png t{i % 3}"),
+    (".hidden.csv", "file,taxon", lambda i: f"i{i}.png,t{i % 3}"),
+]:
+    beside_class_folders(name, "--layout folders", header, row)
+
+for name, header, row in [
+    ("chosen.txt", "", lambda i: f"i{i}.png"),
+    ("labels.csv", "file,label", lambda i: ""),
+    ("labels.txt", "", lambda i: ""),
+    ("meta.dat", "", lambda i: f"i{i},t{i % 3}"),
+    ("notes.md", "| file | taxon |", lambda i: f"| i{i}.png | t{i} |"),
+    ("cut_short.json", "{", lambda i: f'"i{i}.png": "t{i}",'),
+]:
+    beside_class_folders(name, f"--ignore {name}", header, row)
+
+
+@needs()
+def other_files_beside_class_folders(s):
+    folders(s)
+    s.write("README.txt", 'Pets, such as "cat/i0.png" and others\n')
+    s.write("README.md", "splits:\n- name: train\n- name: test\n")
+    s.write("classes.txt", "cat\ndog\n")
+    s.write("show.py", "show('i0.png', 'i1.png', 'i2.png')")
+    s.write("weights.bin", b"\0 i0.png i1.png i2.png")
+
+
+@needs("--label-column diagnosis")
+def a_second_table_beside_one_that_calls_itself_the_labels(s):
+    flat(s, "file,label", lambda i: f"i{i}.png,{i % 3}")
+    s.table("review.csv", "file,diagnosis", (f"i{i}.png,{pet(i)}" for i in TWENTY))
+
+
+@needs("--ignore '*.xml' --ignore labels/i0.txt")
+def many_files_that_are_not_read(s):
+    flat(s, "", lambda i: f"i{i}.png {pet(i)}", name="labels.txt")
+    for i in TWENTY:
+        s.write(f"boxes/i{i}.xml", "<box/>")
+    s.write("labels/i0.txt", "0 1 1 2 2")
+
+
+@needs("--class-level 2")
+def classes_within_kingdoms(s):
+    def label(i):
+        return ("216", "300", "597")[i % 3]
+
+    folders(s, lambda i: f"{'Plants' if i % 3 == 2 else 'Birds'}/{label(i)}/i{i}.png", label=label)
+
+
+@needs("--class-level 3")
+def classes_two_levels_down(s):
+    folders(s, lambda i: f"{('purrs', 'barks')[i % 2]}/images/{pet(i)}/i{i}.png")
+
+
+@needs()
+def one_inner_name(s):
+    folders(s, lambda i: f"{pet(i)}/{('images', 'Images')[i % 2]}/i{i}.png")
+
+
 # Which image a row names
+
+
+def label_studio(s, name, cell, suffix="csv"):
+    rows = [{"id": i, "image": cell(i), "label": pet(i)} for i in TWENTY]
+    folders(s, name)
+    if suffix == "json":
+        s.write("export.json", json.dumps(rows))
+    else:
+        s.table("export.csv", "id,image,label", (",".join(map(str, x.values())) for x in rows))
+
+
+def screen(i):
+    return f"my photos {i // 10}/écran {i % 10}.png"
+
+
+@needs()
+def label_studios_local_files(s):
+    label_studio(s, screen, lambda i: f"/data/local-files/?d={quote(screen(i))}")
+
+
+@needs()
+def label_studios_json_min(s):
+    label_studio(s, screen, lambda i: f"/data/local-files/?d={quote(screen(i), safe='')}", "json")
+
+
+@needs()
+def label_studios_uploads(s):
+    label_studio(s, "é ({}).png".format, lambda i: f"/data/upload/1/{i:08x}-%C3%A9_{i}.png")
+
+
+@needs()
+def signed_urls(s):
+    label_studio(s, screen, lambda i: f"https://example.com/{quote(screen(i))}?key=a/b%3D")
+
+
+@needs()
+def names_that_only_look_like_urls(s):
+    label_studio(s, "images/50%25 {}.png".format, "50%25 {}.png".format)
+
+
+@pytest.mark.parametrize("key", ["image", "img"])
+def test_label_studios_full_json_is_named(key, capsys):
+    folders(source := Source(Path("src")), "images/i{}.png".format)
+    results = [{"result": [{"value": {"choices": ["cat"]}}]}]
+    tasks = [{"id": i, "annotations": results, "data": {key: f"i{i}.png"}} for i in TWENTY]
+    source.write("export.json", json.dumps(tasks))
+    assert "JSON-MIN" in refusal(capsys, main, ["prepare", "src", "out"])
 
 
 @needs("--ignore masks")
@@ -338,7 +472,7 @@ def spaces_between_columns_under_a_header(s):
     flat(s, "id   age label", lambda i: f"i{i}   {i % 3}   {pet(i)}")
 
 
-@needs()
+@needs("--label-column label")
 def a_list_of_classes_beside_numbered_images(s):
     flat(s, "id,label", lambda i: f"{i},{i % 2}", label=lambda i: i % 2, file="images/{}.png")
     s.write("label_map.json", '{"0": "cat", "1": "dog"}')
@@ -534,7 +668,7 @@ def a_table_to_train_and_folders_to_validate(s):
     s.table("train.csv", "file,breed", (f"i{i}.png,{pet(i)}" for i in range(14)))
 
 
-@needs()
+@needs("--label-column label")
 def tiny_imagenet(s):
     folders(s, lambda i: f"{VAL(i)}/{pet(i) * (i < 14)}/images/i{i}.png", VAL)
     s.image("test/images/t.png")
@@ -558,7 +692,7 @@ def validation_with_numbers_for_names(s):
     s.table("val.csv", "file,label", (f"i{i}.png,{i % 2}" for i in range(14, 20)))
 
 
-@needs()
+@needs("--split-value test=skip")
 def test_labels_that_say_unknown(s):
     flat(s, "file,label", lambda i: f"i{i}.png,{pet(i)}", name="train.csv")
     for i in range(5):
@@ -692,7 +826,7 @@ def ids_that_need_not_stay_together(s):
     flat(s, "file,label,camera_id", lambda i: f"i{i}.png,{pet(i)},{i % 3}")
 
 
-@needs("--group-column folder")
+@needs(r"--group-pattern 'video(\d+)'")
 def a_folder_for_each_video(s):
     label = pairs(s)
     folders(s, lambda i: f"{label(i)}/video{i // 2}/{i % 2}.png", label=label)
@@ -711,7 +845,88 @@ def columns_that_are_no_subjects(s):
     flat(s, header, lambda i: f"i{i}.png,{pet(i)},{i % 2},{i % 3},{i % 4},{i}")
 
 
+def ten_subjects(path, s):
+    """Each has two images. Where `path` has a split, they are on either side of it."""
+    label = pairs(s)
+    paths = [path.format(label=label(i), n=i // 2, k=i % 2, split=alternate(i)) for i in TWENTY]
+    folders(s, paths.__getitem__, label=label)
+    if "label" not in path:
+        s.table("labels.csv", "file,label", (f"{paths[i]},{label(i)}" for i in TWENTY))
+
+
+def alternate(i):
+    return ("train", "val")[i % 2]
+
+
+for name, pattern, path in [
+    ("studies_of_patients", r"patient(\d+)", "patient{n}/study{k}/view1.png"),
+    ("studies_within_classes", r"patient(\d+)", "{label}/patient{n}/study{k}/view1.png"),
+    ("slices", r"patient(\d+)", "{label}/patient0{n}_slice{k}.png"),
+    ("scans_first", r"patient[-_ ]([a-z\d]+)", "{label}/scan{k}_Patient-{n}f.png"),
+    ("bids", r"sub[-_ ]([a-z\d]+)", "{label}/sub-0{n}_run-{k}.png"),
+    ("cases", r"case[-_ .]*(?:id|no)?[-_ .]*([a-z]*\d+)", "{label}/CaseID_A{n}_{k}.png"),
+]:
+    answer = f"--group-pattern '{pattern}'"
+    NEIGHBOURS[name] = (partial(ten_subjects, path), [answer])
+    on_both_sides = partial(ten_subjects, "{split}/" + path)
+    NEIGHBOURS[f"{name}_on_both_sides"] = (on_both_sides, [f"{answer} {POOL}"])
+
+
+@needs()
+def studies_that_each_patient_numbers_afresh(s):
+    folders(s, lambda i: f"{VAL(i)}/{pet(i)}/patient{i // 2}_study1.png", VAL)
+
+
+@needs()
+def names_that_are_no_subjects(s):
+    def label(i):
+        return ("suitcase", "video_game")[i % 2]
+
+    folders(s, lambda i: f"{label(i)}/{label(i)}_{i // 4}_{i}.png", label=label)
+
+
+@needs(f"--group-column patient_id {POOL}")
+def a_patient_on_both_sides(s):
+    label = pairs(s)
+    header = "file,label,split,study_id,patient_id"
+    flat(s, header, lambda i: f"i{i}.png,{label(i)},{alternate(i)},{i % 3},{i // 2}", label=label)
+
+
+@needs("--group-column none")
+def a_split_that_is_kept_despite_its_patients(s):
+    folders(s, lambda i: f"{VAL(i)}/{pet(i)}/i{i}.png", VAL)
+    s.table("meta.csv", "file,patient_id", (f"i{i}.png,{i % 5}" for i in TWENTY))
+
+
+@pytest.mark.parametrize(
+    ("flags", "path"),
+    [
+        ("--group-column folder", "{label}/A{n}/{k}.png"),
+        ("--group-column folder2 --class-level 1", "{label}/A{n}/visit{k}/0.png"),
+        (f"--group-column folder1 --class-level 2 {POOL}", "{split}/A{n}/{label}/{k}.png"),
+        (r"--group-pattern '/(\d+)-'", "{label}/{n}-{k}.png"),
+    ],
+)
+def test_any_folder_or_part_of_a_name_can_be_the_group(flags, path, capsys):
+    ten_subjects(path, source := Source(Path("src")))
+    follow(source, shlex.split(flags), [], capsys)
+    assert len({row["group"] for row in manifest().values()}) == 10
+
+
+@pytest.mark.parametrize(("pattern", "cause"), [("(", "no regular expr"), ("x9", "not found")])
+def test_a_useless_pattern_is_refused(pattern, cause, capsys):
+    folders(Source(Path("src")))
+    assert cause in refusal(capsys, main, ["prepare", "src", "out", "--group-pattern", pattern])
+
+
 # Names and spellings
+
+
+@needs("--label-value 'Size>=5=size>=5'")
+def a_slip_in_a_label_with_an_equals_sign(s):
+    names = ("size>=5", "size")
+    flat(s, "file,label", lambda i: f"i{i}.png,{names[i % 2] if i else 'Size>=5'}")
+    s.truth = {i + 1: (("size_=5", "size")[i % 2], None) for i in TWENTY}
 
 
 @needs("--ignore .22")
@@ -752,11 +967,13 @@ def a_class_called_test(s):
     folders(s, lambda i: f"{names[i % 2]}/i{i}.png", label=lambda i: names[i % 2])
 
 
-@needs()
-def folders_that_repeat_labels_called_valid_and_test(s):
+def test_folders_that_repeat_labels_called_valid_and_test(capsys):
+    s = Source(Path("src"))
     names = ("valid", "test", "train", "expired")
     folders(s, lambda i: f"{names[i % 4]}/i{i}.png", label=lambda i: names[i % 4])
     s.table("labels.csv", "file,label", (f"i{i}.png,{names[i % 4]}" for i in TWENTY))
+    assert "--split-value" in refusal(capsys, main, ["prepare", "src", "out"])
+    follow(s, [f"--split-value={name}=none" for name in names[:3]], [], capsys)
 
 
 @needs("--split-value valid=none", "--class-level 1")

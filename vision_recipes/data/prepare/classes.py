@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from unicodedata import normalize
 
+from .dataset import Dataset
 from .flags import Options
-from .table import Table, flags, some, stop
+from .messages import flags, listed, stop
 
 NO_VALUE = re.compile(
     r"(?i:#?n/a|<?na>?|nan|null|nat|\\n|undefined|unlabell?ed)|None|[-?]+|\.|#[A-Z/0]+[!?]"
@@ -15,23 +16,28 @@ LIST = re.compile(r"\||^[\[({].*,")  # a|b, or a list as Python prints it
 AS_WRITTEN = "--labels-as-written"
 
 
-def settle_classes(table: Table, options: Options, are_names: bool) -> None:
+def settle_classes(data: Dataset, options: Options, are_names: bool) -> None:
     """Unless labels `are_names` of classes, one may be a number, a list or a missing value."""
-    renamed = dict(options.label_value)
-    numbers = {row.label for row in table.kept() if re.fullmatch(r"-?\d+([.,]\d+)?", row.label)}
+    numbers = {row.label for row in data.kept() if re.fullmatch(r"-?\d+([.,]\d+)?", row.label)}
     whole = {label: re.sub("[.,]0+$", "", label) for label in numbers}  # pandas writes 1 as 1.0
     if are_names or not all(re.fullmatch(r"-?\d+", label) for label in whole.values()):
         whole = {}
-    for row in table.kept():
+    labels, renamed = {whole.get(row.label, row.label) for row in data.kept()}, {}
+    for value in options.label_value:  # OLD and NEW may each hold an = of their own
+        if "=" not in value:
+            raise ValueError(f"--label-value {value} must be OLD=NEW, or OLD=")
+        old = max((x for x in labels if value.startswith(f"{x}=")), key=len, default="")
+        renamed[old] = value.removeprefix(f"{old}=")
+    for row in data.kept():
         row.label = whole.get(row.label, row.label)
         row.label = renamed.get(row.label, row.label)
         row.left_out = "" if row.label else "no label"
 
-    counts = Counter(row.label for row in table.kept("train") or table.kept())
+    counts = Counter(row.label for row in data.kept("train") or data.kept())
     spellings = defaultdict(list)
     for label, _ in counts.most_common():
         spellings[_plain(label)].append(label)
-    for row in table.kept():  # val/Dog/ goes with train/dog/
+    for row in data.kept():  # val/Dog/ goes with train/dog/
         if row.label not in counts and len(spellings.get(_plain(row.label), ())) == 1:
             row.label = spellings[_plain(row.label)][0]
     if options.labels_as_written:
@@ -40,10 +46,11 @@ def settle_classes(table: Table, options: Options, are_names: bool) -> None:
         _require_one_label_each(counts)
         _require_values(counts)
     # A and a may be classes of letters.
-    slips = [f"{x}={first}" for first, *rest in spellings.values() for x in rest if len(x) > 1]
+    slips = {x: first for first, *rest in spellings.values() for x in rest if len(x) > 1}
     if slips:
-        cause = f"{some(map(repr, slips[0].split('=')), ' and ')} could be one class or two"
-        stop(cause, f"Pass {flags('label-value', slips)} to merge them, or {AS_WRITTEN}")
+        cause = "{!r} and {!r} could be one class or two".format(*next(iter(slips.items())))
+        advice = flags("label-value", map("=".join, slips.items()))
+        stop(cause, f"Pass {advice} to merge them, or {AS_WRITTEN}")
 
 
 def _plain(label: str) -> str:
@@ -56,7 +63,7 @@ def _require_values(labels: Collection[str]) -> None:
     if blanks := [x for x in labels if NO_VALUE.fullmatch(x) or (x == "-1" and "0" in labels)]:
         advice = flags("label-value", (f"{label}=" for label in blanks))
         stop(
-            f"{some(map(repr, blanks))} could be a class, or mean that an image has no label",
+            f"{listed(map(repr, blanks))} could be a class, or mean that an image has no label",
             f"Pass {advice} to leave those out (or name a class after the =), or {AS_WRITTEN}",
         )
 

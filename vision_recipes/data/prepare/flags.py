@@ -1,46 +1,23 @@
 """The command's flags. This module imports no library, so that --help answers at once."""
 
-from __future__ import annotations
-
 import argparse
-from dataclasses import dataclass, fields
 from pathlib import Path
 
 
-@dataclass(frozen=True)
-class Options:
-    source: Path
-    destination: Path
-    size: int | None
-    bit_depth: int | None
-    val_fraction: float | None
-    link: bool
-    layout: str | None
-    labels: list[Path]
-    ignore: list[str]
-    file_column: str | None
-    label_column: str | None
-    split_column: str | None
-    group_column: str | None
-    class_level: int | None
-    split_value: list[tuple[str, str]]
-    label_value: list[tuple[str, str]]
-    labels_as_written: bool
-    skip_missing: bool
+class Options(argparse.Namespace):
+    """The values of the flags below."""
 
     @classmethod
-    def from_args(cls, args: argparse.Namespace) -> Options:
-        return cls(**{field.name: getattr(args, field.name) for field in fields(cls)})
+    def from_args(cls, args: argparse.Namespace) -> "Options":
+        return cls(**vars(args))
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.allow_abbrev = False
     parser.description = (
         "Write DEST/train/<class>/, DEST/val/<class>/ and DEST/manifest.csv from class folders, "
         "images with a table of labels, parquet files or tar shards. SRC is never changed."
     )
-    group = parser.add_argument_group("what to write")
-    flag = group.add_argument
+    flag = parser.add_argument_group("what to write").add_argument
     flag("source", type=Path, metavar="SRC", help="a folder, or one table, parquet or tar file")
     flag("destination", type=Path, metavar="DEST", help="a new or empty folder outside SRC")
     flag("--size", type=positive, metavar="N", help="shrink larger images to a short side of N")
@@ -49,7 +26,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     about = "fraction of each class to hold out if SRC has no validation split (default: 0.2)"
     flag("--val-fraction", type=fraction, metavar="F", help=about)
     about = "keep images on one side if they share a value in this column, such as a patient's id"
-    flag("--group-column", metavar="NAME", help=f"{about}; or none")
+    flag("--group-column", metavar="NAME", help=f"{about}; folder, folder1, folder2...; or none")
+    about = r"the same, if they share what this regular expression finds in the path: 'patient\d+'"
+    flag("--group-pattern", metavar="REGEX", help=about)
     flag("--link", action="store_true", help="make hard links, which share their bytes with SRC")
 
     flag = parser.add_argument_group("where SRC can be read in two ways").add_argument
@@ -59,6 +38,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--labels", type=Path, action="append", default=[], metavar="FILE", help=about)
     about = "pass over this file, folder or pattern, relative to SRC; may be repeated"
     flag("--ignore", action="append", default=[], metavar="PATH", help=about)
+    about = "of tables and sidecar files, such as cp1251 (default: UTF-8, UTF-16 or Windows-1252)"
+    flag("--encoding", metavar="NAME", help=about)
     flag("--file-column", metavar="NAME", help="the column of images; in tar shards, their suffix")
     about = "the column of labels, a suffix or a JSON key; A,B,C for one-hot columns"
     flag("--label-column", metavar="NAME", help=about)
@@ -67,7 +48,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     about = "what a cell or a name means: train, val, test, skip, or none if it is no split"
     flag("--split-value", type=split, action="append", default=[], metavar="NAME=SPLIT", help=about)
     about = "rename a label; OLD= leaves its images out"
-    flag("--label-value", type=pair, action="append", default=[], metavar="OLD=NEW", help=about)
+    flag("--label-value", action="append", default=[], metavar="OLD=NEW", help=about)
     about = "take labels such as NA, a|b, or Dog beside dog, as classes"
     flag("--labels-as-written", action="store_true", help=about)
     flag("--skip-missing", action="store_true", help="go on without missing images or labels")
@@ -85,12 +66,8 @@ def fraction(text: str) -> float:
     return float(text)
 
 
-def pair(text: str) -> tuple[str, str]:
-    old, new = text.rsplit("=", 1)
-    return old, new
-
-
 def split(text: str) -> tuple[str, str]:
-    if pair(text)[1] not in ("train", "val", "test", "skip", "none"):
+    name, meaning = text.rsplit("=", 1)
+    if meaning not in ("train", "val", "test", "skip", "none"):
         raise argparse.ArgumentTypeError("must end in =train, =val, =test, =skip or =none")
-    return pair(text)
+    return name, meaning

@@ -3,12 +3,14 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import zip_longest
 
 from vision_recipes.images import fold
 
+from .dataset import Row
 from .flags import Options
-from .table import Row, flags, some, stop
-from .words import SPLITS, matches, split_in
+from .messages import flags, listed, stop
+from .names import SPLITS, is_subject, matches, split_in
 
 Folder = tuple[str, ...]  # the names on its path
 STORAGE = (
@@ -41,7 +43,7 @@ class Folders:
             for row in members:
                 row.split = split
         level = (options.class_level or 1) - 1
-        self._below = self._unwrapped(parts, level)
+        self._below = _unwrapped(parts, level)
         self.labels = {
             row: below[level]
             for folder, below in self._below.items()
@@ -55,11 +57,10 @@ class Folders:
             self._storage += masks
         self.could_be_classes = len(classes) - len(self._storage) > 1 or bool(options.class_level)
 
-    def take_for_a_class(self, row: Row, label: str) -> None:
-        """A folder such as test/ is no split for an image whose label says the same."""
-        *above, folder = ["", *row.name.split("/")][:-1]
-        if row.split and fold(folder) == fold(label):
-            row.split = self._without_split(tuple(above[1:]))[0]
+    def group_of(self, row: Row, level: int | None) -> str:
+        """The path down to that level, the same under any split's folder or class's folder."""
+        names = [*map(fold, self._without_split(tuple(row.name.split("/")[:-1]))[1][:level])]
+        return "/".join([name for name in names[:-1] if name != fold(row.label)] + names[-1:])
 
     def check(self, labels: Mapping[Row, str], as_classes: bool) -> None:
         """Stop if the folders can be read another way, and that would change the result."""
@@ -73,7 +74,7 @@ class Folders:
             return
         if self._storage and self._options.layout != "folders":
             stop(
-                f"folders such as {some(self._storage)} do not look like classes",
+                f"folders such as {listed(self._storage)} do not look like classes",
                 "Pass --layout folders if they are, or name a table of labels with --labels, "
                 f"or pass {flags('ignore', self._storage)}",
             )
@@ -81,21 +82,26 @@ class Folders:
         count = sum(len(self._rows[folder]) for folder in loose)
         if count > len(self.labels) > 0 and self._options.layout != "folders":
             cause = f"most images are in no class folder, such as {self._rows[loose[0]][0].origin}"
-            stop(
-                cause, "Name their table with --labels, or pass --layout folders to leave them out"
-            )
-        nested = {below[:2] for below in self._below.values() if len(below) > 1}
-        inner = {name for _, name in nested}
-        if len(inner) < 2:
+            stop(cause, "Name their table with --labels, or pass --layout folders to omit them")
+        self._require_one_level()
+
+    def _require_one_level(self) -> None:
+        """One name, such as images/, is no level of classes. Nor are subjects within classes."""
+        paths = zip_longest(*self._below.values(), fillvalue="")
+        levels = {number: {*names} - {""} for number, names in enumerate(paths, 1)}
+        inner = [n for n, names in levels.items() if n > 1 and len({*map(fold, names)}) > 1]
+        if not inner:
             return
-        top, count = Counter(self.labels.values()).most_common(1)[0]
-        is_wrapper = count >= 0.9 * len(self.labels) and (top,) not in self._below.values()
-        if is_wrapper or len(inner) < len(nested):
+        names = levels[inner[0]]
+        is_nested = len(names) == len({below[: inner[0]] for below in self._below.values()})
+        is_grouped = is_nested and self._options.group_column == "folder"
+        are_groups = is_grouped or all(map(is_subject, names))
+        if not are_groups or all(map(is_subject, levels[1])):
+            kinds = "; or ".join(f"at level {n}, {listed(sorted(levels[n]))}" for n in (1, *inner))
             stop(
-                f"the classes could be {some(sorted(set(self.labels.values())))}, "
-                f"or the folders within them: {some(sorted(inner))}",
-                "Pass --class-level 1 for the outer ones, or --class-level 2 for the inner ones; "
-                "--ignore '*/masks/*' or the like passes over some",
+                f"the classes could be the folders {kinds}",
+                f"Pass {flags('class-level', map(str, (1, *inner)), ' or ')}; "
+                "to leave out some folders, such as masks, name them with --ignore",
             )
 
     def _splits_in(self, parent: Folder) -> dict[str, str]:
@@ -134,17 +140,15 @@ class Folders:
                 rest.append(name)
         return split, tuple(rest)
 
-    @staticmethod
-    def _unwrapped(
-        parts: Mapping[str, Mapping[Folder, Folder]], level: int
-    ) -> dict[Folder, Folder]:
-        """Without the levels that all of a split share: flowers/, or the unknown/ of test/."""
-        below: dict[Folder, Folder] = {}
-        known: Collection[str] = ()  # val/cat/ may be all of val/
-        for split in sorted(parts, key=lambda split: (split != "train", split != "")):
-            paths = [path for path in parts[split].values() if path]
-            shared = list(os.path.commonprefix(paths))  # noqa: RUF071  (it compares whole names)
-            depth = next((n for n, name in enumerate(shared) if fold(name) in known), len(shared))
-            below |= {folder: path[depth:] for folder, path in parts[split].items()}
-            known = known or {fold(name) for path in below.values() for name in path[: level + 1]}
-        return below
+
+def _unwrapped(parts: Mapping[str, Mapping[Folder, Folder]], level: int) -> dict[Folder, Folder]:
+    """Without the levels that all of a split share: flowers/, or the unknown/ of test/."""
+    below: dict[Folder, Folder] = {}
+    known: Collection[str] = ()  # val/cat/ may be all of val/
+    for split in sorted(parts, key=lambda split: (split != "train", split != "")):
+        paths = [path for path in parts[split].values() if path]
+        shared = list(os.path.commonprefix(paths))  # noqa: RUF071  (it compares whole names)
+        depth = next((n for n, name in enumerate(shared) if fold(name) in known), len(shared))
+        below |= {folder: path[depth:] for folder, path in parts[split].items()}
+        known = known or {fold(name) for path in below.values() for name in path[: level + 1]}
+    return below

@@ -3,17 +3,22 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from statistics import median_high
+from urllib.parse import unquote
 
 from vision_recipes.images import fold
+from vision_recipes.text import original_text
 
+from .dataset import Row, Sheet
 from .flags import Options
-from .formats import Grid, text
-from .names import IMAGE_NAME, split_suffix
-from .table import Row, Sheet, flags, some, stop
-from .words import is_label_heading, matches, split_called, split_of_file
+from .messages import flags, listed, stop
+from .names import is_label_heading, matches, split_called, split_of_file, split_suffix, text
+from .tables import Grid
 
 FILE_HEADING = r"(.* )?(file|filename|path|filepath|image|img|photo|fname)( name| id)?"
+URL_MARK = re.compile("[%?]")
+OUR_HEADINGS = {"path", "manifest_version"}  # every CSV file that we write has one of them
 ROW_NUMBERS = r"unnamed \d+|index|row|no|nr|"
 
 
@@ -28,16 +33,22 @@ class Index:
             *folders, name = _parts(row.name)
             self._rows[_key(name)].append(row)
             self._endings.update(tuple(folders[start:]) for start in range(len(folders)))
+        self._literal = {*filter(URL_MARK.search, chain(self._rows, *self._endings))}
+        self._uploads = {re.sub(r"[^-\w.]", "", key.replace(" ", "_")): key for key in self._rows}
         splits = [{row.split for row in rows} for rows in self._rows.values()]
         self._splits = set().union(*splits)
         shared = [len(each) > 1 for each in splits if each - {"train", ""}]
         self._numbered_afresh = 2 * sum(shared) > len(shared)  # train/1.jpg and test/1.jpg
 
-    def __len__(self) -> int:
-        return len(self._rows)
-
     def knows(self, cell: str) -> bool:
         return bool(cell) and self._key_of(_parts(cell)[-1]) in self._rows
+
+    def path_in(self, cell: str) -> str:
+        """The path in a URL, such as Label Studio's ?d=my%20cat.jpg, unless SRC spells it so."""
+        if not URL_MARK.search(cell) or not self._literal.isdisjoint(map(_key, _parts(cell))):
+            return cell
+        path = unquote(cell.rpartition("?d=")[2].partition("?")[0], errors="surrogateescape")
+        return path if _suffix(path) else cell
 
     def find(self, cell: str, split: str, hints: Iterable[str]) -> tuple[list[Row], int]:
         """The images it may mean, and how many of its folders they have. `hints` may be folders."""
@@ -61,9 +72,11 @@ class Index:
         return [row for row in best if row in own and split] or best, len(folders)
 
     def _key_of(self, name: str) -> str:
-        """Label Studio exports a file's name behind eight hex digits."""
+        """Label Studio puts eight hex digits before an upload's name, and drops odd characters."""
         key = _key(name)
-        return key if key in self._rows else _key(re.sub("^[0-9a-f]{8}-", "", name))
+        if key in self._rows or not re.match("[0-9a-f]{8}-", name):
+            return key
+        return self._uploads.get(_key(name[9:]), _key(name[9:]))
 
     def _tags(self, key: str) -> Mapping[object, set[Row]]:
         """The images of one name, by each of their folders and each ending of their path."""
@@ -80,7 +93,10 @@ class Index:
 
 def join(grid: Grid, index: Index, options: Options, split: str) -> Sheet | None:
     """None if the grid is not about these images. `split` is the one that its name gives."""
-    headings, lines = _header_and_lines(grid, index)
+    lines = {number: [*map(index.path_in, cells)] for number, cells in grid.lines.items()}
+    headings, lines = _header_and_lines(grid._replace(lines=lines), index)
+    if grid.headings is None and OUR_HEADINGS & {*headings}:
+        lines = {number: [*map(original_text, cells)] for number, cells in lines.items()}
     columns = {
         heading: [cells[place] if place < len(cells) else "" for cells in lines.values()]
         for place, heading in enumerate(headings)
@@ -122,16 +138,16 @@ def _header_and_lines(grid: Grid, index: Index) -> tuple[list[str], dict[int, li
     if grid.headings is not None:
         return grid.headings, grid.lines
     lines = list(grid.lines.items())
-    has_suffixes = 2 * sum(any(map(_has_suffix, cells)) for _, cells in lines) > len(lines)
+    has_suffixes = 2 * sum(any(map(_suffix, cells)) for _, cells in lines) > len(lines)
     above = []
     for number, cells in lines:
-        if _width(cells) > 1 and any(map(is_label_heading, cells)) and not _has_suffix(cells[0]):
+        if _filled(cells) > 1 and any(map(is_label_heading, cells)) and not _suffix(cells[0]):
             above = [(number, cells)]
             break
-        if any(map(_has_suffix if has_suffixes else index.knows, cells)):
+        if any(map(_suffix if has_suffixes else index.knows, cells)):
             break
         above.append((number, cells))
-    start, header = max(above, key=lambda line: _width(line[1]), default=(0, []))
+    start, header = max(above, key=lambda line: _filled(line[1]), default=(0, []))
     body = {number: cells for number, cells in lines if number > start and cells != header}
     width = median_high([len(cells) for cells in body.values()] or [0])
     is_comment = header and header[0].startswith("#") and len(header) != width
@@ -151,7 +167,7 @@ def _file_column(
     if named := [each for each in columns if wanted and fold(each) == fold(wanted)]:
         return named[0]
     counts = {heading: sum(map(index.knows, set(cells))) for heading, cells in columns.items()}
-    files = [x for x, cells in columns.items() if 2 * sum(map(_has_suffix, cells)) > len(cells)]
+    files = [x for x, cells in columns.items() if 2 * _filled(map(_suffix, cells)) > len(cells)]
     ids = [each for each in columns if counts[each] and not is_label_heading(each)]
     ids = [each for each in ids if not _numbers_the_rows(each, columns[each]) or len(columns) < 3]
     found = [each for each in files if counts[each]] or ids
@@ -164,14 +180,11 @@ def _file_column(
         named = [each for each in columns if matches(FILE_HEADING, each)]
         if 2 * counts[file] < len(set(columns[file])) and file not in (*named, "id"):
             return None
-        lists_classes = all(len(set(cells)) == len(cells) for cells in columns.values())
-        if lists_classes and 2 * counts[file] < len(index) and not split_of_file(name):
-            return None
         rivals += [] if file in named else files + named
-    if rivals or wanted:
+    if rivals:
         choices = [each for each in columns if each in (file, *rivals)]
         advice = flags("file-column", [each for each in choices if counts[each]], " or ")
-        stop(f"the images of {name} could be named in {some(choices)}", f"If so, pass {advice}")
+        stop(f"the images of {name} could be named in {listed(choices)}", f"If so, pass {advice}")
     return file
 
 
@@ -191,7 +204,7 @@ def _find_all(
             folders = dict.fromkeys(path.rpartition("/")[0] for path in paths)
             kinds = folders if len(folders) > 1 else [f"*{split_suffix(x)[1]}" for x in paths]
             stop(
-                f"line {number} of {sheet} could mean any of {some(paths)}",
+                f"line {number} of {sheet} could mean any of {listed(paths)}",
                 "Put the path into the table, or pass over what is wrong, with "
                 + flags("ignore", [*filter(None, kinds), sheet], " or "),
             )
@@ -229,9 +242,5 @@ def _suffix(name: str) -> str:
     return split_suffix(name)[1].lower()
 
 
-def _has_suffix(cell: str) -> bool:
-    return bool(IMAGE_NAME.fullmatch(cell))
-
-
-def _width(cells: Sequence[str]) -> int:
+def _filled(cells: Iterable[str]) -> int:
     return sum(map(bool, cells))

@@ -5,10 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from vision_recipes.text import spreadsheet_text
+from vision_recipes.text import original_text, spreadsheet_text
 
-from .table import Row, Table, say, sets_of
-from .words import SPLITS
+from .dataset import Dataset, Row, sets_of
+from .destination import safe_name
+from .messages import say
+from .names import SPLITS
 
 HEADINGS = ["source", "destination", "split", "label", "group", "note", "manifest_version"]
 VERSION = 1
@@ -16,34 +18,38 @@ SHOWN = 20  # of each kind of problem
 TWO_LABELS = "identical files under two labels"
 
 
-def is_manifest(first_line: Sequence[str]) -> bool:
-    return HEADINGS[-1] in first_line
+def is_unedited_manifest(lines: Sequence[Sequence[str]]) -> bool:
+    """Whether it is a manifest in which each label is still that of the image's destination."""
+    if not lines or HEADINGS[-1] not in lines[0]:
+        return False
+    places = [(line[1].split("/"), original_text(line[3])) for line in lines[1:] if len(line) > 3]
+    return all(path[1].startswith(safe_name(label)) for path, label in places if len(path) > 1)
 
 
-def write_manifest(table: Table, folder: Path) -> None:
-    doubled = {row for copies in _under_two_labels(table) for row in copies}
+def write_manifest(data: Dataset, folder: Path) -> None:
+    doubled = {row for copies in _under_two_labels(data) for row in copies}
     # The byte order mark tells a spreadsheet that this is UTF-8.
     path = folder / "manifest.csv"
     with path.open("x", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(HEADINGS)
-        for row in table.rows:
+        for row in data.rows:
             place = ["", ""] if row.left_out else [row.file, row.split]
             note = row.left_out or (TWO_LABELS if row in doubled else "")
             cells = [row.origin, *place, row.label, row.group, note]
             writer.writerow([*map(spreadsheet_text, cells), VERSION])
-        for name in table.missing():
+        for name in data.missing():
             writer.writerow([spreadsheet_text(name), "", "", "", "", "missing", VERSION])
 
 
-def _under_two_labels(table: Table) -> list[list[Row]]:
-    copies = sets_of(table.rows, lambda row: row.digest)
+def _under_two_labels(data: Dataset) -> list[list[Row]]:
+    copies = sets_of(data.rows, lambda row: row.digest)
     return [rows for rows in copies if len({row.label for row in rows}) > 1]
 
 
-def print_summary(table: Table, folders: Mapping[str, str], destination: Path) -> None:
-    counts = Counter((row.label, row.split) for row in table.kept())
-    splits = [split for split in SPLITS if table.kept(split)]
+def print_summary(data: Dataset, folders: Mapping[str, str], destination: Path) -> None:
+    counts = Counter((row.label, row.split) for row in data.kept())
+    splits = [split for split in SPLITS if data.kept(split)]
     width = min(40, max(len("class"), *map(len, folders.values())))
     say(f"{'class':<{width}}" + "".join(f" {split:>9}" for split in splits))
     for label, folder in sorted(folders.items(), key=lambda pair: pair[1]):
@@ -51,13 +57,13 @@ def print_summary(table: Table, folders: Mapping[str, str], destination: Path) -
         say(line if folder == label else f"{line}  (the label {label[:200]!r})")
 
     problems = defaultdict(list)
-    for row in table.rows:
+    for row in data.rows:
         if row.left_out:
             kind, _, detail = row.left_out.partition(": ")
             problems[f"left out, {kind}"].append(f"{row.origin}: {detail}".removesuffix(": "))
-    for copies in _under_two_labels(table):
+    for copies in _under_two_labels(data):
         problems[TWO_LABELS].append(" = ".join(f"{row.origin} ({row.label})" for row in copies))
-    for name in table.missing():
+    for name in data.missing():
         problems["labels without an image"].append(name)
     for heading, lines in problems.items():
         say(f"{heading}: {len(lines):,}")
@@ -66,6 +72,6 @@ def print_summary(table: Table, folders: Mapping[str, str], destination: Path) -
             say(f"  {line[:500]}")
         if len(lines) > shown:
             say(f"  and {len(lines) - shown:,} more, in {destination / 'manifest.csv'}")
-    totals = ", ".join(f"{len(table.kept(split)):,} {split}" for split in splits)
-    ways = Counter(row.how for row in table.kept()).most_common()
+    totals = ", ".join(f"{len(data.kept(split)):,} {split}" for split in splits)
+    ways = Counter(row.how for row in data.kept()).most_common()
     say(f"wrote {totals} images to {destination}: " + ", ".join(f"{n:,} {x}" for x, n in ways))

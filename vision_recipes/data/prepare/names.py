@@ -1,18 +1,56 @@
-"""Turn labels and file names, which may be any text, into names that are safe on any disk."""
+"""How cells and names are spelt, and whether they name an image, a label, a split or a subject."""
 
 import re
-from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+from unicodedata import normalize
 
-from vision_recipes import images
-from vision_recipes.images import fold, is_junk
+from vision_recipes.images import SUFFIXES, fold, split_named
 
+SPLITS = ("train", "val", "test")
+# A hold-out set is a split, but only its author knows which. So it is named, and then asked about.
+MORE_SPLITS = {"eval": "val", "evaluation": "val", "trainval": "train"}
+MORE_SPLITS |= {name: name for name in ("holdout", "heldout", "unseen")}
+LABEL_WORDS = {"label", "labels", "class", "classes", "category", "categories", "cls"}
+TRUTH = dict.fromkeys(("1", "1.0", "true", "yes"), True)
+TRUTH |= dict.fromkeys(("0", "0.0", "false", "no"), False)
+FILLER = r"set|data|dataset|split|images?|imgs?|labels?|list|files|partial|\d+"
+SUBJECT = (  # the broadest first
+    "patient|subject|subj|sub|participant|person|individual|user|case|lesion|specimen|slide"
+    "|study|exam|session|video|vid|series|scan|scene|sequence|seq|clip|track|group"
+)
+SUBJECTS = SUBJECT.split("|")
 # With HEIC's in any case, so that such a file is tried, and its error names the missing library.
-IMAGE_SUFFIXES = {*images.SUFFIXES, ".heic", ".heif"}
+IMAGE_SUFFIXES = {*SUFFIXES, ".heic", ".heif"}
 IMAGE_NAME = re.compile(rf'.*?({"|".join(map(re.escape, IMAGE_SUFFIXES))})"?(?!\S)', re.IGNORECASE)
-MAX_BYTES = 200  # file systems allow 255, and a number and a suffix may follow
-# Separators, what Windows forbids, control characters, and bytes that were not UTF-8.
-FORBIDDEN = re.compile(r'[/\\<>:"|?*\x00-\x1f\x7f-\x9f\ud800-\udfff]')
-WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNORECASE)
+WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_A-Za-z]+|\d+")
+
+
+def text(value: Any) -> str:
+    """A cell in one spelling, whatever its type, its kind of space or its form of accent."""
+    if value is None or value != value:  # the last is NaN
+        return ""
+    if isinstance(value, list):
+        return "|".join(map(text, value))
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return _tidy(str(value))
+
+
+@lru_cache(10_000)  # most cells repeat, and then share one string
+def _tidy(cell: str) -> str:
+    return " ".join(re.sub("[\0\u200b\ufeff]", "", normalize("NFC", cell)).split())
+
+
+@lru_cache(10_000)
+def words(name: str) -> tuple[str, ...]:
+    """trainLabels-01 gives train, labels and 01."""
+    return tuple(word.lower() for word in WORD.findall(name))
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether the name's words, with spaces between them, are the pattern."""
+    return bool(re.fullmatch(pattern, " ".join(words(name))))
 
 
 def split_suffix(name: str) -> tuple[str, str]:
@@ -21,36 +59,35 @@ def split_suffix(name: str) -> tuple[str, str]:
     return (stem, dot + ending) if dot + ending.lower() in IMAGE_SUFFIXES else (name, "")
 
 
-def safe_name(text: str) -> str:
-    """One part of a path, which the examples' reader does not take for junk."""
-    name = FORBIDDEN.sub("_", text)
-    name = name.encode()[:MAX_BYTES].decode(errors="ignore").strip()
-    if not name or name.startswith(".") or WINDOWS_DEVICE.fullmatch(name):
-        name = "_" + name
-    if name.endswith(".") or is_junk(name):  # Windows drops a final dot
-        name += "_"
-    return name
+def is_label_heading(heading: str) -> bool:
+    """Also label.cls, meta.label, and a second column of that name: label (3) or label.1."""
+    return re.sub(r" \(\d+\)$|\.\d$", "", fold(heading)).rpartition(".")[2] in LABEL_WORDS
 
 
-class FolderNames:
-    """Gives out the names of one folder. No two are alike, even to a disk that ignores case."""
-
-    def __init__(self) -> None:
-        self._uses: dict[str, int] = {}
-
-    def claim(self, text: str, suffix: str = "") -> str:
-        stem = safe_name(text)
-        name = stem + suffix
-        wanted = fold(name)
-        while fold(name) in self._uses:
-            self._uses[wanted] += 1
-            name = f"{stem} ({self._uses[wanted]}){suffix}"
-        self._uses[fold(name)] = 1
-        return name
+def is_subject(name: str) -> bool:
+    """Whether it numbers a subject, as patient07 or left_video_3 does."""
+    return matches(rf"(.* )?({SUBJECT})( id)? \d+", name)
 
 
-def class_folders(labels: Iterable[str]) -> dict[str, str]:
-    """A folder name for each label. Labels that need no change get the first pick."""
-    names = FolderNames()
-    ordered = sorted(set(labels), key=lambda label: (safe_name(label) != label, label))
-    return {label: names.claim(label) for label in ordered}
+def split_called(name: str) -> str:
+    """The split that has exactly this name, or ""."""
+    return split_named(name.strip()) or MORE_SPLITS.get(fold(name), "")
+
+
+@lru_cache(10_000)
+def split_in(name: str) -> tuple[str, str]:
+    """The one split that a name mentions, or "", and the name's other telling words."""
+    splits, others = set(), []
+    for word in words(re.sub("(?i)(hold|held)[-_ ]?out", r"\1out", name)):
+        if split := not word.isdecimal() and split_called(re.sub(f"({FILLER})$", "", word)):
+            splits.add(split)
+        elif not re.fullmatch(FILLER, word):
+            others.append(word)
+    if splits == {"train", "val"}:  # train_val.txt is all but the test set
+        splits.remove("val")
+    return splits.pop() if len(splits) == 1 else "", " ".join(others)
+
+
+def split_of_file(path: str) -> str:
+    """By its name, or else by the nearest of its folders that mentions a split."""
+    return next(filter(None, (split_in(part)[0] for part in reversed(path.split("/")))), "")

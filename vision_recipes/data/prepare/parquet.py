@@ -1,6 +1,7 @@
 """Parquet files: Hugging Face's, with a column of encoded images, or plain tables."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,35 +10,32 @@ from typing import Any
 
 from vision_recipes.images import fold
 
+from .dataset import Dataset, Row, Sheet
 from .flags import Options
-from .formats import text
-from .table import Row, Sheet, Table, flags, some, stop
-from .words import split_in
+from .messages import flags, listed, stop
+from .names import split_in, text
 
-try:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-except ImportError:
-    raise ValueError("parquet files need `pip install pyarrow`, or the extra [parquet]") from None
+# The type of a column of encoded images, as pyarrow spells it.
+IMAGE_TYPE = re.compile(r"(struct<(.*, )?bytes: )?(large_)?binary.*")
 
 
 def image_columns(path: Path) -> list[str]:
     with _opened(path) as file:
-        return [field.name for field in file.schema_arrow if _is_image(field.type)]
+        return [field.name for field in file.schema_arrow if IMAGE_TYPE.match(str(field.type))]
 
 
 def read_columns(path: Path) -> dict[str, list[Any]]:
     """All but the images. A struct's fields are columns of their own, such as meta.label."""
     with _opened(path) as file:
-        names = [field.name for field in file.schema_arrow if not _is_image(field.type)]
+        names = [field.name for field in file.schema_arrow if not IMAGE_TYPE.match(str(field.type))]
         return file.read(names).flatten().to_pydict()
 
 
-def read_parquet(root: Path, shards: Sequence[str], table: Table, options: Options) -> None:
+def read_parquet(root: Path, shards: Sequence[str], data: Dataset, options: Options) -> None:
     folders = {Path(shard).parent for shard in shards}
     subsets = sorted({each.parent if split_in(each.name)[0] else each for each in folders})
     if len(subsets) > 1:
-        stop(f"{root} holds parquet files in each of {some(subsets)}", "Name one as SRC")
+        stop(f"{root} holds parquet files in each of {listed(subsets)}", "Name one as SRC")
     class_names: dict[str, list[str]] = {}  # a file without any has those of the one before
     for shard in shards:
         columns = read_columns(root / shard)
@@ -51,8 +49,8 @@ def read_parquet(root: Path, shards: Sequence[str], table: Table, options: Optio
         for heading in marked:
             columns[heading] = [_name(x, class_names[heading], shard) for x in columns[heading]]
         cells = {heading: list(map(text, values)) for heading, values in columns.items()}
-        table.rows += rows
-        table.sheets.append(Sheet(shard, rows, cells, marked=marked))
+        data.rows += rows
+        data.sheets.append(Sheet(shard, rows, cells, marked=marked))
 
 
 def parquet_contents(path: Path, rows: Sequence[Row], options: Options) -> Iterator[bytes]:
@@ -69,11 +67,11 @@ def _image_column(path: Path, options: Options) -> str:
     wanted = [each for each in columns if fold(each) == fold(options.file_column or each)]
     if len(wanted) != 1:
         choices = flags("file-column", columns, " or ")
-        stop(f"{path} has images in {some(columns)}", f"Choose with {choices}")
+        stop(f"{path} has images in {listed(columns)}", f"Choose with {choices}")
     return wanted[0]
 
 
-def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+def _class_names(schema: Any) -> dict[str, list[str]]:
     """The names of each ClassLabel column. ImageNet has two cranes, which must stay apart."""
     about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     columns = {}
@@ -95,14 +93,13 @@ def _name(value: Any, names: Sequence[str], shard: str) -> Any:
     return None if value == -1 else names[value]  # -1 hides a test set's labels
 
 
-def _is_image(kind: pa.DataType) -> bool:
-    if pa.types.is_struct(kind):
-        return any(field.name == "bytes" and _is_image(field.type) for field in kind)
-    return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
-
-
 @contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+    except ImportError:
+        raise ValueError(f"{path} needs `pip install pyarrow`, or the extra [parquet]") from None
     try:
         # Without a buffer, pyarrow reads a whole row group at once, which may be gigabytes.
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:

@@ -6,53 +6,55 @@ from itertools import groupby
 
 from vision_recipes.images import fold
 
+from .dataset import Dataset, Row, Sheet
 from .flags import Options
-from .folders import Folders
-from .table import Row, Sheet, Table, flags, some, stop
-from .words import SPLITS, TRUTH, is_label_heading, matches, split_called, split_in, split_of_file
+from .messages import flags, listed, stop
+from .names import SPLITS, TRUTH, is_label_heading, matches, split_called, split_in, split_of_file
 
 SPLIT_HEADING = r"(.* )?(split|subset|partition|usage)( .*)?|(data )?set|(k ?)?fold"
 OTHER = "other"  # an image's split if it has none; in --split-value, also any unknown one
 IS = ("is", "in", "for")  # as in is_valid
 NOT_TRAIN = "not train"  # what a false is_train says
+POOL = "--split-value val=train --split-value test=train"  # undoes SRC's own split
 
 
-def assign_splits(table: Table, folders: Folders, options: Options) -> None:
-    """Takes the split columns out of the sheets. What it cannot place, check_splits asks about."""
+def assign_splits(data: Dataset, options: Options) -> bool:
+    """Takes any split columns out of the sheets, and gives whether there were some."""
     told = {name: split for name, split in options.split_value if name not in SPLITS}
     by_column: dict[Row, dict[str, str]] = defaultdict(dict)  # the split by heading
     by_file: dict[Row, dict[str, str]] = defaultdict(dict)  # and by the file's name
-    for sheet in table.sheets:
+    for sheet in data.sheets:
+        is_list = not sheet.columns and not any(row.shard for row in sheet.rows)
         for heading in _split_columns(sheet, options):
             for row, cell in zip(sheet.rows, sheet.columns.pop(heading)):
                 split = told.get(cell) or _meaning(heading, cell)
                 if by_column[row].setdefault(heading, split) != split:
                     by_column[row][f"{heading} of {sheet.name}"] = split
-        for heading in filter(is_label_heading, sheet.columns):
-            for row, label in zip(sheet.rows, sheet.columns[heading]):
-                folders.take_for_a_class(row, label)
         own = told.get(sheet.name) or split_in(sheet.name.rpartition("/")[2])[0]
         of_its_folder = split_of_file(sheet.name)
         for row in sheet.rows:
             if row.shard != sheet.name:
                 by_file[row][sheet.name] = own or ("" if row.split else of_its_folder)
+        if is_list and not any(by_file[row][sheet.name] for row in sheet.rows):
+            data.unread.append(sheet.name)
     if options.split_column not in (None, "none") and not by_column:
-        headings = some(each for sheet in table.sheets for each in sheet.columns)
+        headings = listed(each for sheet in data.sheets for each in sheet.columns)
         raise ValueError(f"--split-column {options.split_column} is none of: {headings}")
 
-    files_of = Counter(split_of_file(sheet.name) for sheet in table.sheets)
-    for shard, members in groupby(table.rows, key=lambda row: row.shard):
+    files_of = Counter(split_of_file(sheet.name) for sheet in data.sheets)
+    for shard, members in groupby(data.rows, key=lambda row: row.shard):
         rows, split = list(members), told.get(shard) or split_of_file(shard)
         is_divided = len({row.split for row in rows} & {*SPLITS}) > 1  # as train_val.tar may be
         if split and (not is_divided or shard.endswith(".parquet")):
             for row in rows:
                 row.split = split
-    for row in table.kept():
+    for row in data.kept():
         lists = {name: split for name, split in by_file[row].items() if split}
         if len(set(lists.values())) > 1 and files_of[max(lists.values(), key=_rank)] > 1:
-            cause = f"{row.origin} is in {some(lists)}, which may be several ways to split"
+            cause = f"{row.origin} is in {listed(lists)}, which may be several ways to split"
             stop(cause, "Name the files of one with --labels, or the others with --ignore")
         row.split = _one_split(row, by_column[row], [*lists.values(), row.split], options)
+    return bool(by_column)
 
 
 def _one_split(row: Row, columns: Mapping[str, str], names: Sequence[str], options: Options) -> str:
@@ -63,7 +65,7 @@ def _one_split(row: Row, columns: Mapping[str, str], names: Sequence[str], optio
     overrules = said == {"train"} and named in ("val", "test") and not options.split_column
     if len(said) > 1 or overrules:
         stop(
-            f"{row.origin} is in several splits: {some(filter(None, [*sorted(said), named]))}",
+            f"{row.origin} is in several splits: {listed(filter(None, [*sorted(said), named]))}",
             f"Keep one, or choose with {flags('split-column', [*columns, 'none'], ' or ')}",
         )
     if not said:
@@ -78,14 +80,15 @@ def _rank(split: str) -> int:
     return {"": 0, "none": 0, "train": 1, "test": 3, "val": 4}.get(split, 2)
 
 
-def check_splits(table: Table, options: Options) -> None:
+def check_splits(data: Dataset, options: Options, has_column: bool) -> None:
     """Once labels are known: every labelled image needs a split, if any image has one."""
     told = dict(options.split_value)
-    _suspect_names([row for row in table.kept() if row.name and not row.split])
-    for row in table.kept():
-        row.split = told.get(row.split, row.split)
-    unmarked = OTHER if table.kept("train") else "train"
-    for row in table.kept():
+    _suspect_names([row for row in data.kept() if row.name and not row.split])
+    for row in data.kept():
+        meaning = row.split if row.split in SPLITS else told.get(row.split, row.split)
+        row.split = told.get(meaning, meaning)  # holdout=test, and then test=train
+    unmarked = OTHER if data.kept("train") else "train"
+    for row in data.kept():
         if row.split in ("", "none"):
             row.split = unmarked
         if row.split not in (*SPLITS, "skip"):
@@ -93,21 +96,22 @@ def check_splits(table: Table, options: Options) -> None:
         if row.split == "skip":
             row.left_out = "passed over by --split-value"
 
-    if unknown := [row for row in table.kept() if row.split not in SPLITS]:
+    if unknown := [row for row in data.kept() if row.split not in SPLITS]:
         values = [value for value, _ in Counter(row.split for row in unknown).most_common()]
         likely = {value: split_in(value)[0] for value in values}
         likely = {value: split if split in SPLITS else "test" for value, split in likely.items()}
         likely |= {x: "train" for x in values if x in (OTHER, "extra")}
-        if not table.kept("train") and "train" not in likely.values():
+        if not data.kept("train") and "train" not in likely.values():
             likely[values[0]] = "train"
         stop(
-            f"{len(unknown):,} labelled images are in no known split ({some(values)}), "
+            f"{len(unknown):,} labelled images are in no known split ({listed(values)}), "
             f"such as {unknown[0].origin}",
             "Say whether each is train, val, test, skip or none, as with "
-            f"{flags('split-value', map('='.join, likely.items()))}; or pass --split-column none",
+            + flags("split-value", map("=".join, likely.items()))
+            + ("; or pass --split-column none" if has_column else ""),
         )
-    labels = [row.label for row in table.kept("test")]
-    classes = {row.label for row in table.kept("train")}
+    labels = [row.label for row in data.kept("test")]
+    classes = {row.label for row in data.kept("train")}
     if len(labels) > 2 and len(set(labels)) == 1 and labels[0] in classes and "test" not in told:
         stop(
             f"every test image has the label {labels[0]!r}, which may be a placeholder",

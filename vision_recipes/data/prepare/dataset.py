@@ -1,12 +1,8 @@
-"""The one table that every layout is read into, and how the command speaks of it."""
+"""What every layout is read into: a row for each image, and sheets that describe them."""
 
-import os
-import shlex
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn
 
 
 @dataclass(slots=True, eq=False)
@@ -52,12 +48,10 @@ class Sheet:
 
 
 @dataclass
-class Table:
+class Dataset:
     rows: list[Row] = field(default_factory=list)
     sheets: list[Sheet] = field(default_factory=list)
-    unread: dict[str, str] = field(
-        default_factory=dict
-    )  # files that may hold "labels" or a "split"
+    unread: list[str] = field(default_factory=list)  # files that may hold more, in another form
 
     def kept(self, *splits: str) -> list[Row]:
         """The rows that are not left out; of these splits only, if any are given."""
@@ -74,35 +68,3 @@ def sets_of(rows: Iterable[Row], key: Callable[[Row], object]) -> list[list[Row]
     for row in rows:
         sets[key(row)].append(row)
     return [members for shared, members in sets.items() if shared and len(members) > 1]
-
-
-def stop(cause: str, advice: str) -> NoReturn:
-    raise ValueError(f"{printable(cause)}.\n{printable(advice)}")
-
-
-def flag(name: str, value: object) -> str:
-    """A flag as it can be pasted into a shell."""
-    return f"--{name}{'=' if str(value).startswith('-') else ' '}{shlex.quote(str(value))}"
-
-
-def flags(name: str, values: Iterable[object], between: str = " ") -> str:
-    return some((flag(name, value) for value in values), between)
-
-
-def say(message: str) -> None:
-    try:
-        print(printable(message), flush=True)
-    except BrokenPipeError:  # as after `| head`, which must not cost the work
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def printable(text: str) -> str:
-    """Escape what a terminal would obey, or could not encode, in a user's text."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
-def some(names: Iterable[object], between: str = ", ") -> str:
-    """A list without repeats that is short enough for a message."""
-    listed = list(dict.fromkeys(str(name)[:300] for name in names))
-    more = f" and {len(listed) - 8:,} more" if len(listed) > 8 else ""
-    return between.join(listed[:8]) + more or "nothing"

@@ -8,17 +8,17 @@ import re
 import tarfile
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from vision_recipes.images import is_junk
 
+from .dataset import Dataset, Row, Sheet
 from .flags import Options
-from .formats import decode, flatten, parse_json, text
-from .names import split_suffix
-from .table import Row, Sheet, Table, flag, flags, stop
-from .words import split_of_file
+from .messages import flag, flags, stop
+from .names import split_of_file, split_suffix, text
+from .tables import decode, flatten, parse_json
 
 TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 SIDECARS = ("cls", "class", "label", "split", "json", "txt")
@@ -26,9 +26,7 @@ MAX_IMAGE_BYTES = 1 << 28
 MAX_LABEL_BYTES = 1 << 20
 
 
-def read_tar(
-    root: Path, shard: str, table: Table, options: Options, unpacked: Container[tuple[str, int]]
-) -> None:
+def read_tar(root: Path, shard: str, data: Dataset, options: Options) -> None:
     rows, sidecars = [], {}
     with _opened(root / shard) as tar:
         for name, info in _members(tar):
@@ -38,8 +36,7 @@ def read_tar(
             elif _is_sidecar(name, options):
                 sidecars[name] = _read(tar, info.offset_data, min(size, MAX_LABEL_BYTES + 1))
     if not rows:
-        table.unread[shard] = "labels"
-    if all((row.base_name, row.size) in unpacked for row in rows):
+        data.unread.append(shard)
         return
     suffix = "." + (options.file_column or "").lower().lstrip(".")
     chosen = [row for row in rows if row.name.lower().endswith(suffix)]
@@ -48,14 +45,14 @@ def read_tar(
     for row in rows:
         if not 0 < row.size <= MAX_IMAGE_BYTES:
             row.left_out = f"unreadable: {'over 256 MiB' if row.size else 'empty, or a link'}"
-    sheet, strays = _pair(shard, chosen or rows, sidecars, sidecars.__getitem__)
+    sheet, strays = _pair(shard, chosen or rows, sidecars, options)
     if not sheet.rows and split_of_file(shard) != "test":
         cause = f"no image in {shard} has a .cls, .json or .txt file of its name"
         advice = "Give another suffix with --label-column, or unpack the archive"
         stop(cause, f"{advice}, or pass {flag('ignore', shard)}")
     sheet.missing = [f"{name} in {shard}" for name in strays if name.endswith(".cls")]
-    table.rows += rows
-    table.sheets.append(sheet)
+    data.rows += rows
+    data.sheets.append(sheet)
 
 
 def tar_contents(path: Path, rows: Iterable[Row]) -> Iterator[bytes]:
@@ -63,24 +60,24 @@ def tar_contents(path: Path, rows: Iterable[Row]) -> Iterator[bytes]:
         yield from (_read(tar, row.position, row.size) for row in rows)
 
 
-def disk_sidecars(root: Path, names: Sequence[str], table: Table, options: Options) -> list[str]:
+def disk_sidecars(root: Path, names: Sequence[str], data: Dataset, options: Options) -> list[str]:
     """Add the sheet of the sidecars among these files, and give the other files."""
-
-    def read(name: str) -> bytes:
-        with (root / name).open("rb") as file:
-            return file.read(MAX_LABEL_BYTES + 1)
-
-    sidecars = [name for name in names if _is_sidecar(name, options)]
+    sidecars = {name: read_start(root / name) for name in names if _is_sidecar(name, options)}
     if len(sidecars) < 2 or options.labels:
         return list(names)
-    sheet, strays = _pair("", table.kept(), sidecars, read)
-    if sheet.rows:
-        table.sheets.append(sheet)
+    sheet, strays = _pair("", data.kept(), sidecars, options)
+    if sheet.columns:
+        data.sheets.append(sheet)
     return sorted(set(names).difference(sidecars).union(strays))
 
 
+def read_start(path: Path, size: int = MAX_LABEL_BYTES + 1) -> bytes:
+    with path.open("rb") as file:
+        return file.read(size)
+
+
 def _pair(
-    shard: str, rows: Sequence[Row], names: Iterable[str], read: Callable[[str], bytes]
+    shard: str, rows: Sequence[Row], sidecars: Mapping[str, bytes], options: Options
 ) -> tuple[Sheet, list[str]]:
     """Gives the sheet, and the sidecars that have no image. A key may end at any dot."""
     images = defaultdict(list)
@@ -89,7 +86,7 @@ def _pair(
             images[key].append(row)
     records: dict[Row, dict[str, str]] = defaultdict(dict)
     strays = []
-    for name in names:
+    for name, raw in sidecars.items():
         key = next((key for key in _keys(name) if key in images), "")
         if not key or name[len(key) + 1].isdigit():  # a.2.cls is not of a.1.jpg
             strays.append(name)
@@ -103,7 +100,7 @@ def _pair(
             advice = f"Choose with {choices}" if len(set(endings)) > 1 else "Keys must differ"
             stop(f"{where} could describe {row.name} or {rivals[0].name}", advice)
         try:
-            records[row] |= _cells(read(name), suffix, where)
+            records[row] |= _cells(raw, suffix, where, options.encoding)
         except ValueError as error:
             stop(str(error), "Mend it" + ("" if shard else f", or pass {flag('ignore', name)}"))
     headings = dict.fromkeys(heading for record in records.values() for heading in record)
@@ -111,12 +108,13 @@ def _pair(
     return Sheet(shard or "the sidecar files", list(records), columns), strays
 
 
-def _cells(raw: bytes, suffix: str, where: str) -> dict[str, str]:
+def _cells(raw: bytes, suffix: str, where: str, encoding: str | None) -> dict[str, str]:
     if len(raw) > MAX_LABEL_BYTES:
         raise ValueError(f"{where} is over the limit of 1 MiB for a label")
+    content = decode(raw, where, encoding)
     if suffix.endswith("json"):
-        return flatten(parse_json(decode(raw, where), where), suffix)
-    return {suffix: text(decode(raw, where).strip().splitlines())}
+        return flatten(parse_json(content, where), suffix)
+    return {suffix: text(content.strip().splitlines())}
 
 
 def _keys(name: str) -> list[str]:

@@ -6,15 +6,20 @@ import json
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
-from unicodedata import normalize
 
-from .names import IMAGE_NAME
+from chardet import detect
+
+from .names import IMAGE_NAME, text
+from .parquet import read_columns
 
 TABLES = (".csv", ".tsv", ".xlsx", ".xlsm", ".jsonl", ".ndjson", ".parquet")
 MAYBE_TABLES = (".txt", ".lst", ".list", ".tab", ".json")  # as often something else
+# Tiny ImageNet's and Kaggle's ImageNet files: an image, its class, and then boxes.
+BOX_FILES = ("val_annotations.txt", "LOC_val_solution.csv", "LOC_train_solution.csv")
+# Other code pages cannot be told from Windows-1252 in as little text as a table's labels.
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252")
 DELIMITERS = "\t;,|"  # the first wins a tie: a file with semicolons may have decimal commas
 
 
@@ -24,16 +29,17 @@ class Grid(NamedTuple):
     headings: list[str] | None = None  # None where a header is just a line, if there is one
 
 
-def read_grids(path: Path, name: str) -> list[Grid]:
+def read_grids(path: Path, name: str, encoding: str | None) -> list[Grid]:
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".xlsm"):
         return _read_workbook(path, name)
     if suffix == ".parquet":
-        from .parquet import read_columns  # pyarrow is optional
-
         columns = read_columns(path)
         return [_grid(name, enumerate(zip(*columns.values())), list(columns))]
-    content = decode(path.read_bytes(), name)
+    content = decode(path.read_bytes(), name, encoding)
+    if path.name in BOX_FILES:
+        pairs = (re.findall(r'[^\s,;"]+', x)[:2] for x in content.split("\n") if "ImageId" not in x)
+        return [_grid(name, enumerate(pairs, 1), ["file", "label"])]
     if suffix not in (".json", ".jsonl", ".ndjson"):
         return [_grid(name, _split_lines(content, name))]
     if suffix == ".json" and not re.match(r"\{.*\}\s*\n\s*\{", content):
@@ -46,13 +52,13 @@ def read_grids(path: Path, name: str) -> list[Grid]:
     return [_grid(name, enumerate((map(each.get, headings) for each in flat), 1), headings)]
 
 
-def decode(raw: bytes, name: str) -> str:
-    from charset_normalizer import from_bytes
-
-    match = from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if match is None:
-        raise ValueError(f'{name} is not UTF-8, UTF-16 or Windows text; save it as "CSV UTF-8"')
-    return str(match)
+def decode(raw: bytes, name: str, encoding: str | None, errors: str = "strict") -> str:
+    guess = encoding or detect(raw, include_encodings=ENCODINGS, max_bytes=len(raw) + 1)["encoding"]
+    try:
+        return raw.decode(guess or "utf-8", errors).removeprefix("\ufeff")
+    except (UnicodeError, LookupError):
+        kinds = encoding or "UTF-8, UTF-16 or Windows-1252"
+        raise ValueError(f"{name} is not {kinds}; name its encoding with --encoding") from None
 
 
 def parse_json(content: str, name: str) -> Any:
@@ -71,24 +77,8 @@ def flatten(value: Any, heading: str) -> dict[str, str]:
         if isinstance(inner, dict):
             cells |= {f"{key}.{name}": text(each) for name, each in inner.items()}
         else:
-            cells[key] = text(inner)
+            cells[str(key)] = text(inner)
     return cells
-
-
-def text(value: Any) -> str:
-    """A cell in one spelling, whatever its type, its kind of space or its form of accent."""
-    if value is None or value != value:  # the last is NaN
-        return ""
-    if isinstance(value, list):
-        return "|".join(map(text, value))
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return _tidy(str(value))
-
-
-@lru_cache(10_000)  # most cells repeat, and then share one string
-def _tidy(cell: str) -> str:
-    return " ".join(re.sub("[\0\u200b\ufeff]", "", normalize("NFC", cell)).split())
 
 
 def _grid(
@@ -107,7 +97,8 @@ def _read_workbook(path: Path, name: str) -> list[Grid]:
             pages = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
             for page in pages:
                 page.reset_dimensions()  # some programs record too few rows
-            return [_grid(f"{name}:{page.title}", enumerate(page.values, 1)) for page in pages]
+            grids = [_grid(f"{name}:{page.title}", enumerate(page.values, 1)) for page in pages]
+            return [grid for grid in grids if grid.lines] or grids
     except Exception as error:  # from the zip, XML and workbook layers alike
         raise ValueError(f"cannot read {name} as a workbook: {error}") from error
 
@@ -118,16 +109,12 @@ def _records(document: Any) -> list[Any]:
         (document,) = document.values()
     if not isinstance(document, dict):
         rows = document if isinstance(document, list) else []
-        return [_numbered(row) if isinstance(row, list) else row for row in rows]
+        return [dict(enumerate(row, 1)) if isinstance(row, list) else row for row in rows]
     return [
-        {"1": key, **value} if isinstance(value, dict) else _numbered([key, value])
+        {"1": key, **value} if isinstance(value, dict) else {"1": key, "2": value}
         for key, values in document.items()
         for value in (values if isinstance(values, list) else [values])
     ]
-
-
-def _numbered(values: Sequence[Any]) -> dict[str, Any]:
-    return {str(number): value for number, value in enumerate(values, 1)}
 
 
 def _split_lines(content: str, name: str) -> Iterator[tuple[int, list[str]]]:

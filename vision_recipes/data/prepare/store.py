@@ -21,10 +21,12 @@ from tqdm import tqdm
 from vision_recipes import images
 from vision_recipes.images import UnreadableImage, heic_hint, load_small, open_image
 
+from .dataset import Row
 from .flags import Options
+from .messages import stop
 from .names import split_suffix
-from .shards import tar_contents
-from .table import Row, stop
+from .parquet import parquet_contents
+from .sidecars import tar_contents
 
 LOSSLESS_SUFFIXES = {".png", ".bmp", ".gif", ".tif", ".tiff"}
 EXHAUSTED = (errno.ENOMEM, errno.EMFILE, errno.ENFILE)  # the machine's fault, not the image's
@@ -60,8 +62,6 @@ def _contents(rows: Sequence[Row], root: Path, options: Options) -> Iterator[Pat
         if not shard:
             yield from (root / row.name for row in members)
         elif shard.lower().endswith(".parquet"):
-            from .parquet import parquet_contents  # pyarrow is optional
-
             yield from parquet_contents(root / shard, list(members), options)
         else:
             yield from tar_contents(root / shard, members)
