@@ -49,7 +49,7 @@ def test_the_rates_are_those_that_a_general_optimizer_finds(counts):
         ([285, 15], [0.02, 0.3], [0.02, 0.3], 0.01, 0.07),
         # One time in five the small class shows no loss, and a permutation test is then sure.
         ([285, 15], [0.1, 0], [0, 0.1], 0, 0.07),
-        ([50] + [1] * 20, [0.1] * 21, [0.1] * 21, 0, 0.07),
+        ([4] + [1] * 20, [0.1] * 21, [0.1] * 21, 0, 0.07),
         ([285, 15], [0, 0.8], [0.1, 0], 0.95, 1),  # a real gap is found
     ],
 )

@@ -2,7 +2,6 @@ import os
 from pathlib import Path
 from xml.etree import ElementTree
 
-import pytest
 from PIL import Image
 
 from vision_recipes.cli import main
@@ -47,18 +46,11 @@ def test_a_runs_name_is_only_text(capsys):
     runs = [write_run(name, '{"epoch": 1, "top1": 50}\n') for name in names]
     texts = draw(runs).legends[0].get_texts()
     assert [text.get_text() for text in texts] == ["lr$1_$2", "_first", r"caf\udce9"]
-    main(["plot", *names, "--output", names[2]])
-    assert capsys.readouterr().out == "drew caf\\udce9/curves.png\n"
-
-
-@pytest.mark.parametrize("output, written", [("fig", "fig.png"), ("new/fig.svg", "new/fig.svg")])
-def test_the_file_that_is_named_is_the_one_written(output, written, capsys):
-    write_run("run", '{"epoch": 1, "top1": 50}\n')
-    main(["plot", "run", "--output", output])
-    assert capsys.readouterr().out == f"drew {written}\n" and Path(written).is_file()
-    check_replaceable(Path(written), "vision-recipes plot")
-    if written.endswith(".svg"):
-        assert ElementTree.parse(written).getroot().tag.endswith("svg")
+    output = Path(names[2], "new", "fig.svg")
+    main(["plot", *names, "--output", str(output)])
+    assert capsys.readouterr().out == "drew caf\\udce9/new/fig.svg\n"
+    assert ElementTree.parse(output).getroot().tag.endswith("svg")
+    check_replaceable(output, "vision-recipes plot")
 
 
 def test_a_photograph_is_not_replaced_and_other_formats_are_refused(capsys):

@@ -248,7 +248,7 @@ def test_a_full_disk_leaves_the_earlier_file_whole(command, name, capsys):
     resource = pytest.importorskip("resource")
     run = Path("run")
     write_signed(run / name, b"earlier", f"vision-recipes {command}")
-    (run / "metrics.jsonl").write_text('{"epoch": 1, "top1": 50}')
+    (run / "metrics.jsonl").write_text('{"epoch": 1}')
     before = {path: path.read_bytes() for path in run.iterdir()}
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))

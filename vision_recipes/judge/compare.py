@@ -206,7 +206,7 @@ def footnotes(runs: Sequence[RunFiles], image_sets: Sequence[list[Scored]]) -> I
     if "seconds" in unlike:
         yield "An evaluation trains nothing, so its seconds are left out."
     if len(image_sets) > 1:
-        yield "The runs were scored on different images. Compare scores only within an image-set."
+        yield "The runs were scored on different images. Compare rows only within an image-set."
     for run in runs:
         if run.unfinished:
             yield f"{printable(run.folder)} is unfinished: {run.unfinished}."

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from vision_recipes.output import write_signed
+from vision_recipes.output import check_replaceable, write_signed
 from vision_recipes.page import data_uri, render, thumbnail
 from vision_recipes.text import printable
 
@@ -37,6 +37,7 @@ HEADLINES = {
     "val_loss": ("validation loss", "{:.4f}"),
     "val_count": ("images", "{:,}"),
 }
+COMMAND = "vision-recipes report"
 TOP5_CLASSES = 20  # with fewer, five blind guesses would be right over a quarter of the time
 
 
@@ -159,6 +160,10 @@ def report(folder: Path, output: Path | None = None, images: Path | None = None)
         raise without_scores(run)
     if images and not images.is_dir():
         raise FileNotFoundError(f"there is no folder at --images {images}")
+    output = output or folder
+    if output.is_dir():
+        output /= "report.html"
+    check_replaceable(output, COMMAND)
     mistakes = [illustrate(row, images) for row in confusion.mistakes] if confusion else []
     remarks = notes(run, confusion, mistakes)
     page = render(
@@ -171,10 +176,7 @@ def report(folder: Path, output: Path | None = None, images: Path | None = None)
         mistakes=mistakes,
         calibration=confusion and Calibration(confusion.confidences, confusion.is_right),
     )
-    output = output or folder
-    if output.is_dir():
-        output /= "report.html"
-    write_signed(output, page, "vision-recipes report")
+    write_signed(output, page, COMMAND)
     for remark in remarks:
         print(f"note: {printable(remark)}")
     print(f"wrote {output}")
