@@ -458,6 +458,7 @@ def finish(scorecard: Scorecard | None, data: Data, run: Run, log: Log) -> None:
         **(extra_metrics(scorecard) if scorecard else {}),
         "model": f"{name} from {Path(loaded).name}" if loaded else name,
         "step": run.state.step,
+        "total_steps": None if data.args.evaluate else data.args.num_epochs * data.steps_per_epoch,
         "data_digest": data_digest(run.state.trained_on),
         "val_digest": data.val_digest(),
         "unscored_copies": data.unscored_copies,

@@ -413,6 +413,7 @@ def finish(
         **extra_metrics(scorecard),
         "model": f"{type(model).__name__}, recipe {args.recipe}",
         "step": state.step,
+        "total_steps": None if args.evaluate else data.total_steps,
         "data_digest": state.train_digest,
         "val_digest": data.val_digest,
     }

@@ -334,6 +334,7 @@ def probe(backbone: Backbone, head: nn.Module, data: Data, state: Checkpoint) ->
         say(f"k-NN: top-1 {knn:.2f}%")
         scorecard = validate(folded(head.eval()), val, data.classes)  # `fit` may have had no step
         details = {"knn_top1": knn, "chosen_lr": state.chosen_lr, **extra_metrics(scorecard)}
+        details["total_steps"] = args.epochs * data.steps_per_epoch(args)
         details |= run_details(extractor, data, state, train, val)
         return log.finish(scorecard, args.output / checkpoint.NAME, details, data.val_paths())
 

@@ -575,6 +575,7 @@ def finish(
         **extra_metrics(scorecard),
         "model": f"{name} from {data.args.weights}" if data.args.weights else name,
         "step": state.step,
+        "total_steps": None if data.args.evaluate else data.args.epochs * data.steps_per_epoch,
         "data_digest": state.data_digest,
         "val_digest": dataset_digest(data.val_set),
         "unscored_copies": data.unscored_copies,

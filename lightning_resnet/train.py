@@ -289,6 +289,7 @@ def finish(log: Log, module: Classifier, data: DataModule, step: int) -> dict[st
         **(extra_metrics(scorecard) if scorecard else {}),
         "model": args.model if args.width == 64 else f"{args.model} of width {args.width}",
         "step": step,
+        "total_steps": None if args.evaluate else args.epoch * module.steps_per_epoch,
         "data_digest": data.record.get("data_digest"),
         "val_digest": digest_of(data.val_set),
         "unscored_copies": data.unscored_copies,

@@ -31,7 +31,7 @@ hold_out, held_out, fold, some = shared.hold_out, shared.held_out, shared.fold, 
 
 # Knowing which images were trained on
 MAX_HASHED, file_digests, without_seen = shared.MAX_HASHED, shared.file_digests, shared.without_seen
-dataset_digest = shared.dataset_digest
+dataset_digest, sample = shared.dataset_digest, shared.sample
 
 
 class WholeImage(NamedTuple):

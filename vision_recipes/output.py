@@ -38,5 +38,5 @@ def check_replaceable(path: Path, command: str) -> None:
     if content and not (is_own and matches_checksum(content)):
         raise FileExistsError(
             f"{path} exists, and is not an unedited output of `{command}`; "
-            "delete it, or choose another --output"
+            "choose another --output, or delete the file if you no longer need it"
         )

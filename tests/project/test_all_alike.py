@@ -63,6 +63,7 @@ def test_the_shared_flags_lines_and_files(example, tiny_job, capsys):
     assert re.search(r"result: loss .* of \d+\nrun folder: run\n$", printed)
     assert final.keys() >= RESULT | {"flags", "versions", "format_version"}
     assert [(row.keys(), row["step"]) for row in metrics(Path("run"))] == [(ROW, 2)]
+    assert final["total_steps"] == (20 if example == "cifar_resnet" else 8)  # of 60 or 24 images
     assert torch.load(final["checkpoint"], weights_only=True).keys() >= {
         "format_version",
         "classes",

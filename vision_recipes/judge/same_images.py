@@ -64,7 +64,7 @@ class Scored:
             and not self.run.scores.get("skipped_pictures")  # which predictions.csv does not name
             and {*self.labels.values()} <= {*self.classes}
             and all(file.path.startswith(f"{file.class_name}/") for file in files)
-            and all((folder / file.path).is_file() for file in images.shared.sample(files))
+            and all((folder / file.path).is_file() for file in images.sample(files))
         )
         if not can_be_made:
             return None

@@ -7,16 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vision_recipes.examples import EXAMPLES
-from vision_recipes.judge.run_files import read_result, unfinished_note
-
-# The latest checkpoint of a run, by example. caffe2_port has one for each epoch.
-CHECKPOINTS = [
-    "checkpoint-instance-0.pt",
-    "checkpoint.pth.tar",
-    "last.ckpt",
-    "checkpoint.pth",
-    "*_[0-9]*.pt",
-]
+from vision_recipes.judge.run_files import CHECKPOINTS, read_result, unfinished_note
 
 
 def find_checkpoint(run: Path) -> Path:
