@@ -17,7 +17,7 @@ from torch import nn
 import vision_recipes
 from vision_recipes.cli import main
 from vision_recipes.output import BLANK_CHECKSUM, with_checksum
-from vision_recipes.ship.exports import read_export
+from vision_recipes.ship.exports import import_onnxruntime, read_export
 from vision_recipes.ship.quantize import graphs, samples
 from vision_recipes.ship.quantize.rounding import round_weights
 
@@ -131,6 +131,7 @@ def move_to_val(count):
 
 
 def assert_smaller_and_alike(original, quantized):
+    onnx.checker.check_model(quantized, full_check=True)
     assert 2.5 * Path(quantized).stat().st_size < Path(original).stat().st_size
     paths, model = sorted(Path("data").glob("*/*")), vision_recipes.load(quantized)
     expected = vision_recipes.load(original).predict(paths)
@@ -262,6 +263,20 @@ def test_onnxruntime_keeps_that_rounding(quantize):
     integers, _ = round_weights(before["w1"], 0, graphs.REDUCED_RANGE)
     assert (integers != (before["w1"] * graphs.REDUCED_RANGE).round()).any()
     np.testing.assert_array_equal(after["w1_quantized"], integers)
+
+
+def test_a_float_layer_between_int8_layers_stays_in_float():
+    model = graphs.parse(convolutions().SerializeToString())
+    layers = ["to_y0", "to_y1", "to_y3", "to_y5"]
+    ranges = graphs.measure_ranges(model, layers, [np.full((1, 4, 4, 3), 255, np.uint8)])
+    mixed = graphs.with_int8_layers(model, layers, ranges)
+    onnxruntime = import_onnxruntime()
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = "as_run.onnx"
+    onnxruntime.InferenceSession(mixed.SerializeToString(), options)
+    operations = [node.op_type for node in onnx.load("as_run.onnx").graph.node]
+    assert operations.count("QLinearConv") == len(layers)
 
 
 def test_it_replaces_only_its_own_unedited_output(quantize, capfd):

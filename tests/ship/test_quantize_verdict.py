@@ -58,6 +58,7 @@ def test_a_rare_class_must_not_collapse_though_top_1_rises(classes, gained):
         (images("a", 2) + images("a", 188, lost=10, validation=False), "fails"),
         (images("a", 2) + images("a", 195, lost=3, validation=False), "within"),
         (images("a", 300) + images("rare", 1) + images("rare", 9, 10, validation=False), "fails"),
+        (images("a", 114, 3, 3) + images("a", 78, lost=2, validation=False), "within"),
         # On training images a gain is no better than a loss.
         (images("a", 180, lost=10, gained=10, validation=False), "fails"),
     ],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
-import time
+import timeit
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from .samples import Sample, choose_images, list_images
 from .verdict import Answers, Loss
 
 MIN_IMAGES = 50  # with fewer, one image is worth more than the default --max-drop
-ROW = "{:14}{:>7}{:>13}{:>9}{:>10}{:>11}  {}"
+ROW = "{:14}{:>7}{:>7}{:>9}{:>10}{:>11}  {}"
 
 
 class Trial(NamedTuple):
@@ -84,21 +84,22 @@ def run_trials(
         "description": export.description,
         "training_sets": json.dumps(export.training_sets),
     }
-    original, original_seconds = answer(export, judges)
-    print(ROW.format("", "MB", "ms an image", "top-1", "balanced", "agreement", "").rstrip())
+    original = answer(export, judges)
+    print(ROW.format("", "MB", "speed", "top-1", "balanced", "agreement", "").rstrip())
     answers = Answers(labels, original, original, is_validation)
-    print_row("original", content, original_seconds, answers, "")
+    print_row("original", content, 1, answers, "")
 
     for method, explanation, model in candidates(content, calibration):
         smaller = graphs.serialize(model, metadata)
-        session = open_session(smaller, args.output)
-        quantized, seconds = answer(replace(export, session=session), judges)
-        answers = replace(answers, quantized=quantized)
+        candidate = replace(export, session=open_session(smaller, args.output))
+        answers = replace(answers, quantized=answer(candidate, judges))
+        before, after = (seconds_per_image(each, judges) for each in (export, candidate))
         excesses = answers.excesses(args.max_drop)
-        print_row(method, smaller, seconds, answers, excesses[0].description if excesses else "")
+        remark = excesses[0].description if excesses else ""
+        print_row(method, smaller, before / after, answers, remark)
         summary = (
             f"chose {method}: {explanation}\nit is {len(content) / len(smaller):.1f}x smaller, "
-            f"and {original_seconds / seconds:.1f}x as fast here"
+            f"and an image takes {1000 * after:.2f} ms here, against {1000 * before:.2f}"
         )
         yield Trial(method, summary, smaller, excesses)
 
@@ -122,20 +123,25 @@ def choose(trials: Iterator[Trial]) -> Trial:
     )
 
 
-def answer(export: Export, sample: Sample) -> tuple[np.ndarray, float]:
-    """The class for each image, and the median of the seconds that an image takes."""
-    model, names, seconds = export.as_model(), [], []
+def answer(export: Export, sample: Sample) -> np.ndarray:
+    """The name of the likeliest class for each image."""
+    model, names = export.as_model(), []
     for pixels in tqdm(sample, "judging", leave=False, disable=None, unit="batch"):
-        start = time.perf_counter()
         names += [prediction.classes[0] for prediction in model.predict_pixels(pixels, 1)]
-        seconds.append((time.perf_counter() - start) / len(pixels))
-    return np.array(names), float(np.median(seconds))
+    return np.array(names)
 
 
-def print_row(name: str, content: bytes, seconds: float, answers: Answers, remark: str) -> None:
+def seconds_per_image(export: Export, sample: Sample) -> float:
+    """The best of a few passes, which leaves out most of other programs' load."""
+    pixels = next(iter(sample))
+    passes = timeit.repeat(lambda: export.run("logits", pixels), number=1, repeat=5)
+    return min(passes) / len(pixels)
+
+
+def print_row(name: str, content: bytes, speed: float, answers: Answers, remark: str) -> None:
     scores = ["-", "-"]
     if answers.is_validation.any():
         scores = [f"{score:.2%}" for score in answers.accuracies()]
-    costs = [f"{len(content) / 1e6:.1f}", f"{1000 * seconds:.2f}"]
+    costs = [f"{len(content) / 1e6:.1f}", f"{speed:.1f}x"]
     row = ROW.format(name, *costs, *scores, f"{answers.agreement():.1%}", remark)
     print(row.rstrip(), flush=True)

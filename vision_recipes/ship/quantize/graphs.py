@@ -92,6 +92,8 @@ def measure_ranges(
 ) -> Ranges:
     """Calibration: the range of each value that goes into these layers or comes out of them."""
     nodes = integer_nodes(model, layers)
+    # onnxruntime 1.18 wants a range for each Softmax, though none is quantized.
+    nodes += [node for node in model.graph.node if node.op_type == "Softmax"]
     names = sorted({name for node in nodes for name in (node.input[0], node.output[0])})
     probed = copy.deepcopy(model)
     del probed.graph.output[:]
@@ -117,7 +119,7 @@ def with_int8_layers(
         if tensor.name in kernels:  # onnxruntime's own rounding then has nothing left to change
             integers, scale = round_weights(to_array(tensor), 0, REDUCED_RANGE)
             tensor.CopyFrom(from_array(integers * scale, tensor.name))
-    return QDQQuantizer(
+    quantizer = QDQQuantizer(
         model,
         per_channel=True,
         reduce_range=True,
@@ -129,7 +131,24 @@ def with_int8_layers(
         op_types_to_quantize=[*LAYERS, *BETWEEN_LAYERS],
         # A transformer's sums have a few huge values, beside which 8 bits would lose the rest.
         extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
-    ).quantize_model()
+    )
+    quantized = quantizer.quantize_model()
+    quantizer.model.topological_sort()  # as the ONNX standard requires
+    shield_float_layers(quantized.graph, layers)
+    return quantized
+
+
+def shield_float_layers(graph: onnx.GraphProto, int8_layers: Sequence[str]) -> None:
+    """On loading, onnxruntime would quantize a float convolution between two int8 ones, coarsely.
+
+    A Sum of one term in front of it changes no value, and hides that pattern.
+    """
+    dequantized = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    for place, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "Conv" and node.name not in int8_layers and node.input[0] in dequantized:
+            shield = make_node("Sum", node.input[:1], [f"{node.name}.input"])
+            node.input[0] = shield.output[0]
+            graph.node.insert(place, shield)
 
 
 def with_int8_weights(model: onnx.ModelProto, float_budget: float) -> onnx.ModelProto:

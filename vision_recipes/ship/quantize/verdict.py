@@ -56,7 +56,7 @@ class Answers:
 
     def excesses(self, max_drop: float) -> list[Loss]:
         """The losses that `max_drop` does not allow, the largest first."""
-        losses = [*self.accuracy_losses(), *self.class_losses(), self.changes(max_drop)]
+        losses = [*self.accuracy_losses(), *self.class_losses(), *self.changes(max_drop)]
         too_large = [loss for loss in losses if round(loss.max_drop, 6) > max_drop]
         return sorted(too_large, key=lambda loss: -loss.max_drop)
 
@@ -80,14 +80,16 @@ class Answers:
                 description = f"{printable(name)} loses {harm.sum()} of its {len(harm)} images"
                 yield Loss(description, 100 * harm.mean() / ONE_CLASS, False)
 
-    def changes(self, max_drop: float) -> Loss:
-        changed, count = int(np.sum(self.quantized != self.original)), len(self.labels)
-        description, points = f"{changed:,} of {count:,} answers change", 100 * changed / count
-        if self.is_validation.sum() >= ENOUGH_IMAGES:
-            return Loss(description, points / CHANGED_ANSWERS, False)
-        # Without enough labels to tell, each change may be a loss.
-        allowed = count * max_drop / 100
-        return Loss(description, points, changed <= allowed + 2 * math.sqrt(allowed))
+    def changes(self, max_drop: float) -> Iterator[Loss]:
+        changed, count = np.sum(self.quantized != self.original), len(self.labels)
+        points = 100 * changed / count
+        yield Loss(f"{changed:,} of {count:,} answers change", points / CHANGED_ANSWERS, False)
+        if self.is_validation.sum() < ENOUGH_IMAGES:
+            lost, allowed = self.harm().sum(), count * max_drop / 100
+            may_be_chance = lost <= allowed + 2 * math.sqrt(allowed)  # two standard deviations
+            yield Loss(
+                f"{lost} of {count:,} answers may be lost", 100 * lost / count, may_be_chance
+            )
 
 
 def is_beyond_chance(harm: np.ndarray) -> bool:
