@@ -303,11 +303,17 @@ for name, header, row in [
     ("chosen.txt", "", lambda i: f"i{i}.png"),
     ("labels.csv", "file,label", lambda i: ""),
     ("labels.txt", "", lambda i: ""),
-    ("meta.dat", "", lambda i: f"i{i},t{i % 3}"),
+    ("meta.out", "", lambda i: f"i{i},t{i % 3}"),
     ("notes.md", "| file | taxon |", lambda i: f"| i{i}.png | t{i} |"),
     ("cut_short.json", "{", lambda i: f'"i{i}.png": "t{i}",'),
 ]:
     beside_class_folders(name, f"--ignore {name}", header, row)
+
+
+@needs("--layout folders", "--skip-missing")
+def numbers_of_more_images_than_there_are(s):
+    folders(s, lambda i: f"{pet(i)}/{i}.png")
+    s.table("all.csv", "nummer,art", (f"{i},t{i}" for i in range(100)))
 
 
 @needs()
@@ -965,6 +971,11 @@ def a_class_called_train_in_a_table(s):
 def a_class_called_test(s):
     names = ("control", "test")
     folders(s, lambda i: f"{names[i % 2]}/i{i}.png", label=lambda i: names[i % 2])
+
+
+def test_a_column_is_not_blamed_for_a_folder(capsys):
+    NEIGHBOURS["a_fourth_folder"][0](Source(Path("src")))
+    assert "--split-column" not in refusal(capsys, main, ["prepare", "src", "out"])
 
 
 def test_folders_that_repeat_labels_called_valid_and_test(capsys):

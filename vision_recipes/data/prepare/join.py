@@ -178,8 +178,6 @@ def _file_column(
     rivals = [each for each in best if not all(map(str.endswith, columns[file], columns[each]))]
     if "".join(columns[file]).isdecimal():
         named = [each for each in columns if matches(FILE_HEADING, each)]
-        if 2 * counts[file] < len(set(columns[file])) and file not in (*named, "id"):
-            return None
         rivals += [] if file in named else files + named
     if rivals:
         choices = [each for each in columns if each in (file, *rivals)]

@@ -15,7 +15,7 @@ from .names import LABEL_WORDS, SUBJECT, TRUTH, is_label_heading, matches
 
 FOLDERS = "the folders"
 LABELS_FILE = rf"(.* )?({'|'.join(LABEL_WORDS)})( (train|val|test)\w*| v| \d+)*"
-SUBJECT_ID = rf"(.* )?({SUBJECT}) id"  # groups.py asks about these
+SUBJECT_ID = rf"(.* )?({SUBJECT}) ?(id|uid|no|number)|patient"  # groups.py asks about these
 NEVER_LABELS = r"(.* )?(width|height|url|sha \d*|md 5|hash)|exif.*|key"  # unless nothing else is
 SELDOM_LABELS = (
     r".*\b(licen[cs]e|copyright|rights|source|author|photographer|annotator|camera|date|time"

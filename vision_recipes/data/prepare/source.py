@@ -23,7 +23,8 @@ from .tables import MAYBE_TABLES, TABLES, Grid, decode, read_grids
 
 OTHER_FORMATS = re.compile(
     r".*\.(txt|json|zip|xls|xlsb|ods|numbers|xml|mat|np[yz]|pkl|pickle|db|sqlite3?|arrow|feather"
-    r"|h5|tfrecords?|(csv|tsv|jsonl?)\.\w+)|.*(label|annotation).*(?<!\.py)(?<!\.md)(?<!\.ipynb)"
+    r"|data?|psv|h5|tfrecords?|(csv|tsv|jsonl?)\.\w+)"
+    r"|.*(label|annotation).*(?<!\.py)(?<!\.md)(?<!\.ipynb)"
 )
 OWN_HIDDEN = re.compile(r"\.(?![_~]|ipynb_checkpoints$|cache$|thumb|trash)", re.I)  # no program's
 LABEL_HINT = r".*\b(label|class|categor|annot|gt\b|ground|solution).*"

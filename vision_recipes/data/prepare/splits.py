@@ -54,7 +54,7 @@ def assign_splits(data: Dataset, options: Options) -> bool:
             cause = f"{row.origin} is in {listed(lists)}, which may be several ways to split"
             stop(cause, "Name the files of one with --labels, or the others with --ignore")
         row.split = _one_split(row, by_column[row], [*lists.values(), row.split], options)
-    return bool(by_column)
+    return any(by_column.values())
 
 
 def _one_split(row: Row, columns: Mapping[str, str], names: Sequence[str], options: Options) -> str:
