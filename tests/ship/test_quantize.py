@@ -144,8 +144,8 @@ def assert_smaller_and_alike(original, quantized):
 @pytest.mark.parametrize(
     ("name", "tried", "said"),
     [
-        ("sturdy", ["full int8"], "every layer"),
-        ("sensitive", ["full int8", "mixed"], "4 of 6 layers"),
+        ("sturdy", ["full int8"], "6 of 7 layers"),
+        ("sensitive", ["full int8", "mixed"], "4 of 7 layers"),
         ("fragile", ["full int8", "weights only"], "size and no speed"),
     ],
 )
@@ -165,7 +165,7 @@ def test_the_first_method_that_holds_is_written(name, tried, said, quantize):
 
 def test_a_real_export_with_linear_layers(quantize):
     ship("export", "checkpoint", "linear.onnx", model=Colours())
-    assert "chose full int8" in quantize("linear.onnx data int8.onnx")
+    assert "chose full int8: 1 of 3 layers" in quantize("linear.onnx data int8.onnx")
     assert_smaller_and_alike("linear.onnx", "int8.onnx")
     assert Path("int8.json").read_bytes() == Path("linear.json").read_bytes()
 

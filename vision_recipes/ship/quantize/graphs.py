@@ -74,6 +74,16 @@ def weight_counts(model: onnx.ModelProto) -> dict[str, int]:
     }
 
 
+def body_layers(model: onnx.ModelProto) -> list[str]:
+    """The layers that may compute in int8. The head may not: logits need more than 8 bits."""
+    body = list(weight_counts(model))[:-1]
+    if not body:
+        raise ValueError("this model has no layer with weights before its head, to quantize")
+    products = {node.name for node in model.graph.node if node.op_type == "MatMul"}
+    # A transformer's patch embedding takes little time, and would add a third of the error.
+    return [layer for layer in body if layer in products] or body
+
+
 def integer_nodes(model: onnx.ModelProto, layers: Sequence[str]) -> list[onnx.NodeProto]:
     """These layers, and the simple operations whose inputs would all be integers already."""
     nodes = []

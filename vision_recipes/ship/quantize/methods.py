@@ -11,7 +11,6 @@ from tqdm import tqdm
 from . import graphs
 from .samples import Sample
 
-FULL, MIXED, WEIGHTS_ONLY = "full int8", "mixed", "weights only"
 FLOAT_SHARE = 0.1  # of the weights may stay in float32, and the file is still 3 times smaller
 MAX_NOISE = 0.002  # in the logits of a mixed model; about 2% of answers change at this level
 MAX_GROUPS = 32  # of neighbouring layers, whose noise is measured together
@@ -26,26 +25,23 @@ class Candidate(NamedTuple):
 def candidates(content: bytes, calibration: Sample) -> Iterator[Candidate]:
     """Each is made only when it is asked for."""
     model = graphs.parse(content)
-    counts = graphs.weight_counts(model)
-    layers = list(counts)[:-1]  # the last is the head, whose logits need more than 8 bits
-    if not layers:
-        raise ValueError("this model has no layer with weights before its head, to quantize")
+    counts, layers = graphs.weight_counts(model), graphs.body_layers(model)
     float_budget = FLOAT_SHARE * sum(counts.values())
     ranges = graphs.measure_ranges(model, layers, calibration)
 
-    def with_int8(chosen: list[str]) -> Any:
+    def with_int8(method: str, chosen: list[str]) -> Candidate:
         partly = graphs.with_int8_layers(model, chosen, ranges)
-        return graphs.with_int8_weights(partly, float_budget)
+        explanation = f"{len(chosen)} of {len(counts)} layers compute in int8"
+        return Candidate(method, explanation, graphs.with_int8_weights(partly, float_budget))
 
-    yield Candidate(FULL, "every layer before the head computes in int8", with_int8(layers))
+    yield with_int8("full int8", layers)
 
     robust = robust_layers(model, layers, ranges, next(iter(calibration)))
     if len(robust) >= len(layers) / 2:  # with fewer, converting takes the time that they save
-        explanation = f"{len(robust)} of {len(layers)} layers compute in int8, the rest in float32"
-        yield Candidate(MIXED, explanation, with_int8(robust))
+        yield with_int8("mixed", robust)
 
     explanation = "it stores int8 and computes in float32, so it gains size and no speed"
-    yield Candidate(WEIGHTS_ONLY, explanation, graphs.with_int8_weights(model, float_budget))
+    yield Candidate("weights only", explanation, graphs.with_int8_weights(model, float_budget))
 
 
 def robust_layers(
