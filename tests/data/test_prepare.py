@@ -114,7 +114,7 @@ def test_images_are_copied_unless_links_are_asked_for(flags, links):
     write("src", {**UNSPLIT, **twins, "b/no suffix": image(204)})
     Path("src/b/link.png").symlink_to(write("store", {"real": image(203)}).resolve() / "real")
     before = files("src")
-    prepare(flags, "--class-level 1")
+    prepare(flags)
     assert files("src") == before
     assert labels() == {content: name[0] for name, content in before.items()}
     written = list(Path("out").glob("*/*/*.[pP]*"))

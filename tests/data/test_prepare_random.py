@@ -101,7 +101,7 @@ def write_source(source, draw):
 
 def test_the_truth_or_a_refusal(capsys):
     read = 0
-    for seed in range(100):
+    for seed in range(120):
         write_source(source := Source(Path(f"src{seed}")), random.Random(seed))
         try:
             prepare(source=source.root, destination=f"out{seed}")
@@ -111,7 +111,7 @@ def test_the_truth_or_a_refusal(capsys):
         assert faults(source, Path(f"out{seed}")) is None, seed
         assert len(manifest(f"out{seed}")) == source.count, seed
         read += 1
-    assert read > 40  # refusing everything would pass too
+    assert read > 60  # refusing everything would pass too
 
 
 @pytest.mark.parametrize("seed", range(5))

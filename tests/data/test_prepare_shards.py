@@ -197,11 +197,10 @@ def test_shards_without_clear_labels_are_refused(members, cause, capsys):
     assert cause in refusal(capsys, prepare, source="src/a.tar")
 
 
-def test_an_archive_left_beside_its_class_folders_is_asked_about(capsys):
+def test_an_archive_left_beside_its_class_folders_is_not_a_shard():
     folders = {f"{NAMES[n % 2]}/{n}.png": image(n) for n in range(10)}
     write_tar(write("src", folders) / "download.tgz", folders)
-    assert "--ignore download.tgz" in refusal(capsys, prepare)
-    prepare("--ignore download.tgz")
+    prepare()
     assert labels() == RIGHT
 
 

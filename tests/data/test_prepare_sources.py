@@ -27,7 +27,7 @@ ANSWERS = {
     "placeholder_test_labels": ["--split-value test=skip"],
     "unknown_split_in_parquet": ["--split-value test_ood=test"],
     "several_images_of_one_subject": ["--group-column lesion_id"],
-    "bus_car_and_train": ["--split-value train=none", "--class-level 1"],
+    "bus_car_and_train": ["--split-value train=none"],
     "missing_labels": [
         "--label-value NA= --label-value nan= --label-value '#N/A=' --label-value NULL="
     ],
@@ -135,7 +135,7 @@ def one_column_repeats_the_folders_and_one_is_the_label(s):
     s.table("meta.csv", "file,site,species", rows)
 
 
-@needs("--layout folders")
+@needs()
 def captions_and_sizes_beside_class_folders(s):
     folders(s)
     for i in TWENTY:
@@ -210,7 +210,7 @@ def a_table_that_selects_some(s):
     s.image("cat/blurred.png")
 
 
-@needs("--label-column breed")
+@needs()
 def tables_with_different_headings(s):
     folders(s, lambda i: f"images/i{i}.png", VAL)
     s.table("train.csv", "file,breed", (f"i{i}.png,{pet(i)}" for i in range(14)))
@@ -292,6 +292,8 @@ def beside_class_folders(name, answer, header, row):
 for name, header, row in [
     ("nearly_all_differ.csv", "file,taxon", lambda i: f"i{i}.png,t{min(i, 18)}"),
     ("all_alike.csv", "file,taxon", lambda i: f"i{i}.png,eel"),
+    ("heights.csv", "file,height", lambda i: f"i{i}.png,{('tall', 'short')[i // 10]}"),
+    ("a_boxes.txt", "", lambda i: f"i{i}.png t{i % 3}"),
     ("keys.csv", "file,key", lambda i: f"i{i}.png,{'CDE'[i % 3]}"),
     ("with_a_split.csv", "file,split,taxon", lambda i: f"i{i}.png,train,t{i}"),
     ("problems.txt", "", lambda i: f"i{i}.png t{i % 3}"),
@@ -300,7 +302,7 @@ for name, header, row in [
     beside_class_folders(name, "--layout folders", header, row)
 
 for name, header, row in [
-    ("chosen.txt", "", lambda i: f"i{i}.png"),
+    ("chosen.txt", "", lambda i: f"i{i // 2}.png"),
     ("labels.csv", "file,label", lambda i: ""),
     ("labels.txt", "", lambda i: ""),
     ("meta.out", "", lambda i: f"i{i},t{i % 3}"),
@@ -310,10 +312,17 @@ for name, header, row in [
     beside_class_folders(name, f"--ignore {name}", header, row)
 
 
-@needs("--layout folders", "--skip-missing")
+@needs("--layout folders")
 def numbers_of_more_images_than_there_are(s):
     folders(s, lambda i: f"{pet(i)}/{i}.png")
     s.table("all.csv", "nummer,art", (f"{i},t{i}" for i in range(100)))
+
+
+@needs()
+def the_problems_of_an_early_release(s):
+    folders(s)
+    lines = (f"  cat/i{i}.png (train, cat) = dog/i{i + 1}.png (val, dog)" for i in range(0, 20, 2))
+    s.table("problems.txt", "identical files under two labels, kept: 10", lines)
 
 
 @needs()
@@ -322,6 +331,7 @@ def other_files_beside_class_folders(s):
     s.write("README.txt", 'Pets, such as "cat/i0.png" and others\n')
     s.write("README.md", "splits:\n- name: train\n- name: test\n")
     s.write("classes.txt", "cat\ndog\n")
+    s.table("all.txt", "", (f"i{i}.png" for i in TWENTY))
     s.write("show.py", "show('i0.png', 'i1.png', 'i2.png')")
     s.write("weights.bin", b"\0 i0.png i1.png i2.png")
 
@@ -332,9 +342,49 @@ def a_second_table_beside_one_that_calls_itself_the_labels(s):
     s.table("review.csv", "file,diagnosis", (f"i{i}.png,{pet(i)}" for i in TWENTY))
 
 
+def side_files(s):
+    for name in ("boxes/i0.xml", "meta.mat", "features.npy", "labels/i0.txt"):
+        s.write(name, b"\0")
+
+
+@needs()
+def unreadable_files_and_captions_beside_clear_labels(s):
+    flat(s, "file,label", lambda i: f"i{i}.png,{pet(i)}")
+    s.table("captions.csv", "file,caption", (f"i{i}.png,pet {i}" for i in TWENTY))
+    side_files(s)
+
+
+@pytest.mark.parametrize("flags", ["--layout folders", "--label-column kind"])
+def test_a_flag_that_names_the_labels_settles_unreadable_files(flags, capsys):
+    folders(source := Source(Path("src")))
+    source.table("a.csv", "file,kind", (f"i{i}.png,{pet(i)}" for i in TWENTY))
+    source.table("meta.out", "", (f"i{i},t{i}" for i in TWENTY))
+    side_files(source)
+    follow(source, flags.split(), [], capsys)
+
+
+@needs("--ignore setid.mat")
+def an_unreadable_split_beside_clear_labels(s):
+    flat(s, "file,label", lambda i: f"i{i}.png,{pet(i)}")
+    s.write("setid.mat", b"MATLAB")
+
+
+@needs()
+def a_zip_beside_its_own_content(s):
+    folders(s)
+    shutil.move(shutil.make_archive("download", "zip", s.root), s.root)
+
+
+@needs("--label-column breed", "--label-column breed,kind")
+def a_second_table_whose_numbers_may_be_classes(s):
+    folders(s, "images/i{}.png".format, label=lambda i: i % 2)
+    s.table("a.csv", "file,breed", (f"i{i}.png,{i % 2}" for i in range(14)))
+    s.table("b.csv", "file,kind", (f"i{i}.png,{i % 2}" for i in range(14, 20)))
+
+
 @needs("--ignore '*.xml' --ignore labels/i0.txt")
 def many_files_that_are_not_read(s):
-    flat(s, "", lambda i: f"i{i}.png {pet(i)}", name="labels.txt")
+    flat(s, "", lambda i: f"i{i}.png {pet(i)}", name="all.txt")
     for i in TWENTY:
         s.write(f"boxes/i{i}.xml", "<box/>")
     s.write("labels/i0.txt", "0 1 1 2 2")
@@ -478,7 +528,7 @@ def spaces_between_columns_under_a_header(s):
     flat(s, "id   age label", lambda i: f"i{i}   {i % 3}   {pet(i)}")
 
 
-@needs("--label-column label")
+@needs()
 def a_list_of_classes_beside_numbered_images(s):
     flat(s, "id,label", lambda i: f"{i},{i % 2}", label=lambda i: i % 2, file="images/{}.png")
     s.write("label_map.json", '{"0": "cat", "1": "dog"}')
@@ -674,7 +724,7 @@ def a_table_to_train_and_folders_to_validate(s):
     s.table("train.csv", "file,breed", (f"i{i}.png,{pet(i)}" for i in range(14)))
 
 
-@needs("--label-column label")
+@needs()
 def tiny_imagenet(s):
     folders(s, lambda i: f"{VAL(i)}/{pet(i) * (i < 14)}/images/i{i}.png", VAL)
     s.image("test/images/t.png")
@@ -682,7 +732,7 @@ def tiny_imagenet(s):
         rows = (f"i{i}.png\t{i % 3}\t0\t9\t{i}" for i in range(14) if pet(i) == name)
         s.table(f"train/{name}/{name}_boxes.txt", "", rows)
     s.table("val/val_annotations.txt", "", (f"i{i}.png\t{pet(i)}\t0\t{i}" for i in range(14, 20)))
-    s.write("words.txt", "cat\tcat, true cat\ndog\tdog, domestic dog\n")
+    s.write("words.txt", "n02121620\tcat, true cat\nn08427629\ttrain\nn01006675\ttest\n")
 
 
 @needs("--split-value val=skip")
@@ -698,7 +748,7 @@ def validation_with_numbers_for_names(s):
     s.table("val.csv", "file,label", (f"i{i}.png,{i % 2}" for i in range(14, 20)))
 
 
-@needs("--split-value test=skip")
+@needs()
 def test_labels_that_say_unknown(s):
     flat(s, "file,label", lambda i: f"i{i}.png,{pet(i)}", name="train.csv")
     for i in range(5):
@@ -870,12 +920,47 @@ for name, pattern, path in [
     ("slices", r"patient(\d+)", "{label}/patient0{n}_slice{k}.png"),
     ("scans_first", r"patient[-_ ]([a-z\d]+)", "{label}/scan{k}_Patient-{n}f.png"),
     ("bids", r"sub[-_ ]([a-z\d]+)", "{label}/sub-0{n}_run-{k}.png"),
-    ("cases", r"case[-_ .]*(?:id|no)?[-_ .]*([a-z]*\d+)", "{label}/CaseID_A{n}_{k}.png"),
+    ("cases", r"case[-_ .]*(?:id|no|#)?[-_ .]*([a-z-]*\d+)", "{label}/CaseID_A{n}_{k}.png"),
+    ("barcodes", r"case[-_ .]*(?:id|no|#)?[-_ .]*([a-z-]*\d+)", "{label}/case_TCGA-AB-{n}_{k}.png"),
+    ("clips", r"vid[-_ ]([a-z\d]+)", "{label}/VID_{n}_{k}.png"),
+    ("either_way", r"(?:^|/)([a-z]?\d+)[-_ ]?patient", "{label}/0{n}_patient_{k}.png"),
+    ("one_site", r"patient[-_ ]\d+[-_](\d+)[-_]", "{label}/patient_01_00{n}_{k}.png"),
+    ("copies", r"case[-_ ]([a-z\d]+)", "{label}/case-1{n} ({k}).png"),
+    ("ids_first", r"(?:^|/)([a-z]?\d+)[-_ ]?patient", "{label}/0{n}_patient_slice{k}.png"),
+    ("years_first", r"patient(\d+)", "{label}/202{k}_patient{n}.png"),
+    ("in_patients", r"patients/\D*(\d+)[-_ /]", "patients/{label}/P00{n}_s{k}.png"),
+    ("folders_in_patients", "patients/([^/]+)/", "patients/x{n}/{k}.png"),
 ]:
     answer = f"--group-pattern '{pattern}'"
     NEIGHBOURS[name] = (partial(ten_subjects, path), [answer])
     on_both_sides = partial(ten_subjects, "{split}/" + path)
     NEIGHBOURS[f"{name}_on_both_sides"] = (on_both_sides, [f"{answer} {POOL}"])
+
+
+def test_src_itself_may_be_called_patients(capsys):
+    ten_subjects("{label}/P00{n}_s{k}.png", source := Source(Path("patients")))
+    advice = r"--group-pattern '^\D*(\d+)[-_ /]'"
+    assert advice in refusal(capsys, main, ["prepare", "patients", "out"])
+    main(["prepare", "patients", "out", *shlex.split(advice)])
+    assert faults(source, Path("out")) is None
+
+
+@needs()
+def images_of_patients_that_are_numbered_afresh(s):
+    folders(s, lambda i: f"patients/{pet(i)}/{i // 2}.png")
+
+
+@needs()
+def a_class_called_person_that_each_split_numbers_afresh(s):
+    def label(i):
+        return ("person", "car")[i % 2]
+
+    folders(s, lambda i: f"{VAL(i)}/{label(i)}/{label(i)}_{i % 14}.png", VAL, label)
+
+
+@needs()
+def years_before_patients_who_are_kept_apart(s):
+    folders(s, lambda i: f"{VAL(i)}/{pet(i)}/202{i % 3}_patient_{i // 2}.png", VAL)
 
 
 @needs()
@@ -978,13 +1063,11 @@ def test_a_column_is_not_blamed_for_a_folder(capsys):
     assert "--split-column" not in refusal(capsys, main, ["prepare", "src", "out"])
 
 
-def test_folders_that_repeat_labels_called_valid_and_test(capsys):
-    s = Source(Path("src"))
+@needs()
+def folders_that_repeat_labels_called_valid_and_test(s):
     names = ("valid", "test", "train", "expired")
     folders(s, lambda i: f"{names[i % 4]}/i{i}.png", label=lambda i: names[i % 4])
     s.table("labels.csv", "file,label", (f"i{i}.png,{names[i % 4]}" for i in TWENTY))
-    assert "--split-value" in refusal(capsys, main, ["prepare", "src", "out"])
-    follow(s, [f"--split-value={name}=none" for name in names[:3]], [], capsys)
 
 
 @needs("--split-value valid=none", "--class-level 1")

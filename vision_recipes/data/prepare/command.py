@@ -10,7 +10,7 @@ from .groups import assign_groups
 from .labels import assign_labels
 from .manifest import print_summary, write_manifest
 from .messages import say
-from .source import read_source, require_all_read, root_of
+from .source import read_source, root_of
 from .splits import assign_splits, check_splits
 from .store import store_all
 
@@ -19,8 +19,7 @@ def prepare(options: Options) -> None:
     root = options.source if options.source.is_dir() else options.source.parent
     with building(options.destination, root_of(options.source)) as folder:
         data, folders = read_source(root, options)
-        has_split_column = assign_splits(data, options)
-        require_all_read(data)
+        has_split_column = assign_splits(data, folders, options)
         are_names = assign_labels(data, folders, options)
         check_splits(data, options, has_split_column)
         settle_classes(data, options, are_names)

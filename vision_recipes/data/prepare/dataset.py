@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+SIDECAR_SHEET = "the sidecar files"  # the name of the sheet of those that are on the disk
+
 
 @dataclass(slots=True, eq=False)
 class Row:
@@ -51,7 +53,8 @@ class Sheet:
 class Dataset:
     rows: list[Row] = field(default_factory=list)
     sheets: list[Sheet] = field(default_factory=list)
-    unread: list[str] = field(default_factory=list)  # files that may hold more, in another form
+    # Files that cannot be used, but may hold "labels" or a "split", or have "names" of images.
+    unread: dict[str, str] = field(default_factory=dict)
 
     def kept(self, *splits: str) -> list[Row]:
         """The rows that are not left out; of these splits only, if any are given."""

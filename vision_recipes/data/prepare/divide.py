@@ -7,8 +7,10 @@ from vision_recipes import images
 
 from .dataset import Dataset, Row, sets_of
 from .messages import listed, say, stop
+from .names import matches
 from .splits import POOL
 
+PLACEHOLDER = r"|\d+|un(known|labell?ed)|n ?a|nan|none|null|test"  # as the words of a label
 NEVER_LISTED = ("unreadable: empty", "unreadable: a broken link")  # by the examples
 VAL_FRACTION = 0.2  # the examples' default
 
@@ -48,9 +50,11 @@ def settle_roles(data: Dataset) -> None:
             row.split = "train"
     _leave_out_other_classes(data)
     for split, rows in (("val", val), ("test", test)):
-        if train and rows and not data.kept(split):
+        labels = sorted({row.label for row in rows})
+        is_hidden = split == "test" and len(labels) == 1 and matches(PLACEHOLDER, labels[0])
+        if train and rows and not data.kept(split) and not is_hidden:
             stop(
-                f"the {split} images are of {listed(row.label for row in rows)}, "
+                f"the {split} images are of {listed(labels)}, "
                 f"but the training images are of {listed(row.label for row in train)}",
                 f"Match them with --label-value OLD=NEW, or pass --split-value {split}=skip, "
                 f"or --split-value {split}=none if they are no split",

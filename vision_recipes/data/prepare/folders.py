@@ -26,7 +26,7 @@ class Folders:
         self._options = options
         self._rows: dict[Folder, list[Row]] = defaultdict(list)
         for row in rows:
-            self._rows[tuple(row.name.split("/")[:-1])].append(row)
+            self._rows[_folder_of(row)].append(row)
         self._inner: dict[Folder, set[str]] = defaultdict(set)
         for folder in self._rows:
             for depth, name in enumerate(folder):
@@ -57,9 +57,15 @@ class Folders:
             self._storage += masks
         self.could_be_classes = len(classes) - len(self._storage) > 1 or bool(options.class_level)
 
+    def take_for_a_class(self, row: Row, label: str) -> None:
+        """A folder such as test/ is no split for an image whose label says the same."""
+        path = _folder_of(row)
+        if row.split and path and fold(path[-1]) == fold(label):
+            row.split = self._without_split(path[:-1])[0]
+
     def group_of(self, row: Row, level: int | None) -> str:
         """The path down to that level, the same under any split's folder or class's folder."""
-        names = [*map(fold, self._without_split(tuple(row.name.split("/")[:-1]))[1][:level])]
+        names = [*map(fold, self._without_split(_folder_of(row))[1][:level])]
         return "/".join([name for name in names[:-1] if name != fold(row.label)] + names[-1:])
 
     def check(self, labels: Mapping[Row, str], as_classes: bool) -> None:
@@ -93,7 +99,10 @@ class Folders:
         if not inner:
             return
         names = levels[inner[0]]
-        is_nested = len(names) == len({below[: inner[0]] for below in self._below.values()})
+        deep = {x: below[: inner[0]] for x, below in self._below.items() if len(below) >= inner[0]}
+        is_nested = len(names) == len(set(deep.values()))  # no inner name is in two outer folders
+        if is_nested and 2 * sum(len(self._rows[folder]) for folder in deep) < len(self.labels):
+            return  # that level would leave most images without a class
         is_grouped = is_nested and self._options.group_column == "folder"
         are_groups = is_grouped or all(map(is_subject, names))
         if not are_groups or all(map(is_subject, levels[1])):
@@ -139,6 +148,10 @@ class Folders:
             else:
                 rest.append(name)
         return split, tuple(rest)
+
+
+def _folder_of(row: Row) -> Folder:
+    return tuple(row.name.split("/")[:-1])
 
 
 def _unwrapped(parts: Mapping[str, Mapping[Folder, Folder]], level: int) -> dict[Folder, Folder]:

@@ -16,8 +16,15 @@ from .splits import POOL
 Ids = Mapping[Row, str]  # each image's group, if it has one
 ID = "id|uid|no|nr|num|number|name|code|key|idx|file|filename|path"
 SUBJECT_HEADING = rf"(.* )?({SUBJECT})( ?({ID}))?|.* (id|uid)|[psv]id"
-# What follows the word in patient07, in patient_3fa9 and in PatientID-A7.
-ID_PATTERNS = (r"(\d+)", r"[-_ ]([a-z\d]+)", r"[-_ .]*(?:id|no)?[-_ .]*([a-z]*\d+)")
+ID_PATTERNS = (  # what follows the word
+    r"(\d+)",  # patient07
+    r"[-_ ]([a-z\d]+)",  # patient_3fa9
+    r"[-_ .]*(?:id|no|#)?[-_ .]*([a-z-]*\d+)",  # PatientID-A7
+    r"[-_ ]\d+[-_](\d+)[-_]",  # patient_01_007_3, where all are of site 01
+)
+# What follows a folder such as patients/: a folder for each, or numbers, as in P007_s3.png.
+COLLECTIONS = ("patient", "patients", "subject", "subjects", "participants", "cases", "videos")
+MEMBER_PATTERNS = (r"([^/]+)/", r"[^/]+/([^/]+)/", r"\D*(\d+)[-_ /]", r"(?:.*/)?\D*(\d+)[-_ a-z]")
 
 
 def assign_groups(data: Dataset, folders: Folders, options: Options) -> None:
@@ -31,7 +38,7 @@ def assign_groups(data: Dataset, folders: Folders, options: Options) -> None:
     if column == "none":
         return
     if not (column or pattern):
-        return _ask_about_subjects(data, columns)
+        return _ask_about_subjects(data, columns, options.source.resolve().name)
 
     ids = _column(column, columns, rows, folders) if column else {row: row.name for row in rows}
     if pattern and not (ids := _search(pattern, ids)):
@@ -51,9 +58,11 @@ def _column(name: str, columns: Mapping[str, Ids], rows: Iterable[Row], folders:
     return {row: folders.group_of(row, int(level[1]) if level[1] else None) for row in rows}
 
 
-def _ask_about_subjects(data: Dataset, columns: Mapping[str, Ids]) -> None:
+def _ask_about_subjects(data: Dataset, columns: Mapping[str, Ids], source: str) -> None:
     """Stop if images that share a subject are in two splits, or could come to be."""
-    subjects = _subject_in_paths(data.kept())
+    paths = {row: row.name for row in data.kept()}
+    patterns = _named_in_paths(paths) or _collected_in_paths(paths, source)
+    subjects = {flag("group-pattern", each): _search(each, paths) for each in patterns}
     for heading, ids in columns.items():
         numbered = 2 * sum(map(is_subject, ids.values())) > len(ids)
         if (matches(SUBJECT_HEADING, heading) or numbered) and _cut_across_classes(ids):
@@ -61,23 +70,51 @@ def _ask_about_subjects(data: Dataset, columns: Mapping[str, Ids]) -> None:
     broadest_first = sorted(subjects, key=lambda x: [word not in fold(x) for word in SUBJECTS])
     shared = [x for x in broadest_first if len(set(subjects[x].values())) < len(subjects[x])]
     if shared and not data.kept("val"):
-        cause = "a split must be made, and several images seem to share a patient or the like"
-        stop(cause, f"Pass {' or '.join(shared)} to keep those together, or --group-column none")
+        ids = subjects[shared[0]]
+        row, group = next(iter(ids.items()))
+        stop(
+            f"a split must be made, and {len(ids):,} of {len(paths):,} images seem to name a "
+            f"patient or the like that they share, such as {group!r} for {row.origin}",
+            f"Pass {' or '.join(shared)} to keep those together, or --group-column none",
+        )
+    readings = [flag("group-pattern", each) for each in patterns]
+    paths_are_apart = any(x in shared and not _leak(subjects[x]) for x in readings)
     for advice in shared:
-        _require_no_leak(subjects[advice], f"{advice} {POOL}")
+        if not (paths_are_apart and advice in readings):
+            _require_no_leak(subjects[advice], f"{advice} {POOL}")
 
 
-def _subject_in_paths(rows: Iterable[Row]) -> dict[str, Ids]:
-    """The broadest one: in patient7/study1/, each patient numbers the studies afresh."""
-    paths = {row: row.name for row in rows}
-    used = {word.removesuffix("id") for path in paths.values() for word in words(path)}
-    for word in filter(used.__contains__, SUBJECTS):
-        found = {word + ending: _search(word + ending, paths) for ending in ID_PATTERNS}
-        fitting = [pattern for pattern, ids in found.items() if _cut_across_classes(ids)]
-        if fitting:
-            best = max(fitting, key=lambda pattern: len(found[pattern]))
-            return {flag("group-pattern", best): found[best]}
-    return {}
+def _named_in_paths(paths: Mapping[Row, str]) -> list[str]:
+    """Patterns for the broadest subject: in patient7/study1/, studies are numbered afresh."""
+    used = {word for path in paths.values() for word in words(path)}
+    classes = {fold(row.label) for row in paths}
+    for word in (each for each in SUBJECTS if {each, f"{each}id"} & used):
+        after = _best([word + ending for ending in ID_PATTERNS], paths)
+        before = _best([rf"(?:^|/)([a-z]?\d+)[-_ ]?{word}"], paths)
+        ids = _search(after[0], paths) if after else {}
+        if word in classes and len({(row.split, group) for row, group in ids.items()}) == len(ids):
+            continue  # person/person_1.jpg is the first image of its class
+        if before and all(re.match("[a-z]{3}", group) for group in ids.values()):
+            return before  # 07_patient_slice3
+        if after == [word + ID_PATTERNS[0]]:
+            return after  # 2024_patient07
+        if after:
+            return before + after  # 07_patient_3 can be read either way
+    return []
+
+
+def _collected_in_paths(paths: Mapping[Row, str], source: str) -> list[str]:
+    """A pattern for what lies in a folder such as patients/, which may be SRC itself."""
+    starts = [f"{x}/" for x in COLLECTIONS if all(f"{x}/" in fold(y) for y in paths.values())]
+    starts += ["^"] * (fold(source) in COLLECTIONS)
+    return _best([start + ending for start in starts for ending in MEMBER_PATTERNS], paths)
+
+
+def _best(patterns: Iterable[str], paths: Mapping[Row, str]) -> list[str]:
+    """The first of those that find ids in the most paths, if any does."""
+    found = {pattern: _search(pattern, paths) for pattern in patterns}
+    fitting = [pattern for pattern, ids in found.items() if _cut_across_classes(ids)]
+    return sorted(fitting, key=lambda pattern: -len(found[pattern]))[:1]
 
 
 def _search(pattern: str, texts: Mapping[Row, str]) -> Ids:
@@ -88,20 +125,26 @@ def _search(pattern: str, texts: Mapping[Row, str]) -> Ids:
         raise ValueError(f"--group-pattern {pattern} is no regular expression: {error}") from None
     found = {row: compiled.search(text) for row, text in texts.items()}
     ids = {row: match[1 if compiled.groups else 0] for row, match in found.items() if match}
-    return {row: fold(group).lstrip("0") or "0" for row, group in ids.items() if group}
+    return {row: re.sub(r"^0+(?=\d)", "", fold(group)) for row, group in ids.items() if group}
 
 
 def _cut_across_classes(ids: Ids) -> bool:
-    """Whether some class has several ids. Otherwise they are just other names for the classes."""
-    pairs = {(group, row.label) for row, group in ids.items()}
-    return len(pairs) > len({label for _, label in pairs})
+    """Whether a class has several ids in one split. Otherwise they just name classes or splits."""
+    places = {(row.label, row.split) for row in ids}
+    return len({(row.label, row.split, group) for row, group in ids.items()}) > len(places)
+
+
+def _leak(ids: Ids) -> tuple[Row, Row] | None:
+    """Two images of one group that are in different splits."""
+    pairs = ((first, row) for first, *others in sets_of(ids, ids.get) for row in others)
+    return next((pair for pair in pairs if pair[0].split != pair[1].split), None)
 
 
 def _require_no_leak(ids: Ids, advice: str) -> None:
-    for first, *others in sets_of(ids, ids.get):
-        for row in (row for row in others if row.split != first.split):
-            stop(
-                f"SRC's own split has {ids[row]!r} in {first.split} and in {row.split}, "
-                f"as {first.origin} and {row.origin}",
-                f"Pass {advice} to split anew, or --group-column none to keep that split",
-            )
+    if leak := _leak(ids):
+        first, second = leak
+        stop(
+            f"SRC's own split has {ids[first]!r} in {first.split} and in {second.split}, "
+            f"as {first.origin} and {second.origin}",
+            f"Pass {advice} to split anew, or --group-column none to keep that split",
+        )

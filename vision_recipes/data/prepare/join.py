@@ -40,6 +40,9 @@ class Index:
         shared = [len(each) > 1 for each in splits if each - {"train", ""}]
         self._numbered_afresh = 2 * sum(shared) > len(shared)  # train/1.jpg and test/1.jpg
 
+    def __len__(self) -> int:
+        return len(self._rows)
+
     def knows(self, cell: str) -> bool:
         return bool(cell) and self._key_of(_parts(cell)[-1]) in self._rows
 
@@ -102,7 +105,7 @@ def join(grid: Grid, index: Index, options: Options, split: str) -> Sheet | None
         for place, heading in enumerate(headings)
     }
     file = _file_column(grid.name, columns, index, options.file_column)
-    if file is None:
+    if file is None or (not split and _lists_classes(columns[file], columns, len(index))):
         return None
     for number, cells in lines.items():
         if any(cells[len(headings) :]):
@@ -217,9 +220,18 @@ def _find_all(
     ]
 
 
+def _lists_classes(names: Sequence[str], columns: Mapping[str, list[str]], images: int) -> bool:
+    """A few lines that count up, as "0 cat" and "1 dog" do, are not about 0.jpg and 1.jpg."""
+    counts_up = any({*names} == {str(first + n) for n in range(len(names))} for first in (0, 1))
+    return counts_up and 2 * len(names) < images and all(map(_all_differ, columns.values()))
+
+
+def _all_differ(cells: Sequence[str]) -> bool:
+    return len(set(cells)) == len(cells)
+
+
 def _numbers_the_rows(heading: str, cells: Sequence[str]) -> bool:
-    distinct = len(set(cells)) == len(cells)
-    return matches(ROW_NUMBERS, heading) and distinct and all(map(str.isdecimal, cells))
+    return matches(ROW_NUMBERS, heading) and _all_differ(cells) and all(map(str.isdecimal, cells))
 
 
 def _parts(path: str) -> list[str]:

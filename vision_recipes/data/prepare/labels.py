@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from vision_recipes.images import fold
 
-from .dataset import Dataset, Row, Sheet
+from .dataset import SIDECAR_SHEET, Dataset, Row, Sheet
 from .flags import Options
 from .folders import Folders
 from .messages import flag, flags, listed, say, stop
@@ -16,7 +16,8 @@ from .names import LABEL_WORDS, SUBJECT, TRUTH, is_label_heading, matches
 FOLDERS = "the folders"
 LABELS_FILE = rf"(.* )?({'|'.join(LABEL_WORDS)})( (train|val|test)\w*| v| \d+)*"
 SUBJECT_ID = rf"(.* )?({SUBJECT}) ?(id|uid|no|number)|patient"  # groups.py asks about these
-NEVER_LABELS = r"(.* )?(width|height|url|sha \d*|md 5|hash)|exif.*|key"  # unless nothing else is
+FILE_FACTS = r"(.* )?(width|height|url|sha \d*|md 5|hash)|exif.*"
+NEVER_LABELS = rf"{FILE_FACTS}|key"  # unless nothing else is
 SELDOM_LABELS = (
     r".*\b(licen[cs]e|copyright|rights|source|author|photographer|annotator|camera|date|time"
     r"|timestamp|year|caption|text|title|alt|prompt|description|comment|note|size|format|pred\w*)"
@@ -55,17 +56,21 @@ def assign_labels(data: Dataset, folders: Folders, options: Options) -> bool:
         prefers_folders = in_folders and not (columns and is_table_given)
         chosen = [by_folder] if prefers_folders else _only_column(candidates or columns)
     labels = _merge(chosen)
+    is_declared = bool(wanted) or all(each.declared for each in chosen)
+    is_clear = is_declared and labels.keys() >= {*data.kept()}
+    _require_all_read(data, options, is_clear)
 
     is_told = bool(wanted or is_table_given or options.layout not in (None, "csv"))
     others = [each for each in in_folders + candidates if each not in chosen]
     for heading in dict.fromkeys(fold(each.heading) for each in others):
         same = [each for each in others if fold(each.heading) == heading]
-        if labels and _labels_another_split(same, labels):
+        if labels and _labels_another_split(same, labels, wanted):
             chosen += same
             labels = _merge(same) | labels
     # Whatever describes SRC's images gives the labels, or repeats them, or is asked about.
     read = {each.sheet for each in chosen}
-    rivals = [each for each in columns if each.sheet not in read and _is_rival(each, labels)]
+    unused = [each for each in columns if each.sheet not in read]
+    rivals = [each for each in unused if _is_rival(each, labels, is_declared)]
     if labels and rivals and not is_told:
         _ask([chosen[0], *rivals])
     folders.check(labels, as_classes=by_folder in chosen or not chosen)
@@ -122,23 +127,34 @@ def _named(candidates: Sequence[Candidate], wanted: str) -> list[Candidate]:
 
 def _only_column(candidates: Sequence[Candidate]) -> list[Candidate]:
     """Where nothing calls itself the labels, and the folders are not the classes."""
+    training = [x for x in candidates if any(row.split in ("", "train") for row, _ in x.cells)]
+    headings = {fold(each.heading) for each in training or candidates}
+    candidates = [each for each in candidates if fold(each.heading) in headings]
     values = [cell for each in candidates for _, cell in each.cells]
     is_prose = sum(cell.count(" ") for cell in values) >= 3 * len(values)
     is_doubtful = any(matches(SELDOM_LABELS, each.heading) for each in candidates)
-    is_alone = len({fold(each.heading) for each in candidates}) == 1
-    if candidates and (is_prose or is_doubtful or not is_alone or len({*values}) > len(values) / 2):
+    repeats = len({*values}) <= len(values) / 2
+    if candidates and (is_prose or is_doubtful or len(headings) > 1 or not repeats):
         _ask(candidates)
-    return list(candidates)
+    return candidates
 
 
-def _is_rival(column: Candidate, labels: dict[Row, str]) -> bool:
-    """Whether it says more than the labels do, but for the sizes in a competition's test.csv."""
+def _is_rival(column: Candidate, labels: dict[Row, str], are_declared: bool) -> bool:
+    """Whether it says more than the labels do, and that is neither captions nor files' sizes."""
     is_minor = matches(SELDOM_LABELS, column.heading)
     cells = [pair for pair in column.cells if pair[0] in labels or not is_minor]
+    values = {cell for _, cell in cells}
+    if column.sheet == SIDECAR_SHEET:
+        if are_declared or not 1 < len(values) <= 0.9 * len(cells):
+            return False
+    elif are_declared and is_minor:
+        return False
+    if matches(FILE_FACTS, column.heading) and not any(map(str.isalpha, values)):  # not "tall"
+        return False
     return any(fold(cell) != fold(labels.get(row, "")) for row, cell in cells)
 
 
-def _labels_another_split(same: Sequence[Candidate], labels: dict[Row, str]) -> bool:
+def _labels_another_split(same: Sequence[Candidate], labels: dict[Row, str], wanted: str) -> bool:
     """One split may have its labels in folders, and another in a table."""
     first, cells = same[0], [pair for candidate in same for pair in candidate.cells]
     rest = {row: cell for row, cell in cells if row not in labels and row.split != "skip"}
@@ -155,7 +171,15 @@ def _labels_another_split(same: Sequence[Candidate], labels: dict[Row, str]) -> 
         )
     # Any column of small numbers fits classes that are numbers.
     is_sure = first.heading == FOLDERS or first.declared or not "".join(rest.values()).isdecimal()
-    return agrees and fits and is_sure
+    if agrees and fits and is_sure:
+        return True
+    if agrees and (fits or 1 < len(set(rest.values())) <= len(rest) / 2):
+        both = ",".join(filter(None, [wanted, first.heading]))
+        stop(
+            f"{first} could label {len(rest):,} images that have no other label",
+            f"Pass {flag('label-column', both)}, or else {flag('ignore', first.sheet)}",
+        )
+    return False
 
 
 def _merge(candidates: Sequence[Candidate]) -> dict[Row, str]:
@@ -175,9 +199,29 @@ def _merge(candidates: Sequence[Candidate]) -> dict[Row, str]:
     return {row: label for row, (label, _) in labels.items()}
 
 
+def _require_all_read(data: Dataset, options: Options, is_clear: bool) -> None:
+    """A file that cannot be used matters only if it could tell what is still open."""
+    settled = {"labels"} if is_clear or options.layout else set()
+    if settled and (options.layout or options.label_column):
+        settled.add("names")
+    if settled and any(row.split in ("val", "test") for row in data.rows):
+        settled.add("split")
+    suffixes = {x: Path(x).suffix for x, content in data.unread.items() if content not in settled}
+    if not suffixes:
+        return
+    # Many files of one kind go by a pattern, unless that would also take a table that was read.
+    needed = {"", *(Path(sheet.name).suffix for sheet in data.sheets)}
+    many = {*suffixes.values()} - needed if len(suffixes) > 8 else set()
+    patterns = [f"*{suffix}" if suffix in many else name for name, suffix in suffixes.items()]
+    stop(
+        f"{listed(suffixes)} may hold labels or a split, but cannot be matched to the images",
+        f"Save that as a CSV of files and labels, or pass {flags('ignore', patterns)}",
+    )
+
+
 def _require_no_loss(data: Dataset, chosen: Sequence[Candidate], options: Options) -> None:
     """A label without an image, beside an image without a label, may be one image lost."""
-    missing = data.missing()
+    missing = [] if options.layout == "folders" else data.missing()
     unlabelled = [row for row in data.rows if row.left_out == "no label"]
     if len(unlabelled) > 2 * len(missing):  # a competition's test images have no labels anyway
         unlabelled = [row for row in unlabelled if row.split != "test"]

@@ -16,7 +16,7 @@ TRUTH = dict.fromkeys(("1", "1.0", "true", "yes"), True)
 TRUTH |= dict.fromkeys(("0", "0.0", "false", "no"), False)
 FILLER = r"set|data|dataset|split|images?|imgs?|labels?|list|files|partial|\d+"
 SUBJECT = (  # the broadest first
-    "patient|subject|subj|sub|participant|person|individual|user|case|lesion|specimen|slide"
+    "patient|subject|subj|participant|person|individual|user|case|sub|lesion|specimen|slide"
     "|study|exam|session|video|vid|series|scan|scene|sequence|seq|clip|track|group"
 )
 SUBJECTS = SUBJECT.split("|")

@@ -8,13 +8,13 @@ import re
 import tarfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from vision_recipes.images import is_junk
 
-from .dataset import Dataset, Row, Sheet
+from .dataset import SIDECAR_SHEET, Dataset, Row, Sheet
 from .flags import Options
 from .messages import flag, flags, stop
 from .names import split_of_file, split_suffix, text
@@ -26,7 +26,9 @@ MAX_IMAGE_BYTES = 1 << 28
 MAX_LABEL_BYTES = 1 << 20
 
 
-def read_tar(root: Path, shard: str, data: Dataset, options: Options) -> None:
+def read_tar(
+    root: Path, shard: str, data: Dataset, options: Options, unpacked: Container[tuple[str, int]]
+) -> None:
     rows, sidecars = [], {}
     with _opened(root / shard) as tar:
         for name, info in _members(tar):
@@ -36,7 +38,8 @@ def read_tar(root: Path, shard: str, data: Dataset, options: Options) -> None:
             elif _is_sidecar(name, options):
                 sidecars[name] = _read(tar, info.offset_data, min(size, MAX_LABEL_BYTES + 1))
     if not rows:
-        data.unread.append(shard)
+        data.unread[shard] = "labels"
+    if all((row.base_name, row.size) in unpacked for row in rows):
         return
     suffix = "." + (options.file_column or "").lower().lstrip(".")
     chosen = [row for row in rows if row.name.lower().endswith(suffix)]
@@ -105,7 +108,7 @@ def _pair(
             stop(str(error), "Mend it" + ("" if shard else f", or pass {flag('ignore', name)}"))
     headings = dict.fromkeys(heading for record in records.values() for heading in record)
     columns = {each: [record.get(each, "") for record in records.values()] for each in headings}
-    return Sheet(shard or "the sidecar files", list(records), columns), strays
+    return Sheet(shard or SIDECAR_SHEET, list(records), columns), strays
 
 
 def _cells(raw: bytes, suffix: str, where: str, encoding: str | None) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -22,13 +23,18 @@ from .sidecars import TARS, disk_sidecars, read_start, read_tar
 from .tables import MAYBE_TABLES, TABLES, Grid, decode, read_grids
 
 OTHER_FORMATS = re.compile(
-    r".*\.(txt|json|zip|xls|xlsb|ods|numbers|xml|mat|np[yz]|pkl|pickle|db|sqlite3?|arrow|feather"
+    r".*\.(txt|json|xls|xlsb|ods|numbers|xml|mat|np[yz]|pkl|pickle|db|sqlite3?|arrow|feather"
     r"|data?|psv|h5|tfrecords?|(csv|tsv|jsonl?)\.\w+)"
     r"|.*(label|annotation).*(?<!\.py)(?<!\.md)(?<!\.ipynb)"
 )
 OWN_HIDDEN = re.compile(r"\.(?![_~]|ipynb_checkpoints$|cache$|thumb|trash)", re.I)  # no program's
 LABEL_HINT = r".*\b(label|class|categor|annot|gt\b|ground|solution).*"
 SPLIT_HINT = r".*\b(split|partition|set ?id).*"
+KNOWN_FILES = {  # that hold no labels: how the name ends, and its first line
+    "_boxes.txt": r"\S+( \d+){4}",  # Tiny ImageNet's boxes
+    "words.txt": r"n\d{8} .*",  # and its WordNet names, among which are train and test
+    "problems.txt": r"(unreadable files|identical files|labels without).*",  # an early DEST's
+}
 IGNORED = "passed over by --ignore"
 
 
@@ -65,20 +71,6 @@ def read_source(root: Path, options: Options) -> tuple[Dataset, Folders]:
         raise ValueError(f"{options.source} holds no images, only {listed(names)}")
     _read_tables(root, sorted(set(others) - set(shards)), data, options)
     return data, folders
-
-
-def require_all_read(data: Dataset) -> None:
-    if not data.unread:
-        return
-    # Many files of one kind go by a pattern, unless that would also take a table that was read.
-    suffixes = {name: Path(name).suffix for name in data.unread}
-    needed = {"", *(Path(sheet.name).suffix for sheet in data.sheets)}
-    many = {*suffixes.values()} - needed if len(suffixes) > 8 else set()
-    patterns = [f"*{suffix}" if suffix in many else name for name, suffix in suffixes.items()]
-    stop(
-        f"{listed(data.unread)} may hold labels, a split or more images, but cannot be used",
-        f"Unpack it, save it as a CSV of files and labels, or pass {flags('ignore', patterns)}",
-    )
 
 
 def _is_ignored(name: str, options: Options) -> bool:
@@ -134,9 +126,10 @@ def _read_shards(root: Path, names: Sequence[str], data: Dataset, options: Optio
     parquet = [name for name in names if name.lower().endswith(".parquet")]
     if parquet and options.layout in (None, "parquet"):
         read_parquet(root, parquet, data, options)
-    if options.layout in (None, "webdataset"):
-        for name in sorted(set(names) - set(parquet)):
-            read_tar(root, name, data, options)
+    if options.layout in (None, "webdataset") and (tars := sorted(set(names) - set(parquet))):
+        unpacked = _names_and_sizes(root, data.rows)
+        for name in tars:
+            read_tar(root, name, data, options, unpacked)
     for row in data.rows:
         if row.shard and _is_ignored(row.name, options):
             row.left_out = IGNORED
@@ -169,8 +162,10 @@ def _read_tables(root: Path, names: Sequence[str], data: Dataset, options: Optio
         is_of_one_image = index.knows(Path(name).stem + ".png")  # such as labels/1.txt
         if lower.endswith(TABLES) or (lower.endswith(MAYBE_TABLES) and not is_of_one_image):
             _read_table(root / name, name, data, index, options)
-        elif OTHER_FORMATS.fullmatch(lower) or _names_images(_start_of(root / name), index):
-            data.unread.append(name)
+        elif lower.endswith(".zip") and _holds_other_images(root, name, data.rows):
+            stop(f"{name} holds more images", f"Unpack it, or pass {flag('ignore', name)}")
+        else:
+            _note_unread(root / name, name, data, index, bool(OTHER_FORMATS.fullmatch(lower)))
     uses = {sheet.numbers: sheet.name for sheet in data.sheets}
     if "names" in uses and "ids" in uses:
         cause = f"the numbers in {uses['names']} could be file names, or the ids in {uses['ids']}"
@@ -184,10 +179,10 @@ def _read_table(path: Path, name: str, data: Dataset, index: Index, options: Opt
     try:
         grids = read_grids(path, name, options.encoding)
     except ValueError as error:
-        is_hinted = matches(LABEL_HINT, name) or _named_as_split(name)
-        if is_table or is_hinted or _names_images(_start_of(path), index):
+        if is_table:
             other = "" if is_given else f", or pass {flag('ignore', name)} if it holds no labels"
             stop(str(error), f"Mend it{other}")
+        _note_unread(path, name, data, index, matches(LABEL_HINT, name) or _named_as_split(name))
     for grid in grids:
         if _is_ignored(grid.name, options) or not (is_given or _could_be_labels(grid)):
             continue
@@ -199,37 +194,61 @@ def _read_table(path: Path, name: str, data: Dataset, index: Index, options: Opt
             stop(f"{grid.name} could hold true labels, or a model's predictions", advice)
         if sheet and (is_table or 2 * len(sheet.rows) > len(grid.lines)):
             data.sheets.append(sheet)
-        elif _may_hold_labels(grid, index, len(data.rows)):
-            data.unread.append(grid.name)
+        elif content := _may_hold(grid, index, len(data.rows)):
+            data.unread[grid.name] = content
     return len(data.sheets) > before
 
 
+def _note_unread(path: Path, name: str, data: Dataset, index: Index, is_suspect: bool) -> None:
+    """A file that is no table counts if its text names images, or its name makes it a suspect."""
+    is_searched = path.is_file() and path.suffix.lower() not in (".py", ".ipynb", ".xml")
+    start = decode(read_start(path, 1 << 16), name, None, errors="replace") if is_searched else ""
+    if "\0" not in start and _names_images(start, index):
+        data.unread[name] = "names"
+    elif is_suspect:
+        data.unread[name] = "split" if _named_as_split(name) else "labels"
+
+
 def _could_be_labels(grid: Grid) -> bool:
-    """Any table could, but for our own manifest and a submission in which only the images vary."""
-    lines = list(grid.lines.values())
-    if "submission" in Path(grid.name).name.lower():
+    """Any table could, but for those that are known by both their name and their content."""
+    name, lines = Path(grid.name).name.lower(), list(grid.lines.values())
+    if "submission" in name:  # in a sample, only the images vary
         return sum(len(set(column)) > 1 for column in zip_longest(*lines[1:])) > 1
+    for ending, pattern in KNOWN_FILES.items():
+        if name.endswith(ending):
+            return not all(re.fullmatch(pattern, " ".join(line)) for line in lines[:1])
     return not is_unedited_manifest(lines)
 
 
-def _may_hold_labels(grid: Grid, index: Index, images: int) -> bool:
-    """Or a split. Labels repeat, unlike the names in a list of the classes."""
+def _may_hold(grid: Grid, index: Index, images: int) -> str:
+    """A kind for Dataset.unread, or "". Labels repeat, unlike the names in a list of classes."""
     lines = list(grid.lines.values())
     cells = {cell for line in lines for cell in line}
-    has_split = _named_as_split(grid.name) or len({*map(split_called, cells)} - {""}) > 1
+    if (lines and _named_as_split(grid.name)) or len({*map(split_called, cells)} - {""}) > 1:
+        return "split"
+    if _names_images("\n".join(cells), index):
+        return "names"
     columns = ([line[n] for line in lines if any(line[n : n + 1])] for n in range(20))
     repeats = any(1 < len(set(column)) <= len(column) / 2 for column in columns)
-    hinted = matches(LABEL_HINT, grid.name) or any(map(is_label_heading, grid.headings or cells))
+    has_heading = any(map(is_label_heading, grid.headings or cells))
+    hinted = has_heading or matches(LABEL_HINT, grid.name)
+    is_failed_export = (has_heading and len(lines) == 1) or (hinted and not lines)
     has_labels = repeats and (hinted or 2 * len(lines) >= images)
-    is_failed_export = hinted and len(lines) < 2
-    return has_split or has_labels or is_failed_export or _names_images("\n".join(cells), index)
+    return "labels" if has_labels or is_failed_export else ""
 
 
-def _start_of(path: Path) -> str:
-    """Nothing for a program, and for a file that is not text."""
-    is_data = path.is_file() and path.suffix not in (".py", ".ipynb")
-    start = decode(read_start(path, 1 << 16), path.name, None, errors="replace") if is_data else ""
-    return "" if "\0" in start else start
+def _holds_other_images(root: Path, name: str, rows: Sequence[Row]) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(root / name) as archive:
+        packed = {(Path(each.filename).name, each.file_size) for each in archive.infolist()}
+        others = packed - _names_and_sizes(root, rows)
+        return any(split_suffix(other)[1] and not is_junk(other) for other, _ in others)
+    return False
+
+
+def _names_and_sizes(root: Path, rows: Sequence[Row]) -> set[tuple[str, int]]:
+    """By these, an archive is known to lie beside its own content."""
+    paths = (root / row.name for row in rows if not row.shard)
+    return {(path.name, path.stat().st_size) for path in paths if path.is_file()}
 
 
 def _names_images(content: str, index: Index) -> bool:

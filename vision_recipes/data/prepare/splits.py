@@ -8,6 +8,7 @@ from vision_recipes.images import fold
 
 from .dataset import Dataset, Row, Sheet
 from .flags import Options
+from .folders import Folders
 from .messages import flags, listed, stop
 from .names import SPLITS, TRUTH, is_label_heading, matches, split_called, split_in, split_of_file
 
@@ -18,25 +19,29 @@ NOT_TRAIN = "not train"  # what a false is_train says
 POOL = "--split-value val=train --split-value test=train"  # undoes SRC's own split
 
 
-def assign_splits(data: Dataset, options: Options) -> bool:
+def assign_splits(data: Dataset, folders: Folders, options: Options) -> bool:
     """Takes any split columns out of the sheets, and gives whether there were some."""
     told = {name: split for name, split in options.split_value if name not in SPLITS}
     by_column: dict[Row, dict[str, str]] = defaultdict(dict)  # the split by heading
     by_file: dict[Row, dict[str, str]] = defaultdict(dict)  # and by the file's name
     for sheet in data.sheets:
         is_list = not sheet.columns and not any(row.shard for row in sheet.rows)
+        is_selection = is_list and len(set(sheet.rows)) < len(data.kept())
         for heading in _split_columns(sheet, options):
             for row, cell in zip(sheet.rows, sheet.columns.pop(heading)):
                 split = told.get(cell) or _meaning(heading, cell)
                 if by_column[row].setdefault(heading, split) != split:
                     by_column[row][f"{heading} of {sheet.name}"] = split
+        for heading in filter(is_label_heading, sheet.columns):
+            for row, label in zip(sheet.rows, sheet.columns[heading]):
+                folders.take_for_a_class(row, label)
         own = told.get(sheet.name) or split_in(sheet.name.rpartition("/")[2])[0]
         of_its_folder = split_of_file(sheet.name)
         for row in sheet.rows:
             if row.shard != sheet.name:
                 by_file[row][sheet.name] = own or ("" if row.split else of_its_folder)
-        if is_list and not any(by_file[row][sheet.name] for row in sheet.rows):
-            data.unread.append(sheet.name)
+        if is_selection and not any(by_file[row][sheet.name] for row in sheet.rows):
+            data.unread[sheet.name] = "labels"  # as cats.txt may be
     if options.split_column not in (None, "none") and not by_column:
         headings = listed(each for sheet in data.sheets for each in sheet.columns)
         raise ValueError(f"--split-column {options.split_column} is none of: {headings}")
