@@ -135,6 +135,8 @@ def check_output(output: Path, about: dict[str, Any]) -> None:
 def is_unedited_export(output: Path, json_path: Path) -> bool:
     content = output.read_bytes()
     description = json_path.read_bytes() if json_path.exists() else b""
+    if b"onnx.quantize" in content[:100]:  # the name of its producer
+        return False
     if b"training_sets" in content:
         return matches_checksum(content) and description in content
     # The others have no checksum: safetensors, and ONNX from before version 0.3.

@@ -104,7 +104,7 @@ def run_command(args: argparse.Namespace) -> Callable[[], object] | None:
         case "prepare":
             from .data.prepare.command import prepare
 
-            prepare(prepare_flags.Options.from_args(args))
+            prepare(args)
         case "audit":
             from .data.audit.command import audit
 

@@ -111,7 +111,7 @@ def test_the_truth_or_a_refusal(capsys):
         assert faults(source, Path(f"out{seed}")) is None, seed
         assert len(manifest(f"out{seed}")) == source.count, seed
         read += 1
-    assert read > 60  # refusing everything would pass too
+    assert read > 50  # refusing everything would pass too
 
 
 @pytest.mark.parametrize("seed", range(5))

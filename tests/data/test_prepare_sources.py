@@ -136,10 +136,15 @@ def one_column_repeats_the_folders_and_one_is_the_label(s):
 
 
 @needs()
-def captions_and_sizes_beside_class_folders(s):
+def captions_beside_class_folders(s):
     folders(s)
     for i in TWENTY:
         s.write(f"{pet(i)}/i{i}.txt", f"a photograph of pet number {i}")
+
+
+@needs("--layout folders")
+def widths_that_could_be_classes(s):
+    folders(s)
     s.table("sizes.csv", "file,width,height", (f"i{i}.png,{i % 3},{i % 4}" for i in TWENTY))
 
 
@@ -928,6 +933,7 @@ for name, pattern, path in [
     ("copies", r"case[-_ ]([a-z\d]+)", "{label}/case-1{n} ({k}).png"),
     ("ids_first", r"(?:^|/)([a-z]?\d+)[-_ ]?patient", "{label}/0{n}_patient_slice{k}.png"),
     ("years_first", r"patient(\d+)", "{label}/202{k}_patient{n}.png"),
+    ("plural", r"patients[-_ ](\d+)[-_ ]", "{label}/patients_{n}_{k}.png"),
     ("in_patients", r"patients/\D*(\d+)[-_ /]", "patients/{label}/P00{n}_s{k}.png"),
     ("folders_in_patients", "patients/([^/]+)/", "patients/x{n}/{k}.png"),
 ]:
@@ -935,6 +941,15 @@ for name, pattern, path in [
     NEIGHBOURS[name] = (partial(ten_subjects, path), [answer])
     on_both_sides = partial(ten_subjects, "{split}/" + path)
     NEIGHBOURS[f"{name}_on_both_sides"] = (on_both_sides, [f"{answer} {POOL}"])
+
+
+def test_patients_may_have_letters(capsys):
+    label = pairs(source := Source(Path("src")))
+    folders(source, lambda i: f"{label(i)}/patient{chr(65 + i // 2)}_{i % 2}.png", label=label)
+    advice = "--group-pattern 'patient([a-z]{1,2})[-_ /]'"
+    assert advice in refusal(capsys, main, ["prepare", "src", "out"])
+    main(["prepare", "src", "out", *shlex.split(advice)])
+    assert faults(source, Path("out")) is None
 
 
 def test_src_itself_may_be_called_patients(capsys):

@@ -188,6 +188,11 @@ def test_an_edited_export_is_not_replaced(capsys):
     Path("model.json").unlink()
     Path("model.onnx").write_bytes(DESCRIBED_EXPORT.read_bytes().replace(b'"ant"', b'"Ant"'))
     assert "no unedited export" in refusal(capsys, export, "model.onnx")
+    quantized = onnx.load(EXPORT / "model.onnx")
+    quantized.producer_name = "onnx.quantize"
+    onnx.save(quantized, "int8.onnx")
+    shutil.copy(EXPORT / "model.json", "int8.json")
+    assert "no unedited export" in refusal(capsys, export, "int8.onnx")
     shutil.copy(DESCRIBED_EXPORT, ".")
     export("model.onnx")
     metadata = {each.key: each.value for each in onnx.load("model.onnx").metadata_props}

@@ -3,17 +3,9 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 
-
-def at_least(low: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if int(text) < low:
-            raise argparse.ArgumentTypeError(f"must be at least {low}")
-        return int(text)
-
-    return number
+from vision_recipes.flag_types import at_least
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -3,13 +3,9 @@
 import argparse
 from pathlib import Path
 
+from vision_recipes.flag_types import at_least
 
-class Options(argparse.Namespace):
-    """The values of the flags below."""
-
-    @classmethod
-    def from_args(cls, args: argparse.Namespace) -> "Options":
-        return cls(**vars(args))
+Options = argparse.Namespace  # the values of the flags below
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +16,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("what to write").add_argument
     flag("source", type=Path, metavar="SRC", help="a folder, or one table, parquet or tar file")
     flag("destination", type=Path, metavar="DEST", help="a new or empty folder outside SRC")
-    flag("--size", type=positive, metavar="N", help="shrink larger images to a short side of N")
+    flag("--size", type=at_least(1), metavar="N", help="shrink larger images to a short side of N")
     about = "scale N-bit levels in 16-bit files to 8-bit files"
     flag("--bit-depth", type=int, choices=range(8, 33), metavar="N", help=about)
     about = "fraction of each class to hold out if SRC has no validation split (default: 0.2)"
@@ -44,7 +40,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     about = "the column of labels, a suffix or a JSON key; A,B,C for one-hot columns"
     flag("--label-column", metavar="NAME", help=about)
     flag("--split-column", metavar="NAME", help="the column that says train, val or test; or none")
-    flag("--class-level", type=positive, metavar="N", help="which of nested folders is the class")
+    flag(
+        "--class-level", type=at_least(1), metavar="N", help="the level of the class folders"
+    )
     about = "what a cell or a name means: train, val, test, skip, or none if it is no split"
     flag("--split-value", type=split, action="append", default=[], metavar="NAME=SPLIT", help=about)
     about = "rename a label; OLD= leaves its images out"
@@ -52,12 +50,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     about = "take labels such as NA, a|b, or Dog beside dog, as classes"
     flag("--labels-as-written", action="store_true", help=about)
     flag("--skip-missing", action="store_true", help="go on without missing images or labels")
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be 1 or more")
-    return int(text)
 
 
 def fraction(text: str) -> float:

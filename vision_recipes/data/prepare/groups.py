@@ -21,6 +21,8 @@ ID_PATTERNS = (  # what follows the word
     r"[-_ ]([a-z\d]+)",  # patient_3fa9
     r"[-_ .]*(?:id|no|#)?[-_ .]*([a-z-]*\d+)",  # PatientID-A7
     r"[-_ ]\d+[-_](\d+)[-_]",  # patient_01_007_3, where all are of site 01
+    r"s[-_ ](\d+)[-_ ]",  # patients_7_1
+    r"([a-z]{1,2})[-_ /]",  # patientA_1
 )
 # What follows a folder such as patients/: a folder for each, or numbers, as in P007_s3.png.
 COLLECTIONS = ("patient", "patients", "subject", "subjects", "participants", "cases", "videos")
@@ -88,11 +90,12 @@ def _named_in_paths(paths: Mapping[Row, str]) -> list[str]:
     """Patterns for the broadest subject: in patient7/study1/, studies are numbered afresh."""
     used = {word for path in paths.values() for word in words(path)}
     classes = {fold(row.label) for row in paths}
-    for word in (each for each in SUBJECTS if {each, f"{each}id"} & used):
+    for word in (each for each in SUBJECTS if {each, f"{each}id", f"{each}s"} & used):
         after = _best([word + ending for ending in ID_PATTERNS], paths)
         before = _best([rf"(?:^|/)([a-z]?\d+)[-_ ]?{word}"], paths)
         ids = _search(after[0], paths) if after else {}
-        if word in classes and len({(row.split, group) for row, group in ids.items()}) == len(ids):
+        is_class = not classes.isdisjoint({word, f"{word}s"})
+        if is_class and len({(row.split, group) for row, group in ids.items()}) == len(ids):
             continue  # person/person_1.jpg is the first image of its class
         if before and all(re.match("[a-z]{3}", group) for group in ids.values()):
             return before  # 07_patient_slice3

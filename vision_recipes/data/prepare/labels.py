@@ -16,8 +16,7 @@ from .names import LABEL_WORDS, SUBJECT, TRUTH, is_label_heading, matches
 FOLDERS = "the folders"
 LABELS_FILE = rf"(.* )?({'|'.join(LABEL_WORDS)})( (train|val|test)\w*| v| \d+)*"
 SUBJECT_ID = rf"(.* )?({SUBJECT}) ?(id|uid|no|number)|patient"  # groups.py asks about these
-FILE_FACTS = r"(.* )?(width|height|url|sha \d*|md 5|hash)|exif.*"
-NEVER_LABELS = rf"{FILE_FACTS}|key"  # unless nothing else is
+NEVER_LABELS = r"(.* )?(width|height|url|sha \d*|md 5|hash)|exif.*|key"  # unless nothing else is
 SELDOM_LABELS = (
     r".*\b(licen[cs]e|copyright|rights|source|author|photographer|annotator|camera|date|time"
     r"|timestamp|year|caption|text|title|alt|prompt|description|comment|note|size|format|pred\w*)"
@@ -140,7 +139,7 @@ def _only_column(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 def _is_rival(column: Candidate, labels: dict[Row, str], are_declared: bool) -> bool:
-    """Whether it says more than the labels do, and that is neither captions nor files' sizes."""
+    """Whether it says more than the labels do, unless it is plainly something else."""
     is_minor = matches(SELDOM_LABELS, column.heading)
     cells = [pair for pair in column.cells if pair[0] in labels or not is_minor]
     values = {cell for _, cell in cells}
@@ -148,8 +147,6 @@ def _is_rival(column: Candidate, labels: dict[Row, str], are_declared: bool) -> 
         if are_declared or not 1 < len(values) <= 0.9 * len(cells):
             return False
     elif are_declared and is_minor:
-        return False
-    if matches(FILE_FACTS, column.heading) and not any(map(str.isalpha, values)):  # not "tall"
         return False
     return any(fold(cell) != fold(labels.get(row, "")) for row, cell in cells)
 

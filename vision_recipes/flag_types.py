@@ -1,0 +1,13 @@
+"""Types for the commands' flags. This imports no library, so that --help answers at once."""
+
+import argparse
+from collections.abc import Callable
+
+
+def at_least(low: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < low:
+            raise argparse.ArgumentTypeError(f"must be {low} or more")
+        return int(text)
+
+    return number
