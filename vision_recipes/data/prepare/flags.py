@@ -40,9 +40,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     about = "the column of labels, a suffix or a JSON key; A,B,C for one-hot columns"
     flag("--label-column", metavar="NAME", help=about)
     flag("--split-column", metavar="NAME", help="the column that says train, val or test; or none")
-    flag(
-        "--class-level", type=at_least(1), metavar="N", help="the level of the class folders"
-    )
+    flag("--class-level", type=at_least(1), metavar="N", help="the level of the class folders")
     about = "what a cell or a name means: train, val, test, skip, or none if it is no split"
     flag("--split-value", type=split, action="append", default=[], metavar="NAME=SPLIT", help=about)
     about = "rename a label; OLD= leaves its images out"
