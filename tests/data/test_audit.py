@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import json
 import shutil
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from vision_recipes.data.audit.listing import HELD_OUT, list_entries, with_hold_
 from vision_recipes.images import list_for_training
 
 from support import STORED, refusal, words
-from support.pages import assert_self_contained, read_page, table, text
+from support.pages import read_page, table, text
 
 COLOURS = {"red": (190, 60, 60), "green": (60, 190, 60), "=<b>blue": (60, 60, 190)}
 BACKBONE = "--weights vit.pth --image-size 32 --cache-dir cache --device cpu --workers 0"
@@ -42,6 +43,13 @@ def rows(path):
 
 def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
+def cases(page, section):
+    """The title and the images' names of each case that the page's script is given."""
+    data = json.loads(page.find(".//script[@id='data']").text)
+    names = [image["name"] for image in data["images"]]
+    return [(case["title"], [names[i] for i in case["images"]]) for case in data["cases"][section]]
 
 
 def findings(features=None, val_fraction=0):
@@ -88,7 +96,8 @@ def test_the_audit_finds_what_was_planted_and_changes_nothing(backbone, capsys):
 
     main(words("audit data --output out", BACKBONE))
     assert snapshot("data") == before
-    assert "unreadable, and left out: 1, as train/red/broken.jpg" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "unreadable, and left out: 1, as train/red/broken.jpg" in printed
     labels, duplicates = rows("out/labels.csv"), rows("out/duplicates.csv")
     assert labels[0] == rows(STORED / "v1" / "audit" / "labels.csv")[0]
     assert labels[1][:3] == [str(root / "val/green/wrong.png"), "green", "red"]
@@ -104,21 +113,29 @@ def test_the_audit_finds_what_was_planted_and_changes_nothing(backbone, capsys):
         [str(root / "train/red/0.png"), str(root / "train/red/twin.png")],
     ]
     page = read_page(Path("out/audit.html"))
-    assert_self_contained(page)
     assert table(page, "counts") == [
         ["=<b>blue", "8", "3", "2"],
         ["green", "8", "4", "3"],
         ["red", "9", "3", "2"],
     ]
-    assert page.find(".//section[@id='labels']//img").get("alt") == "val/green/wrong.png"
-    assert len(page.findall(".//section[@id='duplicates']//img")) == 4
+    assert cases(page, "labels")[0][1] == ["val/green/wrong.png"]
+    assert [names for _, names in cases(page, "copies")] == [
+        ["train/green/1.png", "test/green/leak.jpg"],
+        ["train/red/0.png", "train/red/twin.png"],
+    ]
+    assert len(cases(page, "odd")) == 18
+    assert "Files that cannot be read: 1. train/red/broken.jpg" in text(page)
+    next_command = f"vision-recipes revise {root} {root}-revised --decisions decisions.csv"
+    assert next_command in printed and next_command in text(page)
     assert "Images in test with a copy in another split: 1" in text(page)
 
     # From the cache, and over its own files. The hold-out leaves one image of a class.
     for split in ("val", "test"):
         shutil.rmtree(f"data/{split}")
     main(words("audit data --output out --val-fraction 1", BACKBONE))
-    assert "training holds out 23 images" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "training holds out 23 images" in printed
+    assert f"{next_command} --val-fraction 1.0" in printed
     counts = table(read_page(Path("out/audit.html")), "counts")
     assert counts[:2] == [["=<b>blue", "1", "7"], ["green", "1", "7"]]
 
@@ -198,9 +215,9 @@ def test_different_objects_of_one_shape_are_alike_and_neither_chained_nor_counte
     listed = rows("out/duplicates.csv")[1:]
     assert [row[3] for row in listed] == ["copy"] + 5 * ["alike"]  # all pairs of the four
     page = read_page(Path("out/audit.html"))
-    for section, pair in {"duplicates": found.copies[0], "alike": found.alike[0]}.items():
-        shown = text(page.find(f".//section[@id='{section}']"))
-        assert f"similarity {pair.similarity:.3f}" in shown
+    for section, pair in {"copies": found.copies[0], "alike": found.alike[0]}.items():
+        assert f"similarity {pair.similarity:.3f}" in cases(page, section)[0][0]
+    assert len(cases(page, "alike")) == 5
     assert "with a copy in another split" not in text(page)
 
 

@@ -14,7 +14,7 @@ from vision_recipes.text import printable
 
 from .findings import Findings, crosses_classes, crosses_splits
 from .listing import HELD_OUT, Entry, list_entries, with_hold_out
-from .outputs import PAGE, check_unedited, write_findings
+from .outputs import PAGE, check_unedited, revise_command, write_findings
 
 # A flag of the audit, and dino_linear's flag that it sets.
 FEATURE_FLAGS = {
@@ -44,9 +44,11 @@ def audit(args: argparse.Namespace) -> None:
     if len(images) < 2:
         raise ValueError(f"only {len(images)} of the {len(listed):,} images in {root} can be read")
     findings = Findings(root, images, features)
-    write_findings(findings, unreadable, output)
+    write_findings(findings, unreadable, output, args.val_fraction)
     print(*summary(findings, unreadable), sep="\n")
     print(f"wrote labels.csv, duplicates.csv and {output / PAGE}")
+    print("next: open the page, keep, relabel or remove images, and save decisions.csv. Then run")
+    print(f"  {printable(revise_command(root, args.val_fraction))}")
 
 
 def check_destinations(root: Path, output: Path, cache_dir: Path | None) -> None:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from vision_recipes.flag_types import at_least
 
+VAL_FRACTION = 0.2  # as in training, and in `revise`
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
@@ -25,7 +27,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="the folder for labels.csv, duplicates.csv and audit.html (default: %(default)s)",
     )
     held = "the part that training holds out, if DIR has no val/ (default: %(default)s)"
-    flag("--val-fraction", "--val_fraction", type=float, default=0.2, metavar="X", help=held)
+    flag(
+        "--val-fraction", "--val_fraction", type=float, default=VAL_FRACTION, metavar="X", help=held
+    )
 
     flag = parser.add_argument_group("features, with dino_linear's defaults").add_argument
     backbone = "the backbone: a file, a model folder or a Hugging Face name"

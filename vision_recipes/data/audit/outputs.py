@@ -8,22 +8,29 @@ from __future__ import annotations
 import csv
 import hashlib
 import io
+import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from vision_recipes.output import check_replaceable, write_signed, write_whole
-from vision_recipes.page import render, thumbnail
 from vision_recipes.text import spreadsheet_text
 
-from .findings import Findings, crosses_classes, crosses_splits
-from .listing import HELD_OUT, Entry
+from .findings import Findings
+from .flags import VAL_FRACTION
+from .listing import Entry
+from .page import draw_page
 
 COMMAND = "vision-recipes audit"
 PAGE, LABELS, DUPLICATES = "audit.html", "labels.csv", "duplicates.csv"
 
 
-def write_findings(findings: Findings, unreadable: Sequence[Entry], output: Path) -> None:
-    page = draw_page(findings, unreadable)
+def write_findings(
+    findings: Findings,
+    unreadable: Sequence[Entry],
+    output: Path,
+    val_fraction: float = VAL_FRACTION,
+) -> None:
+    page = draw_page(findings, unreadable, revise_command(findings.root, val_fraction))
     tables = {LABELS: labels_table(findings), DUPLICATES: duplicates_table(findings)}
     check_unedited(output)  # again, for an edit that was saved while the audit ran
     # The page goes first, and vouches for the old tables too. So wherever the writing is
@@ -32,6 +39,13 @@ def write_findings(findings: Findings, unreadable: Sequence[Entry], output: Path
     write_signed(output / PAGE, page + b"".join(sorted(known)), COMMAND)
     for name, content in tables.items():
         write_whole(output / name, content)
+
+
+def revise_command(root: Path, val_fraction: float) -> str:
+    """The command that applies the decisions which the page saves, and keeps the same hold-out."""
+    folders = shlex.join([str(root), f"{root}-revised"])
+    hold_out = "" if val_fraction == VAL_FRACTION else f" --val-fraction {val_fraction}"
+    return f"vision-recipes revise {folders} --decisions decisions.csv{hold_out}"
 
 
 def check_unedited(output: Path) -> None:
@@ -60,18 +74,6 @@ def read_tables(output: Path) -> dict[str, bytes]:
 
 def digest_line(name: str, content: bytes) -> bytes:
     return f"\n<!-- {name}, {hashlib.sha256(content).hexdigest()} -->".encode()
-
-
-def draw_page(findings: Findings, unreadable: Sequence[Entry]) -> bytes:
-    return render(
-        "data/audit/page.html",
-        findings=findings,
-        unreadable=unreadable,
-        thumbnail=lambda image: thumbnail(findings.root / image.name),
-        crosses_splits=crosses_splits,
-        crosses_classes=crosses_classes,
-        held_out=HELD_OUT,
-    )
 
 
 def labels_table(findings: Findings) -> bytes:
