@@ -36,10 +36,10 @@ def settle_classes(data: Dataset, options: Options, are_names: bool) -> None:
     counts = Counter(row.label for row in data.kept("train") or data.kept())
     spellings = defaultdict(list)
     for label, _ in counts.most_common():
-        spellings[_plain(label)].append(label)
+        spellings[plain_spelling(label)].append(label)
     for row in data.kept():  # val/Dog/ goes with train/dog/
-        if row.label not in counts and len(spellings.get(_plain(row.label), ())) == 1:
-            row.label = spellings[_plain(row.label)][0]
+        if row.label not in counts and len(spellings.get(plain_spelling(row.label), ())) == 1:
+            row.label = spellings[plain_spelling(row.label)][0]
     if options.labels_as_written:
         return
     if not are_names:
@@ -53,7 +53,7 @@ def settle_classes(data: Dataset, options: Options, are_names: bool) -> None:
         stop(cause, f"Pass {advice} to merge them, or {AS_WRITTEN}")
 
 
-def _plain(label: str) -> str:
+def plain_spelling(label: str) -> str:
     """Without what typists vary: case, kinds of space, a final dot, a number's zeros."""
     label = re.sub(r"[\s_]+", " ", normalize("NFKC", label).casefold()).strip().rstrip(".")
     return re.sub(r"^0*(\d+)(\.0+)?$", r"\1", label)

@@ -12,7 +12,7 @@ from .manifest import print_summary, write_manifest
 from .messages import say
 from .source import read_source, root_of
 from .splits import assign_splits, check_splits
-from .store import store_all
+from .store import check_levels, store_all
 
 
 def prepare(options: Options) -> None:
@@ -29,6 +29,7 @@ def prepare(options: Options) -> None:
         numbered, labelled = folder / "numbered", data.kept()
         numbered.mkdir()
         store_all(labelled, root, numbered, options)
+        check_levels(labelled, options)
         divide(data, labelled, options.val_fraction)
         classes = sort_into(folder, data, numbered)
         shutil.rmtree(numbered)  # with any images that were left out

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 SIDECAR_SHEET = "the sidecar files"  # the name of the sheet of those that are on the disk
 
@@ -37,6 +38,9 @@ class Row:
         return self.name.rpartition("/")[2] or self.digest[:16]
 
 
+AnyRow = TypeVar("AnyRow", bound=Row)  # `revise` has a subclass
+
+
 @dataclass
 class Sheet:
     """What one file, or one kind of sidecar file, says of some rows: a cell for each."""
@@ -65,7 +69,7 @@ class Dataset:
         return [name for sheet in self.sheets for name in sheet.missing]
 
 
-def sets_of(rows: Iterable[Row], key: Callable[[Row], object]) -> list[list[Row]]:
+def sets_of(rows: Iterable[AnyRow], key: Callable[[AnyRow], object]) -> list[list[AnyRow]]:
     """The sets of two rows or more that share a key that is not empty."""
     sets = defaultdict(list)
     for row in rows:

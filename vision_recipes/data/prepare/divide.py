@@ -18,16 +18,17 @@ VAL_FRACTION = 0.2  # the examples' default
 def divide(data: Dataset, labelled: Sequence[Row], fraction: float | None) -> None:
     """`labelled` has the unreadable images too: they count in the examples' hold-out."""
     classes = {row.label for row in data.kept("train")}
-    for copies in sets_of(data.kept(), lambda row: row.digest):
-        last = max(copies, key=lambda row: ("train", "test", "val").index(row.split))
-        for row in copies:
-            if row.split != last.split:
-                row.left_out = f"a copy: of {last.origin}, which is in {last.split}"
+    leave_out_leaks(data.kept())
     if gone := classes - {row.label for row in data.kept("train")}:
         cause = f"every training image of {listed(sorted(gone))} is also in validation or test"
         stop(cause, f"Mend the split, or make a new one with {POOL}")
     if not any(row.split == "val" for row in labelled):
-        _hold_out(labelled, fraction or VAL_FRACTION)
+        fraction = fraction or VAL_FRACTION
+        hold_out(labelled, fraction)
+        say(
+            f"note: SRC has no validation split, so {len(data.kept('val')):,} of "
+            f"{len(data.kept()):,} images are held out (--val-fraction {fraction:g} of each class)"
+        )
     elif fraction:
         say("note: SRC has its own split, so --val-fraction is not used")
     _leave_out_other_classes(data)
@@ -65,6 +66,15 @@ def settle_roles(data: Dataset) -> None:
             row.split = "val"
 
 
+def leave_out_leaks(rows: Sequence[Row]) -> None:
+    """Of copies in several splits, only those in validation stay, or else those in test."""
+    for copies in sets_of(rows, lambda row: row.digest):
+        last = max(copies, key=lambda row: ("train", "test", "val").index(row.split))
+        for row in copies:
+            if row.split != last.split:
+                row.left_out = f"a copy: of {last.origin}, which is in {last.split}"
+
+
 def _leave_out_other_classes(data: Dataset) -> None:
     classes = {row.label for row in data.kept("train")}
     for row in data.kept():
@@ -72,7 +82,7 @@ def _leave_out_other_classes(data: Dataset) -> None:
             row.left_out = "of a class that training lacks"
 
 
-def _hold_out(rows: Sequence[Row], fraction: float) -> None:
+def hold_out(rows: Sequence[Row], fraction: float) -> None:
     files = {  # the last part decides the side; the others tell apart files of one name
         images.File(f"{row.origin}/{row.base_name}", row.label): row
         for row in rows
@@ -80,13 +90,7 @@ def _hold_out(rows: Sequence[Row], fraction: float) -> None:
     }
     for file in images.held_out(list(files), fraction):
         files[file].split = "val"
-    readable = [row for row in rows if not row.left_out]
-    _place_clusters(readable)
-    count = sum(row.split == "val" for row in readable)
-    say(
-        f"note: SRC has no validation split, so {count:,} of {len(readable):,} images are held out "
-        f"(--val-fraction {fraction:g} of each class)"
-    )
+    _place_clusters([row for row in rows if not row.left_out])
 
 
 def _place_clusters(rows: Sequence[Row]) -> None:

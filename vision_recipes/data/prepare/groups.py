@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from vision_recipes.images import fold
 
-from .dataset import Dataset, Row, sets_of
+from .dataset import AnyRow, Dataset, Row, sets_of
 from .flags import Options
 from .folders import Folders
 from .messages import flag, listed, stop
@@ -43,7 +43,7 @@ def assign_groups(data: Dataset, folders: Folders, options: Options) -> None:
         return _ask_about_subjects(data, columns, options.source.resolve().name)
 
     ids = _column(column, columns, rows, folders) if column else {row: row.name for row in rows}
-    if pattern and not (ids := _search(pattern, ids)):
+    if pattern and not (ids := ids_in(pattern, ids)):
         raise ValueError(f"--group-pattern {pattern} is not found in {column or 'any path'}")
     _require_no_leak(ids, POOL)
     for row, group in ids.items():
@@ -63,8 +63,8 @@ def _column(name: str, columns: Mapping[str, Ids], rows: Iterable[Row], folders:
 def _ask_about_subjects(data: Dataset, columns: Mapping[str, Ids], source: str) -> None:
     """Stop if images that share a subject are in two splits, or could come to be."""
     paths = {row: row.name for row in data.kept()}
-    patterns = _named_in_paths(paths) or _collected_in_paths(paths, source)
-    subjects = {flag("group-pattern", each): _search(each, paths) for each in patterns}
+    patterns = subject_patterns(paths) or _collected_in_paths(paths, source)
+    subjects = {flag("group-pattern", each): ids_in(each, paths) for each in patterns}
     for heading, ids in columns.items():
         numbered = 2 * sum(map(is_subject, ids.values())) > len(ids)
         if (matches(SUBJECT_HEADING, heading) or numbered) and _cut_across_classes(ids):
@@ -80,20 +80,20 @@ def _ask_about_subjects(data: Dataset, columns: Mapping[str, Ids], source: str) 
             f"Pass {' or '.join(shared)} to keep those together, or --group-column none",
         )
     readings = [flag("group-pattern", each) for each in patterns]
-    paths_are_apart = any(x in shared and not _leak(subjects[x]) for x in readings)
+    paths_are_apart = any(x in shared and not find_leak(subjects[x]) for x in readings)
     for advice in shared:
         if not (paths_are_apart and advice in readings):
             _require_no_leak(subjects[advice], f"{advice} {POOL}")
 
 
-def _named_in_paths(paths: Mapping[Row, str]) -> list[str]:
+def subject_patterns(paths: Mapping[AnyRow, str]) -> list[str]:
     """Patterns for the broadest subject: in patient7/study1/, studies are numbered afresh."""
     used = {word for path in paths.values() for word in words(path)}
     classes = {fold(row.label) for row in paths}
     for word in (each for each in SUBJECTS if {each, f"{each}id", f"{each}s"} & used):
         after = _best([word + ending for ending in ID_PATTERNS], paths)
         before = _best([rf"(?:^|/)([a-z]?\d+)[-_ ]?{word}"], paths)
-        ids = _search(after[0], paths) if after else {}
+        ids = ids_in(after[0], paths) if after else {}
         is_class = not classes.isdisjoint({word, f"{word}s"})
         if is_class and len({(row.split, group) for row, group in ids.items()}) == len(ids):
             continue  # person/person_1.jpg is the first image of its class
@@ -113,14 +113,14 @@ def _collected_in_paths(paths: Mapping[Row, str], source: str) -> list[str]:
     return _best([start + ending for start in starts for ending in MEMBER_PATTERNS], paths)
 
 
-def _best(patterns: Iterable[str], paths: Mapping[Row, str]) -> list[str]:
+def _best(patterns: Iterable[str], paths: Mapping[AnyRow, str]) -> list[str]:
     """The first of those that find ids in the most paths, if any does."""
-    found = {pattern: _search(pattern, paths) for pattern in patterns}
+    found = {pattern: ids_in(pattern, paths) for pattern in patterns}
     fitting = [pattern for pattern, ids in found.items() if _cut_across_classes(ids)]
     return sorted(fitting, key=lambda pattern: -len(found[pattern]))[:1]
 
 
-def _search(pattern: str, texts: Mapping[Row, str]) -> Ids:
+def ids_in(pattern: str, texts: Mapping[AnyRow, str]) -> Mapping[AnyRow, str]:
     """What the pattern's first parentheses match, or else all of it. 007 is 7."""
     try:
         compiled = re.compile(pattern, re.IGNORECASE)
@@ -131,20 +131,20 @@ def _search(pattern: str, texts: Mapping[Row, str]) -> Ids:
     return {row: re.sub(r"^0+(?=\d)", "", fold(group)) for row, group in ids.items() if group}
 
 
-def _cut_across_classes(ids: Ids) -> bool:
+def _cut_across_classes(ids: Mapping[AnyRow, str]) -> bool:
     """Whether a class has several ids in one split. Otherwise they just name classes or splits."""
     places = {(row.label, row.split) for row in ids}
     return len({(row.label, row.split, group) for row, group in ids.items()}) > len(places)
 
 
-def _leak(ids: Ids) -> tuple[Row, Row] | None:
+def find_leak(ids: Mapping[AnyRow, str]) -> tuple[Row, Row] | None:
     """Two images of one group that are in different splits."""
     pairs = ((first, row) for first, *others in sets_of(ids, ids.get) for row in others)
     return next((pair for pair in pairs if pair[0].split != pair[1].split), None)
 
 
 def _require_no_leak(ids: Ids, advice: str) -> None:
-    if leak := _leak(ids):
+    if leak := find_leak(ids):
         first, second = leak
         stop(
             f"SRC's own split has {ids[first]!r} in {first.split} and in {second.split}, "

@@ -13,7 +13,7 @@ from .messages import say
 from .names import SPLITS
 
 HEADINGS = ["source", "destination", "split", "label", "group", "note", "manifest_version"]
-VERSION = 1
+VERSION, REVISED_VERSION = 1, 2  # the second has further columns, which `revise` fills
 SHOWN = 20  # of each kind of problem
 TWO_LABELS = "identical files under two labels"
 
@@ -22,22 +22,29 @@ def is_unedited_manifest(lines: Sequence[Sequence[str]]) -> bool:
     """Whether it is a manifest in which each label is still that of the image's destination."""
     if not lines or HEADINGS[-1] not in lines[0]:
         return False
-    places = [(line[1].split("/"), original_text(line[3])) for line in lines[1:] if len(line) > 3]
-    return all(path[1].startswith(safe_name(label)) for path, label in places if len(path) > 1)
+    for _, destination, split, label, *_ in (line for line in lines[1:] if len(line) > 3):
+        path, label = destination.split("/"), original_text(label)
+        is_in_a_class = len(path) > 2 and path[0] == split
+        if is_in_a_class and path[1] != label and not path[1].startswith(safe_name(label)):
+            return False
+    return True
 
 
-def write_manifest(data: Dataset, folder: Path) -> None:
+def write_manifest(data: Dataset, folder: Path, further: Sequence[str] = ()) -> None:
+    """`further` names the attributes of a row that get a column after the usual ones."""
+    version = REVISED_VERSION if further else VERSION
     doubled = {row for copies in _under_two_labels(data) for row in copies}
     # The byte order mark tells a spreadsheet that this is UTF-8.
     path = folder / "manifest.csv"
     with path.open("x", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(HEADINGS)
+        writer.writerow([*HEADINGS[:-1], *further, HEADINGS[-1]])
         for row in data.rows:
             place = ["", ""] if row.left_out else [row.file, row.split]
             note = row.left_out or (TWO_LABELS if row in doubled else "")
             cells = [row.origin, *place, row.label, row.group, note]
-            writer.writerow([*map(spreadsheet_text, cells), VERSION])
+            cells += [getattr(row, name) for name in further]
+            writer.writerow([*map(spreadsheet_text, cells), version])
         for name in data.missing():
             writer.writerow([spreadsheet_text(name), "", "", "", "", "missing", VERSION])
 

@@ -48,6 +48,10 @@ def store_all(rows: Sequence[Row], root: Path, folder: Path, options: Options) -
                 pending.popleft().result()
         for future in pending:
             future.result()
+
+
+def check_levels(rows: Sequence[Row], options: Options) -> None:
+    """Stop if the stored 16-bit images do not fit --bit-depth, or need it."""
     levels = [row.brightest for row in rows if row.brightest is not None]
     bits = min(bits for bits in (8, 10, 12, 14, 16, 32) if max(levels, default=0) < 2**bits)
     if bits > (options.bit_depth or 32):

@@ -41,7 +41,7 @@ def read_grids(path: Path, name: str, encoding: str | None) -> list[Grid]:
         pairs = (re.findall(r'[^\s,;"]+', x)[:2] for x in content.split("\n") if "ImageId" not in x)
         return [_grid(name, enumerate(pairs, 1), ["file", "label"])]
     if suffix not in (".json", ".jsonl", ".ndjson"):
-        return [_grid(name, _split_lines(content, name))]
+        return [_grid(name, split_lines(content, name))]
     if suffix == ".json" and not re.match(r"\{.*\}\s*\n\s*\{", content):
         records = _records(parse_json(content, name))
     else:
@@ -117,7 +117,7 @@ def _records(document: Any) -> list[Any]:
     ]
 
 
-def _split_lines(content: str, name: str) -> Iterator[tuple[int, list[str]]]:
+def split_lines(content: str, name: str) -> Iterator[tuple[int, list[str]]]:
     lines = list(io.StringIO(content, newline=""))
     start = [line for line in lines[:500] if line.strip()]
     counts = {mark: sum(mark in line for line in start) for mark in DELIMITERS}

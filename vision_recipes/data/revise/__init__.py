@@ -1,0 +1,1 @@
+"""`vision-recipes revise`: write the next version of a data set. See command.py."""

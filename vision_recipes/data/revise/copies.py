@@ -1,0 +1,57 @@
+"""Find the copies of added images, by their bytes and by the audit's comparison of pixels.
+
+The audit compares all images with each other. Here only the added ones look for a match, and by
+their outlines alone, so the work follows their number and needs no backbone.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+from sklearn.neighbors import NearestNeighbors
+
+from vision_recipes.data.audit.duplicates import DETAIL_BAR, first_bar, raise_bar
+from vision_recipes.data.audit.pixels import Miniatures
+from vision_recipes.data.prepare.dataset import sets_of
+
+from .listing import Item
+
+CANDIDATES = 5  # that each added image is compared with, in each pool
+
+
+def sets_of_copies(old: Sequence[Item], added: Sequence[Item], root: Path) -> list[list[Item]]:
+    """The sets that hold an added image and its copies. In each, the images of SRC come first."""
+    items = [*old, *added]
+    joined = DisjointSet(items)
+    for first, *others in sets_of(items, lambda item: item.digest):
+        for item in others:
+            joined.merge(first, item)
+    for one, other in _copies_by_pixels(items, len(old), root):
+        joined.merge(items[one], items[other])
+    order = {item: number for number, item in enumerate(items)}
+    sets = (sorted(members, key=order.__getitem__) for members in joined.subsets())
+    return [members for members in sets if len(members) > 1 and order[members[-1]] >= len(old)]
+
+
+def _copies_by_pixels(items: Sequence[Item], first_added: int, root: Path) -> np.ndarray:
+    """(P, 2) indices of copies, which may be resized, recompressed, mirrored or turned."""
+    miniatures = Miniatures([root / item.name for item in items])
+    outlines = miniatures.outlines()
+    added = np.arange(first_added, len(items))
+    trains = np.array([item.split == "train" for item in items[:first_added]])
+    # Each pool is searched apart, so that a crowd of alike images cannot hide a validation image.
+    pools = np.flatnonzero(~trains), np.flatnonzero(trains), added
+    pairs = np.vstack([_candidates(outlines, added, pool) for pool in pools if len(pool)])
+    pairs = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]]), axis=0)
+    similarity, detail = miniatures.compare(pairs)
+    bar = raise_bar(first_bar(pairs, miniatures), similarity)
+    return pairs[(similarity >= bar) & (detail >= DETAIL_BAR)]
+
+
+def _candidates(outlines: np.ndarray, asking: np.ndarray, pool: np.ndarray) -> np.ndarray:
+    """(P, 2) indices: each of `asking` with the images of `pool` that are nearest in any turn."""
+    every_turn = outlines[:, pool].reshape(-1, outlines.shape[-1])
+    search = NearestNeighbors(n_neighbors=CANDIDATES, algorithm="brute").fit(every_turn)
+    found = search.kneighbors(outlines[0, asking], return_distance=False) % len(pool)
+    return np.column_stack([asking.repeat(CANDIDATES), pool[found.ravel()]])
