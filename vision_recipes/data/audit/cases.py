@@ -142,7 +142,7 @@ def image_record(root: Path, image: Entry, side: int) -> Record:
 
 
 def as_webp(path: Path, side: int) -> str:
-    """A data URI. A page holds about twice as many images in WebP as in JPEG."""
+    """A data URI. WebP is smaller than JPEG, so the page holds more images."""
     image, content = load_small(path, side), io.BytesIO()
     image.thumbnail((side, side))
     tiny = max(image.size) <= 64  # the page would enlarge the artefacts of compression
