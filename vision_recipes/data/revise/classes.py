@@ -18,6 +18,7 @@ class Classes:
         self._old = {item.label for item in items if item.split == "train"} - {""}
         self._by_spelling: dict[str, list[str]] = defaultdict(list)
         self.new: list[str] = []
+        self.respelt: list[str] = []  # for the summary, as in "Dog as dog"
         for name in sorted(self._old):
             self._by_spelling[_spelling(name)].append(name)
         for item in (each for each in items if each.label):
@@ -40,6 +41,8 @@ class Classes:
 
     def find_or_make(self, label: str, place: str) -> str:
         if known := self.find(label, place):
+            if known != text(label):
+                self.respelt.append(f"{text(label)} as {known}")
             return known
         if NO_VALUE.fullmatch(label):
             cause = f"{label!r}, at {place}, could be a new class, or mean that there is no label"

@@ -23,14 +23,14 @@ from .sides import choose_sides
 
 
 def revise(options: Options) -> None:
-    with building(options.destination, options.source) as folder:
-        old = list_source(options.source, options.val_fraction)
-        classes, untrained = Classes(old), _untrained_classes(old)
-        apply_decisions(old, classes, options)
-        additions = [read_addition(more, classes, options) for more in options.add]
-        added = [item for items in additions for item in items]
-        assign_groups(old, added, options.group_pattern)
+    old = list_source(options.source, options.val_fraction)
+    classes, untrained = Classes(old), _untrained_classes(old)
+    apply_decisions(old, classes, options)
+    additions = [read_addition(more, classes, options) for more in options.add]
+    added = [item for items in additions for item in items]
+    assign_groups(old, added, options.group_pattern)
 
+    with building(options.destination, options.source) as folder:
         numbered = folder / ".numbered"  # no folder that is listed in SRC has such a name
         numbered.mkdir()
         # A removed image is read too if it could come back among the added ones.
@@ -98,6 +98,8 @@ def _print_changes(
     for heading, items in changes.items():
         counts = Counter(item.split for item in items)
         say(f"{heading}: " + ", ".join(f"{counts[split]:,} {split}" for split in SPLITS))
+    if classes.respelt:
+        say(f"labels taken for a class of another spelling: {listed(classes.respelt)}")
     written = kept([*old, *added])
     if new := sorted({item.label for item in written}.intersection(classes.new)):
         say(f"new classes: {listed(new)}")

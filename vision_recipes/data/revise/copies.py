@@ -46,7 +46,9 @@ def _copies_by_pixels(items: Sequence[Item], first_added: int, root: Path) -> np
     pairs = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]]), axis=0)
     similarity, detail = miniatures.compare(pairs)
     bar = raise_bar(first_bar(pairs, miniatures), similarity)
-    return pairs[(similarity >= bar) & (detail >= DETAIL_BAR)]
+    # Images of one plain colour have nothing to tell a copy by, except their bytes.
+    is_plain = np.ptp(miniatures.grey, axis=(1, 2)) == 0
+    return pairs[(similarity >= bar) & (detail >= DETAIL_BAR) & ~is_plain[pairs].any(axis=1)]
 
 
 def _candidates(outlines: np.ndarray, asking: np.ndarray, pool: np.ndarray) -> np.ndarray:

@@ -6,7 +6,6 @@ from vision_recipes.data.prepare.dataset import sets_of
 from vision_recipes.data.prepare.divide import hold_out, leave_out_leaks
 from vision_recipes.data.prepare.flags import Options
 
-from .copies import sets_of_copies
 from .groups import follow_groups
 from .listing import MODEL, Item, kept
 
@@ -37,6 +36,8 @@ def choose_sides(old: Sequence[Item], additions: Sequence[list[Item]], options: 
 
 def _leave_out_repeats(present: Sequence[Item], added: Sequence[Item], options: Options) -> None:
     """New images that are copies of each other get one digest, and so stay on one side."""
+    from .copies import sets_of_copies  # which takes a second, for scikit-learn
+
     is_old = set(present)
     for copies in sets_of_copies(present, added, options.source):
         old, new = [x for x in copies if x in is_old], [x for x in copies if x not in is_old]
