@@ -1,0 +1,129 @@
+"""Whether a heat map finds a small drawn mark that alone decides a photograph's class.
+
+  python -m benchmarks.heat_maps PHOTOS WORK [--image-size 112] [--one-colour]
+
+PHOTOS has train/ and val/. WORK keeps the marked images and the runs, so that a second call only
+scores. A peak is "on" a mark inside its bounding box, and "beside" it at most half the mark's
+width from that box. Every held-out image counts, also where the model's answer is wrong.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import random
+from pathlib import Path
+from statistics import mean
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps
+
+import vision_recipes
+from vision_recipes.images import find_images, load_image
+
+from .runner import ROOT, machine, row, run, table
+
+Box = tuple[int, int, int, int]  # left, top, right, bottom
+COUNTS = {"train": 960, "val": 180}
+SHORT_SIDE = 224
+SHAPES = [(224, 224), (298, 224), (224, 298), (398, 224)]  # of the photographs
+WIDTHS = (24, 36, 48)  # of the marks, in pixels
+COLOURS = {"disc": "red", "square": "lime", "triangle": "blue", "cross": "yellow"}
+MODELS = {
+    "ResNet-18": ["imagenet_elastic", "--weights", "timm/resnet18.a1_in1k", "--epochs", "3"],
+    "DINOv2-S probe": ["dino_linear"],
+}
+
+
+def draw_mark(image: Image.Image, name: str, colour: str, box: Box) -> None:
+    left, top, right, bottom = box
+    draw, middle = ImageDraw.Draw(image), (left + right) / 2
+    if name == "disc":
+        draw.ellipse(box, colour)
+    elif name == "square":
+        draw.rectangle(box, colour)
+    elif name == "triangle":
+        draw.polygon([(left, bottom), (right, bottom), (middle, top)], colour)
+    else:
+        draw.line([(left, top), (right, bottom)], colour, (right - left) // 4)
+        draw.line([(left, bottom), (right, top)], colour, (right - left) // 4)
+
+
+def draw_box(size: tuple[int, int], width: int, draws: random.Random) -> Box:
+    """Anywhere in the centre crop, which is all that the models see."""
+    reach = int(0.875 * SHORT_SIDE / 2)
+    left, top = (side // 2 + draws.randint(-reach, reach - width) for side in size)
+    return left, top, left + width, top + width
+
+
+def write_marked(photos: Path, data: Path, one_colour: bool) -> dict[str, Box]:
+    """Gives the box of each held-out image's mark."""
+    draws, boxes = random.Random(0), {}
+    for split, count in COUNTS.items():
+        # In training a photograph comes with each of the marks, so that it tells nothing itself.
+        uses = len(COLOURS) if split == "train" else 1
+        chosen = draws.sample(find_images(photos / split, print), count // uses)
+        sources = [source for source in chosen for _ in range(uses)]
+        for number, source in enumerate(sources):
+            name = list(COLOURS)[number % len(COLOURS)]
+            image = ImageOps.fit(load_image(photos / split / source), draws.choice(SHAPES))
+            box = draw_box(image.size, WIDTHS[number % len(WIDTHS)], draws)
+            draw_mark(image, name, "magenta" if one_colour else COLOURS[name], box)
+            (data / split / name).mkdir(parents=True, exist_ok=True)
+            image.save(data / split / name / f"{number}.jpg", quality=95)
+            if split == "val":
+                boxes[f"{split}/{name}/{number}.jpg"] = box
+    return boxes
+
+
+def distance(heat: np.ndarray, box: Box) -> float:
+    """From the peak to the box, in pixels."""
+    y, x = divmod(int(heat.argmax()), heat.shape[1])
+    left, top, right, bottom = box
+    return math.hypot(max(left - x, 0, x - right), max(top - y, 0, y - bottom))
+
+
+def score(title: str, folder: Path, data: Path, boxes: dict[str, Box]) -> None:
+    model = vision_recipes.load(folder, device="cpu")
+    for width in WIDTHS:
+        right, distances = [], []
+        for name, box in boxes.items():
+            if box[2] - box[0] == width:
+                answer = model.predict(data / name)[0].classes[0]
+                right.append(answer == Path(name).parent.name)
+                distances.append(distance(model.heat_map(data / name, answer), box))
+        on, beside = [each == 0 for each in distances], [each <= width / 2 for each in distances]
+        row(title, width, len(right), *(f"{100 * mean(each):.0f}" for each in (right, on, beside)))
+
+
+def train(flags: list[str], data: Path, folder: Path, image_size: int) -> None:
+    if not (folder / "result.json").exists():
+        places = ["--data", data, "--output", folder]
+        run(ROOT / flags[0] / "train.py", *flags[1:], *places, "--image-size", image_size)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--image-size", type=int, default=112)
+    parser.add_argument("--one-colour", action="store_true", help="only the shapes differ")
+    args = parser.parse_args()
+
+    data = args.work / f"{args.photos.name}-{'shapes' if args.one_colour else 'colours'}"
+    listing = data.with_name(f"{data.name}.json")
+    if not listing.exists():
+        listing.write_text(json.dumps(write_marked(args.photos, data, args.one_colour)))
+    folders = {}
+    for title, flags in MODELS.items():
+        folders[title] = data.with_name(f"{data.name}-{flags[0]}-{args.image_size}")
+        train(flags, data, folders[title], args.image_size)
+    print(machine())
+    table("Model", "Mark (px)", "Images", "Top-1 (%)", "Peak on it (%)", "On or beside it (%)")
+    for title, folder in folders.items():
+        score(title, folder, data, json.loads(listing.read_text()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`vision-recipes explain`."""
