@@ -129,6 +129,12 @@ def build_parser(description: str | None = None) -> ArgumentParser:
     return parser
 
 
+class HelpWithDefaults(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        has_default = action.default not in (None, False, "", argparse.SUPPRESS)
+        return f"{action.help} (default: %(default)s)" if has_default else action.help
+
+
 def add_input_flags(parser: ArgumentParser) -> None:
     """How an image becomes the model's input. A .mdl does not record these."""
     add = parser.add_argument_group("preprocessing").add_argument
@@ -137,12 +143,6 @@ def add_input_flags(parser: ArgumentParser) -> None:
     levels = "of blue, green and red, from 0 to 255; by default 128"
     add("--image-mean-per-channel", type=amount, nargs="+", metavar="N", help=levels)
     add("--image-std-per-channel", type=positive, nargs="+", metavar="N", help=levels)
-
-
-class HelpWithDefaults(argparse.RawDescriptionHelpFormatter):
-    def _get_help_string(self, action: argparse.Action) -> str | None:
-        has_default = action.default not in (None, False, "", argparse.SUPPRESS)
-        return f"{action.help} (default: %(default)s)" if has_default else action.help
 
 
 # The layers of defaults
