@@ -15,9 +15,12 @@ from pathlib import Path
 from . import copying, examples
 from .data.audit import flags as audit_flags
 from .data.prepare import flags as prepare_flags
+from .data.revise import flags as revise_flags
 from .examples import EXAMPLES
+from .ship.explain import flags as explain_flags
 
 RUN = "a run folder or a checkpoint"
+CODE = "the edited copy that made the run"
 RUN_OR_EXPORT = "a run folder, a checkpoint or an exported .onnx file"
 
 
@@ -50,6 +53,7 @@ def parse_args(argv: Sequence[str]) -> argparse.Namespace:
     flag("folder", type=Path, metavar="DIR", help="the folder to write them to")
     prepare_flags.add_flags(command("prepare", "sort a data set into folders"))
     audit_flags.add_flags(command("audit", "find wrong labels and duplicates"))
+    revise_flags.add_flags(command("revise", "write the next version of a data set"))
 
     flag = command("report", "write a page on a run and its mistakes").add_argument
     flag("run", type=Path, metavar="RUN", help="the folder of a run or an evaluation")
@@ -66,7 +70,7 @@ def parse_args(argv: Sequence[str]) -> argparse.Namespace:
         own = command(name, summary, f"RUN {usage} [flags]")
         flag = own.add_argument
         flag("run", type=Path, metavar="RUN", help=RUN if name == "export" else RUN_OR_EXPORT)
-        flag("--code", type=Path, metavar="FOLDER", help="the edited copy that made the run")
+        flag("--code", type=Path, metavar="FOLDER", help=CODE)
         return own
 
     flag = command_on_a_run("evaluate", "score a model on a data set", "DIR").add_argument
@@ -76,6 +80,14 @@ def parse_args(argv: Sequence[str]) -> argparse.Namespace:
     flag("flags", nargs=argparse.REMAINDER, help="such as --format csv; RUN --help lists them")
     flag = command_on_a_run("export", "write a model as ONNX or safetensors", "OUT").add_argument
     flag("flags", nargs=argparse.REMAINDER, help="of the example; RUN --help lists them")
+
+    flag = command("index", "let a run tell strays from images of its own kind").add_argument
+    flag("run", type=Path, metavar="RUN", help=RUN)
+    flag("data", type=Path, nargs="?", metavar="DIR", help="its image folder, if that has moved")
+    flag("--code", type=Path, metavar="FOLDER", help=CODE)
+    flag("--device", default="auto", help="auto, cpu, cuda or mps")
+    flag("--skip-bad-images", action="store_true", help="name unreadable files, and continue")
+    explain_flags.add_flags(command("explain", "write a page on why a run answers as it does"))
 
     flag = command("quantize", "make an exported model smaller and faster").add_argument
     flag("model", type=Path, metavar="MODEL.onnx", help="a model that `export` wrote")
@@ -109,6 +121,10 @@ def run_command(args: argparse.Namespace) -> Callable[[], object] | None:
             from .data.audit.command import audit
 
             audit(args)
+        case "revise":
+            from .data.revise.command import revise
+
+            revise(args)
         case "report":
             from .judge.report import report
 
@@ -125,6 +141,14 @@ def run_command(args: argparse.Namespace) -> Callable[[], object] | None:
             from .ship.commands import use_run
 
             return use_run(args)
+        case "index":
+            from .ship.indexing import index
+
+            index(args)
+        case "explain":
+            from .ship.explain.command import explain
+
+            explain(args)
         case "quantize":
             from .ship.quantize.command import quantize
 

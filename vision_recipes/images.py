@@ -6,8 +6,10 @@ None of it imports torch.
 from __future__ import annotations
 
 import re
+from collections import defaultdict
+from itertools import chain, zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PIL import Image
 
@@ -57,3 +59,16 @@ def split_named(name: str) -> str | None:
     """The split (train, val or test), for any of that split's names in any case."""
     found = (split for split, names in shared.SPLITS.items() if re.fullmatch(names, fold(name)))
     return next(found, None)
+
+
+def by_class(entries: list[Any]) -> list[list[Any]]:
+    """A list for each class, of entries that have a `class_name`."""
+    members = defaultdict(list)
+    for entry in entries:
+        members[entry.class_name].append(entry)
+    return list(members.values())
+
+
+def in_turn(classes: list[list[Any]]) -> list[Any]:
+    """The first image of each class, then the second of each, and so on."""
+    return [entry for entry in chain(*zip_longest(*classes)) if entry]

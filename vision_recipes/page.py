@@ -1,4 +1,4 @@
-"""What the report and the audit share: HTML pages that hold their own images, and no script."""
+"""What the commands' HTML pages share. Each holds its own images, and asks for nothing outside."""
 
 from __future__ import annotations
 

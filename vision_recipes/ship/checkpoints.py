@@ -5,11 +5,13 @@ from __future__ import annotations
 import random
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,17 +19,16 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from vision_recipes.examples import find_script, import_script
+from vision_recipes.images import drawn_image
 from vision_recipes.output import locking
 
-from .model import Model
+from .classifier import Classifier, FeatureTap
+from .heat_maps import heat_map
+from .index import read_index
+from .model import Model, Outputs
 
+FOLDER_EXAMPLES = ("imagenet_elastic", "lightning_resnet", "dino_linear")
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-class Classifier(NamedTuple):
-    classes: list[str]
-    transform: Callable[[Image.Image], Tensor]  # from an upright RGB image, as in validation
-    probabilities: Callable[[Tensor], Tensor]  # (N, classes), from a stack of those
 
 
 class Scripts:
@@ -54,7 +55,12 @@ class Scripts:
             self.flags.add_input_flags(parser)
             parser.set_defaults(**dict.fromkeys(self.input_flags))
 
-    def load(self, checkpoint: Path, options: Namespace) -> Model:
+    def default_options(self, device: str) -> Namespace:
+        device = self.flags.device(device)
+        return Namespace(device=device, precision="fp32", **dict.fromkeys(self.input_flags))
+
+    def load(self, checkpoint: Path, options: Namespace, with_index: bool = True) -> Model:
+        index = read_index(checkpoint) if with_index else None
         values = {name: getattr(options, name) for name in self.input_flags}
         given = {name: value for name, value in values.items() if value is not None}
         loaders = {"cifar_resnet": load_cifar, "caffe2_port": load_caffe2}
@@ -67,7 +73,13 @@ class Scripts:
             if type(error).__name__ == "DamagedFile":  # by name, as each copy has its own class
                 raise ValueError(str(error)) from error
             raise
-        return as_model(classifier, options.device, options.precision)
+        model = as_model(classifier, options.device, options.precision)
+        if index and given:  # then in float32, as the index was made
+            exact = as_model(classifier, options.device, "fp32")
+            if not index.fits(exact.embed(drawn_image())[0]):
+                print("note: the index is not used, as the preprocessing differs", file=sys.stderr)
+                return model
+        return replace(model, index=index)
 
 
 def load_folder_example(
@@ -76,11 +88,11 @@ def load_folder_example(
     """For the three examples that read image folders, whose predict.py wraps `load_classifier`."""
     predict = scripts.module("predict")
     wrapped = predict.Classifier(checkpoint, device, **given)
-    return Classifier(
-        wrapped.classes,
-        transform=lambda image: predict.to_tensor(wrapped.transform(image)),
-        probabilities=lambda images: wrapped(images)[1],
-    )
+
+    def transform(image: Image.Image) -> Tensor:
+        return predict.to_tensor(wrapped.transform(image))
+
+    return Classifier(wrapped.classes, wrapped.model, transform, wrapped)
 
 
 def load_cifar(scripts: Scripts, checkpoint: Path, device: str, _: dict[str, Any]) -> Classifier:
@@ -93,10 +105,11 @@ def load_cifar(scripts: Scripts, checkpoint: Path, device: str, _: dict[str, Any
             image = ImageOps.expand(ImageOps.fit(image.convert("L"), (28, 28)), border=2)
         return readers.as_split([(image, 0)], classes).images[0]
 
-    def probabilities(images: Tensor) -> Tensor:
-        return model(train.normalise(images.to(device))).float().softmax(1)
+    def answer(images: Tensor) -> tuple[Tensor, Tensor]:
+        logits = model(train.normalise(images.to(device))).float()
+        return logits, logits.softmax(1)
 
-    return Classifier(classes, transform, probabilities)
+    return Classifier(classes, model, transform, answer)
 
 
 def load_caffe2(
@@ -113,28 +126,34 @@ def load_caffe2(
             pixels = data.scale(pixels, short_side)
         return data.to_tensor(data.transformed(pixels, steps, None), args)
 
-    def probabilities(images: Tensor) -> Tensor:
+    def answer(images: Tensor) -> tuple[Tensor, Tensor]:
         logits = model(data.to_input(images, args))
-        return logits[:, : len(classes)].float().softmax(1)  # --num-labels may exceed the classes
+        logits = logits[:, : len(classes)].float()  # --num-labels may exceed the classes
+        return logits, logits.softmax(1)
 
-    return Classifier(classes, transform, probabilities)
+    return Classifier(classes, model, transform, answer)
 
 
 def as_model(classifier: Classifier, device: str, precision: str) -> Model:
+    tap = FeatureTap(classifier.network)
+
+    def transform(image: Image.Image) -> np.ndarray:
+        return classifier.transform(image).numpy()
+
     @torch.no_grad()
-    def forward(pixels: np.ndarray) -> np.ndarray:
+    def forward(pixels: np.ndarray) -> Outputs:
         try:
             with torch.autocast(device, HALF.get(precision), enabled=precision in HALF):
-                probabilities = classifier.probabilities(torch.from_numpy(pixels))
+                _, probabilities = classifier.answer(torch.from_numpy(pixels))
         except RuntimeError as error:
             if locking.OUT_OF_MEMORY.search(str(error)):
                 raise MemoryError from error
             raise
         if precision in HALF and not probabilities.isfinite().all():
             raise ValueError("the model's probabilities are not finite: try --precision fp32")
-        return probabilities.cpu().numpy()
+        return Outputs(probabilities.cpu().numpy(), tap.take())
 
-    return Model(classifier.classes, lambda image: classifier.transform(image).numpy(), forward)
+    return Model(classifier.classes, transform, forward, evidence=partial(heat_map, classifier))
 
 
 @contextmanager

@@ -10,20 +10,32 @@ from pathlib import Path
 from vision_recipes.examples import import_script
 
 from .evaluate import evaluate
+from .index import read_index
 from .predict import predict
 from .runs import find_checkpoint, find_example, say_if_unfinished
 
 DATA_FLAGS = {"cifar_resnet": "--data-dir", "caffe2_port": "--test_data"}  # the others' is --data
 
 
-def use_run(args: argparse.Namespace) -> Callable[[], object] | None:
+def use_run(args: argparse.Namespace) -> Callable[[], object]:
+    """Give what is left to do: an example's script, if one does the work, and a last note."""
+    checkpoint = find_checkpoint(args.run)
+    script = dispatch(args, checkpoint)
+
+    def finish() -> None:
+        if script:
+            script()
+        say_if_unfinished(checkpoint)
+
+    return finish
+
+
+def dispatch(args: argparse.Namespace, checkpoint: Path) -> Callable[[], object] | None:
     """Run the command, or give the call of an example's script that does it."""
     code, flags = take_code(args)
-    checkpoint = find_checkpoint(args.run)
     is_export = checkpoint.suffix == ".onnx"
     if is_export and code:
         raise ValueError(f"{checkpoint} holds its whole model, so leave out --code")
-    say_if_unfinished(checkpoint)
 
     if args.command == "predict":
         predict(checkpoint, code, flags)
@@ -38,7 +50,16 @@ def use_run(args: argparse.Namespace) -> Callable[[], object] | None:
         return partial(import_script(f"{example}/train", code).main, argv)
     if example == "cifar_resnet" and not code:
         raise ValueError(f"{args.run} is from cifar_resnet, which cannot export; the others can")
-    return partial(import_script(f"{example}/export", code).main, [str(checkpoint), *flags])
+    export = partial(import_script(f"{example}/export", code).main, [str(checkpoint), *flags])
+    output = next((Path(word) for word in flags if word.endswith(".onnx")), None)
+    if not output or not (index := read_index(checkpoint)):
+        return export
+
+    from .familiar_output import add_to_export  # only now, since it imports onnx
+
+    export()
+    add_to_export(output, index)
+    return None
 
 
 def take_code(args: argparse.Namespace) -> tuple[Path | None, list[str]]:

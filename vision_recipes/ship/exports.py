@@ -15,7 +15,7 @@ from PIL import Image
 
 from vision_recipes.output import matches_checksum
 
-from .model import Model
+from .model import Model, Outputs
 
 FORMAT_VERSION = 1  # the newest description that this reads
 UNKNOWN_TRAINING_SET = [(0, 0.0)]  # for images.without_seen: no class folders are safe to score
@@ -73,7 +73,12 @@ class Export:
         return self.session.run([output], {"pixels": pixels})[0]
 
     def as_model(self) -> Model:
-        return Model(self.classes, self.view.pixels, lambda x: self.run("probabilities", x))
+        names = [output.name for output in self.session.get_outputs()][1:]  # all but the logits
+
+        def forward(pixels: np.ndarray) -> Outputs:
+            return Outputs(**dict(zip(names, self.session.run(names, {"pixels": pixels}))))
+
+        return Model(self.classes, self.view.pixels, forward)
 
 
 def read_export(path: Path) -> Export:
@@ -87,7 +92,7 @@ def read_export(path: Path) -> Export:
         raise ValueError(f"{path} is damaged, or has been changed; export it again")
     session = open_session(content, path)
     shapes = {end.name: end.shape[1:] for end in [*session.get_inputs(), *session.get_outputs()]}
-    if list(shapes) != ["pixels", "logits", "probabilities"]:
+    if [name for name in shapes if name != "familiar"] != ["pixels", "logits", "probabilities"]:
         raise ValueError(
             f"{path} does not map `pixels` to `probabilities`; "
             "name an export of imagenet_elastic, lightning_resnet or dino_linear"

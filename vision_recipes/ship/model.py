@@ -4,22 +4,33 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from vision_recipes.images import MAX_ASPECT, check_bit_depth, load_image, to_rgb
 
+from .index import Index, Neighbour
+
 
 @dataclass
 class Prediction:
     classes: list[str]  # the likeliest first
     probabilities: list[float]
+    # These need an index. An export of an indexed run has only the first.
+    familiar: bool | None = None
+    nearest: list[Neighbour] | None = None
+
+
+class Outputs(NamedTuple):
+    probabilities: np.ndarray  # (N, classes)
+    features: np.ndarray | None = None  # (N, width), of a checkpoint
+    familiar: np.ndarray | None = None  # (N,), of an export that has this output
 
 
 @dataclass(frozen=True)
@@ -27,8 +38,10 @@ class Model:
     classes: list[str] = field(repr=False)
     # From an upright RGB image to the model's input, as in validation.
     transform: Callable[[Image.Image], np.ndarray] = field(repr=False)
-    # From a stack of N such inputs to probabilities (N, classes).
-    forward: Callable[[np.ndarray], np.ndarray] = field(repr=False)
+    forward: Callable[[np.ndarray], Outputs] = field(repr=False)  # from a stack of N such inputs
+    index: Index | None = field(default=None, repr=False)
+    # From an upright RGB image and a class's number to a heat map. An export has none.
+    evidence: Callable[[Image.Image, int], np.ndarray] | None = field(default=None, repr=False)
 
     def predict(
         self, images: Any, top: int | None = None, batch_size: int = 32
@@ -37,28 +50,64 @@ class Model:
 
         An image is a path, a PIL image, an RGB array, or a file's bytes or that file, opened.
         """
-        if batch_size < 1 or (top is not None and top < 1):
-            raise ValueError("top and batch_size must be at least 1")
+        if top is not None and top < 1:
+            raise ValueError("top must be at least 1")
+        batches = self.batches(images, batch_size)
+        return [each for pixels in batches for each in self.predict_pixels(pixels, top)]
+
+    def embed(self, images: Any, batch_size: int = 32) -> np.ndarray:
+        """The features (N, width) of the images: the input of the model's last layer."""
+        parts = [self.embed_pixels(pixels) for pixels in self.batches(images, batch_size)]
+        return np.concatenate(parts) if parts else np.empty((0, 0), np.float32)
+
+    def heat_map(self, image: Any, class_name: str | None = None) -> np.ndarray:
+        """Where the evidence lies, from 0 to 1, as (height, width) of the upright image.
+
+        It is the evidence for the model's answer, unless `class_name` names another class.
+        """
+        if self.evidence is None:
+            raise ValueError("an export gives no heat map; load the run that it came from")
+        image = upright_rgb(image)
+        if class_name is None:
+            class_name = self.predict(image, top=1)[0].classes[0]
+        if class_name not in self.classes:
+            raise ValueError(f"the model has no class {class_name!r}")
+        return self.evidence(image, self.classes.index(class_name))
+
+    def batches(self, images: Any, batch_size: int) -> Iterator[np.ndarray]:
+        if batch_size < 1:
+            raise ValueError("batch_size must be at least 1")
         waiting = iter([images] if is_one_image(images) else images)
-        predictions = []
         while batch := list(islice(waiting, batch_size)):
             check_bit_depth([Path(each) for each in batch if isinstance(each, str | os.PathLike)])
-            predictions += self.predict_pixels(np.stack([self.pixels(each) for each in batch]), top)
-        return predictions
+            yield np.stack([self.pixels(each) for each in batch])
 
     def pixels(self, image: Any) -> np.ndarray:
         """What validation would show the model of this image."""
         return self.transform(upright_rgb(image))
 
     def predict_pixels(self, pixels: np.ndarray, top: int | None) -> list[Prediction]:
-        predictions = []
-        for probabilities in self.forward(pixels):
+        outputs, predictions = self.forward(pixels), []
+        for probabilities in outputs.probabilities:
             if not np.isfinite(probabilities).all():
                 raise ValueError("the model's probabilities are not finite: its weights diverged")
             order = np.argsort(-probabilities, kind="stable")[:top]
             names = [self.classes[label] for label in order]
             predictions.append(Prediction(names, probabilities[order].tolist()))
+        if outputs.familiar is not None:
+            for prediction, familiar in zip(predictions, outputs.familiar.tolist()):
+                prediction.familiar = familiar
+        if self.index and outputs.features is not None:
+            for prediction, nearest in zip(predictions, self.index.nearest(outputs.features)):
+                prediction.familiar = nearest[0].similarity >= self.index.threshold
+                prediction.nearest = nearest
         return predictions
+
+    def embed_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        features = self.forward(pixels).features
+        if features is None:
+            raise ValueError("only a checkpoint with a linear or convolutional head gives features")
+        return features
 
 
 def is_one_image(images: Any) -> bool:

@@ -9,9 +9,8 @@ import json
 import os
 import sys
 from contextlib import redirect_stdout
-from dataclasses import asdict
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -91,10 +90,16 @@ def write_predictions(
                 if args.format == "csv":
                     write_row(path, prediction, output, with_header=count == 0)
                 else:
-                    print(json.dumps({"path": str(path), **asdict(prediction)}), file=output)
+                    print(json.dumps(as_record(path, prediction)), file=output)
                 count += 1
             output.flush()
     return count
+
+
+def as_record(path: Path, prediction: Prediction) -> dict[str, Any]:
+    record = {"path": str(path), **vars(prediction)}
+    record["nearest"] = prediction.nearest and [each._asdict() for each in prediction.nearest]
+    return {key: value for key, value in record.items() if value is not None}
 
 
 def write_row(path: Path, prediction: Prediction, output: TextIO, with_header: bool) -> None:
@@ -103,4 +108,9 @@ def write_row(path: Path, prediction: Prediction, output: TextIO, with_header: b
         suffix = f"_{place + 1}" if place else ""
         row[f"prediction{suffix}"] = spreadsheet_text(name)
         row[f"confidence{suffix}"] = f"{prediction.probabilities[place]:.6f}"
+    if prediction.familiar is not None:
+        row["familiar"] = json.dumps(prediction.familiar)
+    if prediction.nearest:
+        row["nearest"] = spreadsheet_text(prediction.nearest[0].path)
+        row["nearest_label"] = spreadsheet_text(prediction.nearest[0].label)
     csv.writer(output).writerows([row.keys(), row.values()] if with_header else [row.values()])

@@ -14,8 +14,11 @@ import numpy as np
 from tqdm import tqdm
 
 from vision_recipes.ship.exports import Export, open_session, read_export
+from vision_recipes.ship.familiar_output import take_off
+from vision_recipes.ship.onnx_graphs import serialize
 
 from . import files, graphs
+from .familiarity import Familiarity
 from .methods import candidates
 from .samples import Sample, choose_images, list_images
 from .verdict import Answers, Loss
@@ -89,12 +92,20 @@ def run_trials(
     answers = Answers(labels, original, original, is_validation)
     print_row("original", content, 1, answers, "")
 
-    for method, explanation, model in candidates(content, calibration):
-        smaller = graphs.serialize(model, metadata)
+    network = graphs.parse(content)
+    familiar = take_off(network)
+    reference = familiar and Familiarity(familiar, network, judges)
+    for method, explanation, model in candidates(network, calibration):
+        verdicts_changed = []
+        if reference:
+            model, loss = reference.carry_over(model)
+            verdicts_changed = [loss]
+        model.producer_name = graphs.PRODUCER
+        smaller = serialize(model, metadata)
         candidate = replace(export, session=open_session(smaller, args.output))
         answers = replace(answers, quantized=answer(candidate, judges))
         before, after = (seconds_per_image(each, judges) for each in (export, candidate))
-        excesses = answers.excesses(args.max_drop)
+        excesses = answers.excesses(args.max_drop, verdicts_changed)
         remark = excesses[0].description if excesses else ""
         print_row(method, smaller, before / after, answers, remark)
         summary = (

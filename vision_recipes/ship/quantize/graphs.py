@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from vision_recipes.output import BLANK_CHECKSUM, with_checksum
-from vision_recipes.ship.exports import import_onnxruntime, open_session
+from vision_recipes.ship.exports import import_onnxruntime
+from vision_recipes.ship.onnx_graphs import (
+    LAYERS,
+    from_array,
+    make_node,
+    onnx,
+    start,
+    to_array,
+    weight_counts,
+)
 
 from .rounding import round_weights
 
 import_onnxruntime()  # first, so that its telemetry is off
 try:
-    import onnx
     from google.protobuf.message import DecodeError
-    from onnx.helper import make_node, set_model_props
-    from onnx.numpy_helper import from_array, to_array
     from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
     from onnxruntime.quantization.calibrate import TensorsData
     from onnxruntime.quantization.quant_utils import add_infer_metadata
 except ImportError as error:
     raise ValueError(f"quantize needs `pip install onnx` ({error})") from error
 
-LAYERS = ("Conv", "Gemm", "MatMul")
 # After int8 convolutions these run in integers too, which saves converting there and back.
 BETWEEN_LAYERS = ("Relu", "Clip", "Add", "Concat", "MaxPool", "AveragePool")
 REDUCED_RANGE = 64  # 7-bit weights, or sums overflow on x86 processors without VNNI
@@ -42,13 +43,6 @@ def parse(content: bytes) -> onnx.ModelProto:
     return model
 
 
-def serialize(model: onnx.ModelProto, metadata: dict[str, str]) -> bytes:
-    """The content of a quantized model's file, with this metadata and a checksum."""
-    model.producer_name = PRODUCER
-    set_model_props(model, metadata | {"checksum": BLANK_CHECKSUM})
-    return with_checksum(model.SerializeToString())
-
-
 def quantized_metadata(content: bytes) -> dict[str, str] | None:
     """A quantized model's metadata, or None for any other content."""
     try:
@@ -57,21 +51,6 @@ def quantized_metadata(content: bytes) -> dict[str, str] | None:
         return None
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     return metadata if model.producer_name == PRODUCER else None
-
-
-def start(model: onnx.ModelProto) -> Any:
-    """An InferenceSession."""
-    return open_session(model.SerializeToString(), Path("the quantized model"))
-
-
-def weight_counts(model: onnx.ModelProto) -> dict[str, int]:
-    """The number of weights in each convolution and linear layer, by name, from first to last."""
-    sizes = {tensor.name: math.prod(tensor.dims) for tensor in model.graph.initializer}
-    return {
-        node.name: sizes[node.input[1]]
-        for node in model.graph.node
-        if node.op_type in LAYERS and node.input[1] in sizes
-    }
 
 
 def body_layers(model: onnx.ModelProto) -> list[str]:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from vision_recipes.ship.onnx_graphs import start, weight_counts
+
 from . import graphs
 from .samples import Sample
 
@@ -22,10 +24,9 @@ class Candidate(NamedTuple):
     model: Any  # an onnx.ModelProto
 
 
-def candidates(content: bytes, calibration: Sample) -> Iterator[Candidate]:
+def candidates(model: Any, calibration: Sample) -> Iterator[Candidate]:
     """Each is made only when it is asked for."""
-    model = graphs.parse(content)
-    counts, layers = graphs.weight_counts(model), graphs.body_layers(model)
+    counts, layers = weight_counts(model), graphs.body_layers(model)
     float_budget = FLOAT_SHARE * sum(counts.values())
     ranges = graphs.measure_ranges(model, layers, calibration)
 
@@ -54,7 +55,7 @@ def robust_layers(
     """
 
     def logits(model: Any) -> np.ndarray:
-        return graphs.start(model).run(["logits"], {"pixels": pixels})[0]
+        return start(model).run(["logits"], {"pixels": pixels})[0]
 
     exact = logits(model)
     groups = [each.tolist() for each in np.array_split(layers, min(len(layers), MAX_GROUPS))]

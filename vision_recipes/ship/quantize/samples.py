@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 import random
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vision_recipes import images
+from vision_recipes.images import by_class, in_turn
 from vision_recipes.ship.batches import read_batches
 from vision_recipes.ship.exports import Export, View
 from vision_recipes.text import printable
@@ -124,15 +124,3 @@ def choose_images(train: list[Entry], val: list[Entry]) -> tuple[list[Entry], li
 
     others = in_turn(by_class([entry for entry in train if entry not in judges]))
     return others[: max(CALIBRATION_IMAGES, len(train_classes))], list(judges)
-
-
-def by_class(entries: list[Entry]) -> list[list[Entry]]:
-    members = defaultdict(list)
-    for entry in entries:
-        members[entry.class_name].append(entry)
-    return list(members.values())
-
-
-def in_turn(classes: list[list[Entry]]) -> list[Entry]:
-    """The first image of each class, then the second of each, and so on."""
-    return [entry for entry in chain(*zip_longest(*classes)) if entry]

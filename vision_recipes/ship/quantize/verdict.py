@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,9 +54,10 @@ class Answers:
         lost = (self.original == self.labels).astype(int) - (self.quantized == self.labels)
         return np.where(self.is_validation, lost, self.quantized != self.original)
 
-    def excesses(self, max_drop: float) -> list[Loss]:
+    def excesses(self, max_drop: float, others: Iterable[Loss] = ()) -> list[Loss]:
         """The losses that `max_drop` does not allow, the largest first."""
         losses = [*self.accuracy_losses(), *self.class_losses(), *self.changes(max_drop)]
+        losses += others
         too_large = [loss for loss in losses if round(loss.max_drop, 6) > max_drop]
         return sorted(too_large, key=lambda loss: -loss.max_drop)
 

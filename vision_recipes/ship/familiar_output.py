@@ -1,0 +1,116 @@
+"""The output `familiar` of an ONNX export: a run's index, as a few nodes behind the network.
+
+Only the index's features and its threshold go into the file, and no image, path or label.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from vision_recipes.images import drawn_image
+from vision_recipes.output import write_whole
+
+from .exports import read_export
+from .index import Index, unit_length
+from .onnx_graphs import from_array, make_node, onnx, serialize, start, to_array, weight_counts
+
+PREFIX = "familiar"  # of the name of every node and tensor that is added
+
+
+class FamiliarOutput(NamedTuple):
+    head: str  # the name of the network's last layer, whose input is the features
+    rows: np.ndarray  # the index's
+    threshold: float
+
+    def added_to(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        model = with_features(model, self.head)
+        graph = model.graph
+        constants = {
+            "familiar.rows": self.rows.T,
+            "familiar.threshold": np.array(self.threshold, np.float32),
+            "familiar.axes": np.array([1], np.int64),
+        }
+        graph.initializer.extend(from_array(array, name) for name, array in constants.items())
+        steps: list[tuple[str, list[str], str, dict]] = [
+            # onnxruntime does the first two once, on loading.
+            ("Cast", ["rows"], "floats", {"to": onnx.TensorProto.FLOAT}),
+            ("LpNormalization", ["floats"], "directions", {"axis": 0}),
+            ("LpNormalization", ["features"], "direction", {"axis": 1}),
+            ("MatMul", ["direction", "directions"], "similarities", {}),
+            ("ReduceMax", ["similarities", "axes"], "similarity", {"keepdims": 0}),
+        ]
+        for kind, inputs, output, options in steps:
+            names = [f"{PREFIX}.{name}" for name in inputs]
+            graph.node.append(make_node(kind, names, [f"{PREFIX}.{output}"], **options))
+        compared = ["familiar.similarity", "familiar.threshold"]
+        graph.node.append(make_node("GreaterOrEqual", compared, ["familiar"]))
+        output = onnx.helper.make_tensor_value_info("familiar", onnx.TensorProto.BOOL, ["batch"])
+        graph.output.append(output)
+        return model
+
+    def features(self, model: onnx.ModelProto, batches: Iterable[np.ndarray]) -> np.ndarray:
+        """(images, width), from a model without this output."""
+        probed = with_features(model, self.head)
+        probed.graph.output.append(onnx.ValueInfoProto(name="familiar.features"))
+        session = start(probed)
+        parts = [session.run(["familiar.features"], {"pixels": each})[0] for each in batches]
+        return np.concatenate(parts)
+
+    def similarities(self, model: onnx.ModelProto, batches: Iterable[np.ndarray]) -> np.ndarray:
+        """Of each image to its nearest training image."""
+        directions = unit_length(self.rows)
+        rows = unit_length(self.features(model, batches))
+        return np.array([(directions @ row).max() for row in rows])
+
+
+def with_features(model: onnx.ModelProto, head: str) -> onnx.ModelProto:
+    """A copy with the tensor familiar.features. A convolution's input is averaged over places."""
+    model = copy.deepcopy(model)
+    layer = next(node for node in model.graph.node if node.name == head)
+    source = layer.input[0]
+    if layer.op_type == "Conv":
+        model.graph.node.append(make_node("GlobalAveragePool", [source], ["familiar.pooled"]))
+        source = "familiar.pooled"
+    model.graph.node.append(make_node("Flatten", [source], ["familiar.features"]))
+    return model
+
+
+def last_layer(model: onnx.ModelProto) -> str:
+    return list(weight_counts(model))[-1]
+
+
+def take_off(model: onnx.ModelProto) -> FamiliarOutput | None:
+    """Remove the output from `model` and give it, if it has one."""
+    graph = model.graph
+    if "familiar" not in (output.name for output in graph.output):
+        return None
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    rows, threshold = (to_array(constants[f"{PREFIX}.{name}"]) for name in ("rows", "threshold"))
+    for node in [node for node in graph.node if node.output[0].startswith(PREFIX)]:
+        graph.node.remove(node)
+    for entries in (graph.initializer, graph.output, graph.value_info):
+        for entry in [entry for entry in entries if entry.name.startswith(PREFIX)]:
+            entries.remove(entry)
+    return FamiliarOutput(last_layer(model), rows.T, float(threshold))
+
+
+def add_to_export(path: Path, index: Index) -> None:
+    model = onnx.load_from_string(path.read_bytes())
+    output = FamiliarOutput(last_layer(model), index.rows, index.threshold)
+    drawn = read_export(path).view.pixels(drawn_image())[None]
+    if not index.fits(output.features(model, [drawn])[0]):
+        print(
+            f"note: {path} gets no output `familiar`, since it does not give the index's features, "
+            "as happens with other preprocessing flags",
+            file=sys.stderr,
+        )
+        return
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    write_whole(path, serialize(output.added_to(model), metadata))
+    print(f"added the output `familiar`, from {len(index.rows):,} training images")
