@@ -5,6 +5,7 @@
 PHOTOS has train/ and val/. WORK keeps the marked images and the runs, so that a second call only
 scores. A peak is "on" a mark inside its bounding box, and "beside" it at most half the mark's
 width from that box. Every held-out image counts, also where the model's answer is wrong.
+For "of two", another class's mark is added, and the true class's peak must be on or beside its own.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import argparse
 import json
 import math
 import random
+from itertools import chain
 from pathlib import Path
 from statistics import mean
 
@@ -36,7 +38,8 @@ MODELS = {
 }
 
 
-def draw_mark(image: Image.Image, name: str, colour: str, box: Box) -> None:
+def draw_mark(image: Image.Image, name: str, box: Box, one_colour: bool) -> None:
+    colour = "magenta" if one_colour else COLOURS[name]
     left, top, right, bottom = box
     draw, middle = ImageDraw.Draw(image), (left + right) / 2
     if name == "disc":
@@ -69,7 +72,7 @@ def write_marked(photos: Path, data: Path, one_colour: bool) -> dict[str, Box]:
             name = list(COLOURS)[number % len(COLOURS)]
             image = ImageOps.fit(load_image(photos / split / source), draws.choice(SHAPES))
             box = draw_box(image.size, WIDTHS[number % len(WIDTHS)], draws)
-            draw_mark(image, name, "magenta" if one_colour else COLOURS[name], box)
+            draw_mark(image, name, box, one_colour)
             (data / split / name).mkdir(parents=True, exist_ok=True)
             image.save(data / split / name / f"{number}.jpg", quality=95)
             if split == "val":
@@ -84,17 +87,29 @@ def distance(heat: np.ndarray, box: Box) -> float:
     return math.hypot(max(left - x, 0, x - right), max(top - y, 0, y - bottom))
 
 
-def score(title: str, folder: Path, data: Path, boxes: dict[str, Box]) -> None:
+def with_rival(path: Path, box: Box, one_colour: bool) -> Image.Image:
+    """The image with another class's mark too, well clear of its own."""
+    image, draws, width = load_image(path), random.Random(path.name), box[2] - box[0]
+    other = box
+    while max(abs(other[0] - box[0]), abs(other[1] - box[1])) < 1.5 * width:
+        other = draw_box(image.size, width, draws)
+    name = draws.choice([each for each in COLOURS if each != path.parent.name])
+    draw_mark(image, name, other, one_colour)
+    return image
+
+
+def score(title: str, folder: Path, data: Path, boxes: dict[str, Box], one_colour: bool) -> None:
     model = vision_recipes.load(folder, device="cpu")
-    for width in WIDTHS:
-        right, distances = [], []
-        for name, box in boxes.items():
-            if box[2] - box[0] == width:
-                answer = model.predict(data / name)[0].classes[0]
-                right.append(answer == Path(name).parent.name)
-                distances.append(distance(model.heat_map(data / name, answer), box))
-        on, beside = [each == 0 for each in distances], [each <= width / 2 for each in distances]
-        row(title, width, len(right), *(f"{100 * mean(each):.0f}" for each in (right, on, beside)))
+    outcomes: dict[int, list[tuple[bool, ...]]] = {width: [] for width in WIDTHS}
+    for name, box in boxes.items():
+        path, label, width = data / name, Path(name).parent.name, box[2] - box[0]
+        answer = model.predict(path)[0].classes[0]
+        alone = distance(model.heat_map(path, answer), box)
+        of_two = distance(model.heat_map(with_rival(path, box, one_colour), label), box)
+        outcome = answer == label, alone == 0, alone <= width / 2, of_two <= width / 2
+        outcomes[width].append(outcome)
+    for size, found in [*outcomes.items(), ("all", list(chain(*outcomes.values())))]:
+        row(title, size, len(found), *(f"{100 * mean(each):.0f}" for each in zip(*found)))
 
 
 def train(flags: list[str], data: Path, folder: Path, image_size: int) -> None:
@@ -104,7 +119,7 @@ def train(flags: list[str], data: Path, folder: Path, image_size: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("photos", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--image-size", type=int, default=112)
@@ -120,9 +135,9 @@ def main() -> None:
         folders[title] = data.with_name(f"{data.name}-{flags[0]}-{args.image_size}")
         train(flags, data, folders[title], args.image_size)
     print(machine())
-    table("Model", "Mark (px)", "Images", "Top-1 (%)", "Peak on it (%)", "On or beside it (%)")
+    table("Model", "Mark (px)", "Images", "Top-1 (%)", "On (%)", "On or beside (%)", "Of two (%)")
     for title, folder in folders.items():
-        score(title, folder, data, json.loads(listing.read_text()))
+        score(title, folder, data, json.loads(listing.read_text()), args.one_colour)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 """Heat maps: of networks whose evidence is known, through transforms whose geometry is known."""
 
+import gzip
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +19,7 @@ import vision_recipes
 from vision_recipes.ship.classifier import Classifier
 from vision_recipes.ship.heat_maps import find_view, heat_map
 
+from support import STORED
 from support.shipping import write_noise
 
 RED, GREEN = 0, 1
@@ -162,3 +166,18 @@ def test_a_run_gives_a_map_of_the_upright_image(example, run_of):
     assert (heat.shape, heat.max()) == ((90, 40), 1)
     assert not heat[:24].any() and not heat[-24:].any()  # outside the central square
     assert np.array_equal(heat, model.heat_map(ImageOps.exif_transpose(Image.open(path))))
+
+
+@pytest.mark.parametrize("example", ["cifar_resnet", "caffe2_port"])
+def test_the_examples_without_folders_give_a_map_of_their_centre(example):
+    run = shutil.copytree(STORED / "v4" / example, Path("run"))
+    for packed in run.glob("*.gz"):
+        packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
+    model = vision_recipes.load(run)
+    torch.manual_seed(0)
+    for weight in model.evidence.args[0].network.parameters():
+        if weight.ndim > 1:  # a stored run's are mostly zero, so that its file is small
+            nn.init.kaiming_normal_(weight)
+    heat = model.heat_map(write_noise("long.png", width=900, height=30))
+    assert (heat.shape, heat.max()) == ((30, 900), 1)
+    assert not heat[:, :435].any() and not heat[:, 465:].any()

@@ -102,16 +102,23 @@ def evidence(classifier: Classifier, pixels: Tensor, label: int, shape: Sequence
     for (values, as_grid), gradient in zip(activations, gradients):
         maps = layer_maps(as_grid(values.detach()).float(), as_grid(gradient).float())
         total += F.interpolate(maps[None].cpu(), tuple(shape), mode="bilinear")[0]
-    present, pooled, local = total.double()
-    return (present**2 * (pooled * local).sqrt()).float()
+    reach = min(shape) // 32  # the first layers' maps are speckled
+    total = F.avg_pool2d(total, 2 * reach + 1, stride=1, padding=reach, count_include_pad=False)
+    # The first map finds things best, but tells classes apart least. So it gives the shape, and
+    # the other two dim the places where the evidence against the class outweighs that for it.
+    in_favour, grad_cam, hires_cam = (total / total.max().clamp(min=1e-30)).unbind()
+    return in_favour**2 * (grad_cam * hires_cam) ** 0.25
 
 
 def layer_maps(values: Tensor, gradient: Tensor) -> Tensor:
-    """Three maps of one layer, from its (channels, rows, columns)."""
+    """Three maps (3, rows, columns) of a layer's input (channels, rows, columns)."""
     values = values - values.mean((1, 2), keepdim=True)  # what is everywhere marks no place
     weighted = values * gradient.mean((1, 2), keepdim=True)
-    maps = torch.stack([weighted.relu().sum(0), weighted.sum(0), (values * gradient).sum(0)])
-    return maps.relu() * values[0].numel()  # a finer grid shares the score among more places
+    in_favour = weighted.relu().sum(0)
+    grad_cam = weighted.sum(0).relu()
+    hires_cam = (values * gradient).sum(0).relu()
+    places = values[0].numel()  # a finer grid shares the score among more of them
+    return places * torch.stack([in_favour, grad_cam, hires_cam])
 
 
 # From the model's input back to the image
@@ -153,9 +160,15 @@ def find_view(transform: Callable[[Image.Image], Tensor], size: tuple[int, int])
     def levels_inside(levels: np.ndarray) -> np.ndarray:
         return (shown(levels) - black)[inside] / contrast[inside]
 
+    def coordinates(ramp: np.ndarray) -> np.ndarray:
+        """A byte is too coarse for a small crop of a long image, so a second look zooms in."""
+        rough = ramp.size * levels_inside(ramp / ramp.size)
+        start, span = rough.min() - ramp.size / 255, np.ptp(rough) + 2 * ramp.size / 255
+        return start + span * levels_inside(np.clip((ramp - start) / span, 0, 1))
+
     width, height = size
     across, down = np.arange(width)[None] + 0.5, np.arange(height)[:, None] + 0.5
-    x, y = width * levels_inside(across / width), height * levels_inside(down / height)
+    x, y = coordinates(across), coordinates(down)
     rows, columns = inside.nonzero()
     points = np.stack([columns + 0.5, rows + 0.5, np.ones(len(rows))], axis=1)
     to_image = np.linalg.lstsq(points, np.stack([x, y, points[:, 2]], axis=1), rcond=None)[0]
