@@ -13,7 +13,7 @@ import vision_recipes
 from vision_recipes.cli import main
 from vision_recipes.examples import EXAMPLES
 
-from support import ROOT, load_script, result, words
+from support import ROOT, load_script, messy_folder, result, words
 from support.dino import tiny_vit
 from support.shipping import run_snippet, write_noise
 
@@ -65,6 +65,7 @@ def test_the_manual_leads_from_a_folder_to_a_shipped_model(folder, capsys):
         "dino_linear": f"{backbone} --epochs 2",
         "imagenet_elastic": "--arch squeezenet1_1 --image-size 32 --lr 0.001 --max-steps 1",
         "quantize": "--max-drop 100",
+        "revise": "--min-confidence 0.01",
     }
     torch.save(tiny_vit(), "vit.pth")
     shutil.copytree(folder, "photos")
@@ -72,6 +73,12 @@ def test_the_manual_leads_from_a_folder_to_a_shipped_model(folder, capsys):
         write_noise(f"photos/test/{name}/{number}.png", seed=number)
     shutil.copytree(folder / "val", "new_photos")
     shutil.copy(folder / "val/ant/extra.jpg", "photo.jpg")
+
+    Path("unlabelled").mkdir()
+    for number in range(6):
+        messy_folder.put(Path(f"unlabelled/{number}.jpg"), messy_folder.draw(number, 20))
+    relabelled = min(Path("photos/train/ant").iterdir())
+    Path("decisions.csv").write_text(f"path,label\n{relabelled.absolute()},bee\n")
 
     page = (ROOT / "docs/own-images.md").read_text()
     for line in re.findall(r"^vision-recipes (.+)", page, re.M):
@@ -92,6 +99,12 @@ def test_the_manual_leads_from_a_folder_to_a_shipped_model(folder, capsys):
     with Path("labels.csv").open() as file:
         rows = {row["path"]: row for row in csv.DictReader(file)}
     assert len(rows) == 13
+
+    assert "runs/probe" in Path("mistakes.html").read_text(encoding="utf-8")
+    assert "familiar" in Path("guesses.csv").read_text()
+    assert Path("photos-2/manifest.csv").read_text().count("unlabelled") >= 6
+    assert len(list(Path("photos-2/train/ant").glob(relabelled.name))) == 0
+    assert result(Path("runs/tuned-2"))["val_digest"] == result(Path("runs/tuned"))["val_digest"]
 
     def assert_printed(row):
         name, probability = capsys.readouterr().out.splitlines()[-1].split()
