@@ -28,8 +28,8 @@ def heat_map(classifier: Classifier, image: Image.Image, label: int) -> np.ndarr
     """Float32 (height, width) of the upright RGB `image`, from 0 to 1."""
     with torch.inference_mode(False), torch.enable_grad():
         view = find_view(classifier.transform, image.size)
-        heat = evidence(classifier, classifier.transform(image), label, view.shape)
-    heat = view.put_back(heat, image.size)
+        in_input = evidence(classifier, classifier.transform(image), label, view.shape)
+    heat = view.put_back(in_input, image.size)
     return heat / heat.max() if heat.any() else heat
 
 
@@ -107,7 +107,8 @@ def evidence(classifier: Classifier, pixels: Tensor, label: int, shape: Sequence
     # The first map finds things best, but tells classes apart least. So it gives the shape, and
     # the other two dim the places where the evidence against the class outweighs that for it.
     in_favour, grad_cam, hires_cam = (total / total.max().clamp(min=1e-30)).unbind()
-    return in_favour**2 * (grad_cam * hires_cam) ** 0.25
+    heat = in_favour**2 * (grad_cam * hires_cam) ** 0.25
+    return heat - heat.min()
 
 
 def layer_maps(values: Tensor, gradient: Tensor) -> Tensor:

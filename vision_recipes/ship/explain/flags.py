@@ -9,6 +9,7 @@ MAX_IMAGES = 200  # more would make a page too long to read, and of over 20 MB
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s RUN [IMAGE_OR_FOLDER ...] [flags]"
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run folder or a checkpoint")
     images = add(
