@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
+import torch.nn.functional as F
 from PIL import Image
 from sklearn.metrics.pairwise import cosine_similarity
 
@@ -47,13 +47,14 @@ def test_the_nearest_images_are_scikit_learn_s_and_validation_is_kept(example, i
             assert label == Path(path).parent.name
 
 
-def test_the_features_are_the_head_s_input(run_of, folder):
-    run, paths = run_of("dino_linear"), sorted(folder.glob("val/*/*"))
-    model = vision_recipes.load(run, "cpu")
-    head = torch.load(run / "checkpoint.pth")["state_dict"]
-    logits = torch.from_numpy(model.embed(paths, batch_size=5)) @ head["weight"].T + head["bias"]
-    best = [each.probabilities[0] for each in model.predict(paths)]
-    assert best == pytest.approx(logits.softmax(1).amax(1).tolist(), abs=1e-4)
+def test_a_probe_s_features_are_its_backbone_s_at_length_1(run_of, place, folder):
+    paths, model = sorted(folder.glob("val/*/*")), vision_recipes.load(run_of("dino_linear"), "cpu")
+    backbone = {"pretrained_weights": str(place / "vit.pth"), "image_size": 24, "n_last_blocks": 1}
+    machine = {"cache_dir": Path("cache"), "device": "cpu", "precision": "fp32"}
+    features, _ = vision_recipes.example("dino_linear").cached_features(
+        paths, data_path=folder, **backbone, **machine
+    )
+    np.testing.assert_allclose(model.embed(paths, 5), F.normalize(features), atol=1e-4)
     assert model.predict(paths[0])[0].familiar is None  # it has no index
 
 

@@ -6,7 +6,7 @@ import random
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from vision_recipes.examples import find_script, import_script
 from vision_recipes.images import drawn_image
 from vision_recipes.output import locking
 
-from .classifier import Classifier, FeatureTap
+from .classifier import Classifier, FeatureTap, as_features
 from .heat_maps import heat_map
 from .index import read_index
 from .model import Model, Outputs
@@ -141,9 +141,10 @@ def as_model(classifier: Classifier, device: str, precision: str) -> Model:
         return classifier.transform(image).numpy()
 
     @torch.no_grad()
-    def forward(pixels: np.ndarray) -> Outputs:
+    def forward(pixels: np.ndarray, with_features: bool = False) -> Outputs:
+        autocast = torch.autocast(device, HALF.get(precision), enabled=precision in HALF)
         try:
-            with torch.autocast(device, HALF.get(precision), enabled=precision in HALF):
+            with autocast, tap.recording() if with_features else nullcontext([]) as inputs:
                 _, probabilities = classifier.answer(torch.from_numpy(pixels))
         except RuntimeError as error:
             if locking.OUT_OF_MEMORY.search(str(error)):
@@ -151,7 +152,7 @@ def as_model(classifier: Classifier, device: str, precision: str) -> Model:
             raise
         if precision in HALF and not probabilities.isfinite().all():
             raise ValueError("the model's probabilities are not finite: try --precision fp32")
-        return Outputs(probabilities.cpu().numpy(), tap.take())
+        return Outputs(probabilities.cpu().numpy(), as_features(inputs) if with_features else None)
 
     return Model(classifier.classes, transform, forward, evidence=partial(heat_map, classifier))
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 from torch import Tensor, nn
+
+from .index import feature_layers, unit_length
 
 
 class Classifier(NamedTuple):
@@ -20,21 +23,42 @@ class Classifier(NamedTuple):
 
 
 class FeatureTap:
-    """Keeps the input of the last linear or convolutional layer that ran: the head's."""
+    """Takes an image's features from a pass of the network, as index.feature_layers describes."""
 
     def __init__(self, network: nn.Module) -> None:
-        self.latest = threading.local()  # a server may predict from several threads
+        self.own = threading.local()  # a server may predict from several threads
         for layer in network.modules():
-            if isinstance(layer, nn.Linear | nn.Conv2d):
+            if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d):
                 layer.register_forward_pre_hook(self.keep)
 
-    def keep(self, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        self.latest.input = inputs[0].detach()
+    def keep(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        seen = getattr(self.own, "seen", None)
+        if seen is None:
+            return
+        if seen and not seen[-1].is_convolution:  # it was not the head, so free its memory
+            seen.pop()
+        if isinstance(layer, nn.Linear):
+            seen.append(Input(inputs[0], is_convolution=False))
+        else:
+            seen.append(Input(inputs[0].float().flatten(2).mean(2), is_convolution=True))
 
-    def take(self) -> np.ndarray | None:
-        """The features (N, width) of this thread's last pass, if the network has such a layer."""
-        features = vars(self.latest).pop("input", None)
-        if features is None:
-            return None
-        features = features.mean((2, 3)) if features.ndim == 4 else features.flatten(1)
-        return features.float().cpu().numpy()
+    @contextmanager
+    def recording(self) -> Iterator[list[Input]]:
+        """After the block, the list has each convolution's input, and last the head's."""
+        self.own.seen = []
+        try:
+            yield self.own.seen
+        finally:
+            del self.own.seen
+
+
+class Input(NamedTuple):
+    values: Tensor  # a convolution's are averaged over the image
+    is_convolution: bool
+
+
+def as_features(inputs: list[Input]) -> np.ndarray:
+    if not inputs:
+        raise ValueError("the model has no linear or convolutional layer to take features from")
+    parts = [each.values.float().flatten(1).cpu().numpy() for each in feature_layers(inputs)]
+    return np.hstack([unit_length(part) for part in parts])

@@ -75,7 +75,9 @@ class Export:
     def as_model(self) -> Model:
         names = [output.name for output in self.session.get_outputs()][1:]  # all but the logits
 
-        def forward(pixels: np.ndarray) -> Outputs:
+        def forward(pixels: np.ndarray, with_features: bool = False) -> Outputs:
+            if with_features:
+                raise ValueError("an export gives no features; load the run that it came from")
             return Outputs(**dict(zip(names, self.session.run(names, {"pixels": pixels}))))
 
         return Model(self.classes, self.view.pixels, forward)

@@ -17,19 +17,19 @@ from vision_recipes.images import drawn_image
 from vision_recipes.output import write_whole
 
 from .exports import read_export
-from .index import Index, unit_length
+from .index import Index, feature_layers, unit_length
 from .onnx_graphs import from_array, make_node, onnx, serialize, start, to_array, weight_counts
 
 PREFIX = "familiar"  # of the name of every node and tensor that is added
 
 
 class FamiliarOutput(NamedTuple):
-    head: str  # the name of the network's last layer, whose input is the features
+    layers: list[str]  # the names of the nodes whose inputs make up the features
     rows: np.ndarray  # the index's
     threshold: float
 
     def added_to(self, model: onnx.ModelProto) -> onnx.ModelProto:
-        model = with_features(model, self.head)
+        model = with_features(model, self.layers)
         graph = model.graph
         constants = {
             "familiar.rows": self.rows.T,
@@ -56,7 +56,7 @@ class FamiliarOutput(NamedTuple):
 
     def features(self, model: onnx.ModelProto, batches: Iterable[np.ndarray]) -> np.ndarray:
         """(images, width), from a model without this output."""
-        probed = with_features(model, self.head)
+        probed = with_features(model, self.layers)
         probed.graph.output.append(onnx.ValueInfoProto(name="familiar.features"))
         session = start(probed)
         parts = [session.run(["familiar.features"], {"pixels": each})[0] for each in batches]
@@ -69,20 +69,27 @@ class FamiliarOutput(NamedTuple):
         return np.array([(directions @ row).max() for row in rows])
 
 
-def with_features(model: onnx.ModelProto, head: str) -> onnx.ModelProto:
-    """A copy with the tensor familiar.features. A convolution's input is averaged over places."""
+def with_features(model: onnx.ModelProto, layers: list[str]) -> onnx.ModelProto:
+    """A copy with the tensor familiar.features, made as classifier.as_features makes them."""
     model = copy.deepcopy(model)
-    layer = next(node for node in model.graph.node if node.name == head)
-    source = layer.input[0]
-    if layer.op_type == "Conv":
-        model.graph.node.append(make_node("GlobalAveragePool", [source], ["familiar.pooled"]))
-        source = "familiar.pooled"
-    model.graph.node.append(make_node("Flatten", [source], ["familiar.features"]))
+    nodes, parts = model.graph.node, []
+    by_name = {node.name: node for node in nodes}
+    for number, layer in enumerate(layers):
+        source, part = by_name[layer].input[0], f"{PREFIX}.part{number}"
+        if by_name[layer].op_type == "Conv":
+            nodes.append(make_node("GlobalAveragePool", [source], [f"{part}.pooled"]))
+            source = f"{part}.pooled"
+        nodes.append(make_node("Flatten", [source], [f"{part}.flat"]))
+        nodes.append(make_node("LpNormalization", [f"{part}.flat"], [part], axis=1))
+        parts.append(part)
+    nodes.append(make_node("Concat", parts, ["familiar.features"], axis=1))
     return model
 
 
-def last_layer(model: onnx.ModelProto) -> str:
-    return list(weight_counts(model))[-1]
+def find_layers(model: onnx.ModelProto) -> list[str]:
+    head = list(weight_counts(model))[-1]
+    convolutions = [node.name for node in model.graph.node if node.op_type == "Conv"]
+    return feature_layers([*(name for name in convolutions if name != head), head])
 
 
 def take_off(model: onnx.ModelProto) -> FamiliarOutput | None:
@@ -97,12 +104,12 @@ def take_off(model: onnx.ModelProto) -> FamiliarOutput | None:
     for entries in (graph.initializer, graph.output, graph.value_info):
         for entry in [entry for entry in entries if entry.name.startswith(PREFIX)]:
             entries.remove(entry)
-    return FamiliarOutput(last_layer(model), rows.T, float(threshold))
+    return FamiliarOutput(find_layers(model), rows.T, float(threshold))
 
 
 def add_to_export(path: Path, index: Index) -> None:
     model = onnx.load_from_string(path.read_bytes())
-    output = FamiliarOutput(last_layer(model), index.rows, index.threshold)
+    output = FamiliarOutput(find_layers(model), index.rows, index.threshold)
     drawn = read_export(path).view.pixels(drawn_image())[None]
     if not index.fits(output.features(model, [drawn])[0]):
         print(

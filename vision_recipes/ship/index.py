@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import hashlib
 import io
+import math
 import zipfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,7 +22,10 @@ from vision_recipes.output import write_whole
 
 from .runs import peek
 
+T = TypeVar("T")
+
 FORMAT_VERSION = 1
+CONVOLUTIONS = 5  # at most, whose inputs are among the features
 NEAREST = 3  # training images that a prediction names
 
 
@@ -62,6 +67,18 @@ class Index:
             return False
         error = np.linalg.norm(drawn_features - self.drawn_features)
         return bool(error <= 0.01 * np.linalg.norm(self.drawn_features))  # a GPU rounds otherwise
+
+
+def feature_layers(layers: Sequence[T]) -> list[T]:
+    """Of a network's convolutions and then its head, those whose inputs make up the features.
+
+    The head's input has been trained to keep only what tells the classes apart. So a few
+    convolutions of the later half add what else an image holds. A transformer has none there.
+    """
+    *convolutions, head = layers
+    later = convolutions[(len(convolutions) + 1) // 2 :]
+    step = max(1, math.ceil(len(later) / CONVOLUTIONS))
+    return [*later[::step], head]
 
 
 def unit_length(features: np.ndarray) -> np.ndarray:

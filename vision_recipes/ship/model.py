@@ -29,7 +29,7 @@ class Prediction:
 
 class Outputs(NamedTuple):
     probabilities: np.ndarray  # (N, classes)
-    features: np.ndarray | None = None  # (N, width), of a checkpoint
+    features: np.ndarray | None = None  # (N, width), if they were asked for
     familiar: np.ndarray | None = None  # (N,), of an export that has this output
 
 
@@ -38,7 +38,8 @@ class Model:
     classes: list[str] = field(repr=False)
     # From an upright RGB image to the model's input, as in validation.
     transform: Callable[[Image.Image], np.ndarray] = field(repr=False)
-    forward: Callable[[np.ndarray], Outputs] = field(repr=False)  # from a stack of N such inputs
+    # From a stack of N such inputs, and perhaps `with_features=True`.
+    forward: Callable[..., Outputs] = field(repr=False)
     index: Index | None = field(default=None, repr=False)
     # From an upright RGB image and a class's number to a heat map. An export has none.
     evidence: Callable[[Image.Image, int], np.ndarray] | None = field(default=None, repr=False)
@@ -56,7 +57,7 @@ class Model:
         return [each for pixels in batches for each in self.predict_pixels(pixels, top)]
 
     def embed(self, images: Any, batch_size: int = 32) -> np.ndarray:
-        """The features (N, width) of the images: the input of the model's last layer."""
+        """The features (N, width) of the images, as an index stores and compares them."""
         parts = [self.embed_pixels(pixels) for pixels in self.batches(images, batch_size)]
         return np.concatenate(parts) if parts else np.empty((0, 0), np.float32)
 
@@ -87,7 +88,7 @@ class Model:
         return self.transform(upright_rgb(image))
 
     def predict_pixels(self, pixels: np.ndarray, top: int | None) -> list[Prediction]:
-        outputs, predictions = self.forward(pixels), []
+        outputs, predictions = self.forward(pixels, with_features=bool(self.index)), []
         for probabilities in outputs.probabilities:
             if not np.isfinite(probabilities).all():
                 raise ValueError("the model's probabilities are not finite: its weights diverged")
@@ -104,10 +105,7 @@ class Model:
         return predictions
 
     def embed_pixels(self, pixels: np.ndarray) -> np.ndarray:
-        features = self.forward(pixels).features
-        if features is None:
-            raise ValueError("only a checkpoint with a linear or convolutional head gives features")
-        return features
+        return np.asarray(self.forward(pixels, with_features=True).features)
 
 
 def is_one_image(images: Any) -> bool:
