@@ -40,7 +40,7 @@ def with_test_split(source: Path, folder: Path) -> Path:
 
 
 def familiar_share(model: Model, paths: list[Path]) -> float:
-    return float(np.mean([each.familiar for each in model.predict(paths)]))
+    return sum(bool(each.familiar) for each in model.predict(paths)) / len(paths)
 
 
 def slowdown(model: Model, paths: list[Path]) -> float:

@@ -2,6 +2,7 @@
 
 import gzip
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -9,10 +10,12 @@ import torch
 import torchvision
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from vision_recipes.cli import main as command
 from vision_recipes.examples import EXAMPLES
 from vision_recipes.judge.plot import draw
 
 from support import STORED, load_script, metrics, result, words
+from support.shipping import write_noise
 from support.tiny_model import tiny_model
 
 
@@ -60,3 +63,13 @@ def test_a_stored_run_evaluates_resumes_and_plots(example, version, tiny_job, mo
     assert metrics(run)[0] == first_row
     assert metrics(run)[1]["step"] == 2 * first_row["step"]
     assert draw([run]).axes[1].lines[0].get_ydata()[0] == first_row["top1"]
+
+
+def test_stored_decisions_are_applied():
+    for seed, (split, name, number) in enumerate(product(["train", "val"], ["ant", "bee"], "01")):
+        write_noise(f"data/{split}/{name}/{number}.png", seed=seed)
+    stored = (STORED / "v1/audit/decisions.csv").read_bytes()
+    Path("decisions.csv").write_bytes(stored.replace(b"/data", bytes(Path("data").resolve())))
+    command(words("revise data new --decisions decisions.csv"))
+    counts = [len(list(folder.iterdir())) for folder in sorted(Path("new").glob("*/*"))]
+    assert counts == [2, 1, 1, 3]

@@ -387,3 +387,10 @@ def test_on_windows_the_command_waits_for_the_script():
     )
     done = run_python("program.py", status=7, env={"PYTHONPATH": os.fspath(ROOT)})
     assert done.stdout == "['a b']\n"
+
+
+def test_a_model_loaded_in_inference_mode_gives_the_same_heat_map(run_of):
+    run, photo = run_of("lightning_resnet"), write_noise("photo.png")
+    expected = vision_recipes.load(run, "cpu").heat_map(photo)
+    with torch.inference_mode():
+        np.testing.assert_allclose(vision_recipes.load(run, "cpu").heat_map(photo), expected)

@@ -6,7 +6,7 @@ import random
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -59,6 +59,7 @@ class Scripts:
         device = self.flags.device(device)
         return Namespace(device=device, precision="fp32", **dict.fromkeys(self.input_flags))
 
+    @torch.inference_mode(False)  # or the weights could give no heat map
     def load(self, checkpoint: Path, options: Namespace, with_index: bool = True) -> Model:
         index = read_index(checkpoint) if with_index else None
         values = {name: getattr(options, name) for name in self.input_flags}
@@ -144,7 +145,7 @@ def as_model(classifier: Classifier, device: str, precision: str) -> Model:
     def forward(pixels: np.ndarray, with_features: bool = False) -> Outputs:
         autocast = torch.autocast(device, HALF.get(precision), enabled=precision in HALF)
         try:
-            with autocast, tap.recording() if with_features else nullcontext([]) as inputs:
+            with autocast, tap.recording(with_features) as inputs:
                 _, probabilities = classifier.answer(torch.from_numpy(pixels))
         except RuntimeError as error:
             if locking.OUT_OF_MEMORY.search(str(error)):

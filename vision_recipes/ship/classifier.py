@@ -43,11 +43,12 @@ class FeatureTap:
             seen.append(Input(inputs[0].float().flatten(2).mean(2), is_convolution=True))
 
     @contextmanager
-    def recording(self) -> Iterator[list[Input]]:
+    def recording(self, enabled: bool) -> Iterator[list[Input]]:
         """After the block, the list has each convolution's input, and last the head's."""
-        self.own.seen = []
+        seen: list[Input] = []
+        self.own.seen = seen if enabled else None
         try:
-            yield self.own.seen
+            yield seen
         finally:
             del self.own.seen
 

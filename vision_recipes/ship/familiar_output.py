@@ -9,7 +9,7 @@ import copy
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,8 +50,8 @@ class FamiliarOutput(NamedTuple):
             graph.node.append(make_node(kind, names, [f"{PREFIX}.{output}"], **options))
         compared = ["familiar.similarity", "familiar.threshold"]
         graph.node.append(make_node("GreaterOrEqual", compared, ["familiar"]))
-        output = onnx.helper.make_tensor_value_info("familiar", onnx.TensorProto.BOOL, ["batch"])
-        graph.output.append(output)
+        verdict = onnx.helper.make_tensor_value_info("familiar", onnx.TensorProto.BOOL, ["batch"])
+        graph.output.append(verdict)
         return model
 
     def features(self, model: onnx.ModelProto, batches: Iterable[np.ndarray]) -> np.ndarray:
@@ -101,7 +101,8 @@ def take_off(model: onnx.ModelProto) -> FamiliarOutput | None:
     rows, threshold = (to_array(constants[f"{PREFIX}.{name}"]) for name in ("rows", "threshold"))
     for node in [node for node in graph.node if node.output[0].startswith(PREFIX)]:
         graph.node.remove(node)
-    for entries in (graph.initializer, graph.output, graph.value_info):
+    lists: list[Any] = [graph.initializer, graph.output, graph.value_info]
+    for entries in lists:
         for entry in [entry for entry in entries if entry.name.startswith(PREFIX)]:
             entries.remove(entry)
     return FamiliarOutput(find_layers(model), rows.T, float(threshold))
