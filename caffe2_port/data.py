@@ -1,6 +1,6 @@
 """From records to batches: Caffe2's ImageInput operator, and its reading order.
 
-The order and the augmentation follow from the step alone, so a resume has no cursor to restore.
+The order and the augmentation are computed from the step, so a resume has no cursor to restore.
 """
 
 from __future__ import annotations
@@ -32,11 +32,11 @@ from flags import UsageError
 from formats import Datum
 from shards import local_processes
 
-MAX_PIXELS = 80_000_000  # of one image: 320 MB in Pillow
-MAX_ASPECT = 32  # a longer image is cut before it is resized, or its length would set the memory
-MAX_HASHED = 200_000  # a larger training set would take too long to read at the start
+MAX_PIXELS = 80_000_000  # per image; that many take 320 MB in Pillow
+MAX_ASPECT = 32  # a longer, thinner image is cropped before it is resized, to limit its memory
+MAX_HASHED = 200_000  # records; a larger training set would take too long to hash at the start
 
-Key = tuple[int | None, int]  # (draw, index): the pass over the database, if training; the record
+Key = tuple[int | None, int]  # (number of the pass over the database or None in validation, record)
 Transform = Callable[..., np.ndarray]
 
 # One record. Its image is (height, width, 3) uint8, in Caffe's order: blue, green, red.
@@ -47,7 +47,7 @@ def parse(record: bytes) -> Any:
         datum = Datum.FromString(record)
     except DecodeError:
         datum = Datum()
-    # Another message may parse without complaint, as a Datum with no pixels and label 0.
+    # A different protobuf message may parse without an error, as a Datum with no pixels.
     if not datum.data:
         raise UsageError("it is not a Caffe Datum with uint8 or encoded pixels")
     return datum
@@ -55,7 +55,7 @@ def parse(record: bytes) -> Any:
 
 @contextmanager
 def opencv_memory() -> Iterator[None]:
-    """OpenCV has one error for everything, but running out of memory is no fault of an image."""
+    """Turn OpenCV's out-of-memory error into MemoryError, so that it is not blamed on an image."""
     try:
         yield
     except cv2.error as error:
@@ -81,7 +81,7 @@ def decode(datum: Any) -> np.ndarray:
 
 @opencv_memory()
 def scale(image: np.ndarray, short_side: int) -> np.ndarray:
-    """OpenCV's area filter, which none of Pillow's matches."""
+    """Resize with OpenCV's area filter, as Caffe2 did. None of Pillow's filters matches it."""
     height, width = (side * short_side // min(image.shape[:2]) for side in image.shape[:2])
     if height * width > MAX_PIXELS:
         raise UsageError(f"at {width} x {height}, it is over the limit of {MAX_PIXELS:,} pixels")
@@ -89,7 +89,7 @@ def scale(image: np.ndarray, short_side: int) -> np.ndarray:
 
 
 def window(image: np.ndarray, height: int, width: int, random: Generator | None) -> np.ndarray:
-    """At a random place, or without a generator, at the centre."""
+    """Crop at a random position, or at the centre if `random` is None."""
     room = np.array(image.shape[:2]) - (height, width)
     top, left = random.integers(room + 1) if random else room // 2
     return image[top : top + height, left : left + width]
@@ -100,7 +100,7 @@ def window(image: np.ndarray, height: int, width: int, random: Generator | None)
 
 def resize(image: np.ndarray, random: Generator | None, short_side: int) -> np.ndarray:
     height, width = image.shape[:2]
-    longest = MAX_ASPECT * min(height, width) + max(height, width) % 2  # the centre stays put
+    longest = MAX_ASPECT * min(height, width) + max(height, width) % 2  # % 2 keeps the same centre
     if max(height, width) > longest:
         image = window(image, min(height, longest), min(width, longest), random)
     return scale(image, short_side)
@@ -118,13 +118,15 @@ def transformed(image: Any, transforms: Sequence[Transform], random: Generator |
     for transform in transforms:
         image = transform(image, random)
     if image.dtype != np.uint8:  # floats from 0 to 1 would be normalised as nearly black
-        raise UsageError(f"the transforms give {image.dtype}; end them with uint8, from 0 to 255")
+        raise UsageError(
+            f"the transforms return {image.dtype}; the last must return uint8, 0 to 255"
+        )
     return image
 
 
 @dataclass
 class Records(Dataset):
-    """Gives (transformed image, label) for a key. The key and the seed decide the random draws."""
+    """Returns (transformed image, label) for a key. The key and the seed fix the augmentation."""
 
     database: Database
     transforms: Sequence[Transform]
@@ -134,14 +136,17 @@ class Records(Dataset):
         return len(self.database)
 
     def __getitem__(self, key: Key) -> tuple[np.ndarray, int]:
-        draw, index = key
-        random = None if draw is None else np.random.default_rng([self.seed, draw, index])
+        pass_number, index = key
+        random = (
+            None if pass_number is None else np.random.default_rng([self.seed, pass_number, index])
+        )
         datum = parse(self.database[index])
         return transformed(decode(datum), self.transforms, random), datum.label
 
 
 @contextmanager
 def naming_record(database: Database, index: int) -> Iterator[None]:
+    """Add the database and the record's number to the message of a UsageError."""
     try:
         yield
     except UsageError as error:
@@ -157,13 +162,16 @@ def datums(database: Database, indices: Iterable[int]) -> Iterator[Any]:
 
 def check_label(label: int, args: Namespace) -> None:
     if not 0 <= label < args.num_labels:
-        raise UsageError(f"its label {label} is outside --num-labels {args.num_labels}")
+        raise UsageError(
+            f"it has label {label}, but --num-labels {args.num_labels} allows only 0 to "
+            f"{args.num_labels - 1}"
+        )
 
 
 def check_records(database: Database, args: Namespace) -> None:
-    """Look at records from all through the database. The rest are checked as they are read."""
+    """Check a sample from across the database. The other records are checked as they are read."""
     if args.num_channels not in (1, 3):
-        raise UsageError("a database gives --num-channels 3, or 1 for grey")
+        raise UsageError("with a database, --num-channels must be 3, or 1 for grey")
     to_decode = spread(len(database), 16)
     for index in sorted({*spread(len(database)), *to_decode}):
         with naming_record(database, index):
@@ -174,7 +182,7 @@ def check_records(database: Database, args: Namespace) -> None:
 
 
 def image_digests(database: Database, count: int) -> list[str]:
-    """Of the first records' images, by which a copy is known. Each rank reads its share."""
+    """Hash the first `count` records' images, to recognise copies. Each rank reads its share."""
     own = np.array_split(np.arange(count), world_size())[rank()]
     read = progress(datums(database, own), f"hashing {database.path}", len(own))
     digests = [hashlib.sha256(datum.data).hexdigest()[:16] for datum in read]
@@ -185,30 +193,34 @@ def image_digests(database: Database, count: int) -> list[str]:
 
 
 def training_keys(count: int, args: Namespace, device: int, steps: range) -> Iterator[list[Key]]:
-    """Shard s of n reads places s, s + n... round and round, and its devices split each batch.
+    """Each step's keys for one device of this shard, in Caffe2's order.
 
-    An epoch is only a number of steps: the reading carries on from one into the next.
+    Shard s of n reads the records at positions s, s + n, s + 2n..., and starts again at the end.
+    Its devices split each batch. With --shuffle, each pass has a new permutation of the records.
+    An epoch is only a number of steps, so reading continues from one epoch into the next.
     """
     size = args.batch_size // args.num_gpus
     places = range(args.shard_id, count, args.num_shards)
-    order: Any = range(count)  # the record at each place
+    order: Any = range(count)  # the record at each position
     shuffled_for = None
     for step in steps:
         start = step * args.batch_size + device * size
         keys: list[Key] = []
         for cursor in range(start, start + size):
-            draw, position = divmod(cursor, len(places))
-            if args.shuffle and draw != shuffled_for:
-                order = np.random.default_rng([args.seed, draw]).permutation(count)
-                shuffled_for = draw
-            keys.append((draw, int(order[places[position]])))
+            pass_number, position = divmod(cursor, len(places))
+            if args.shuffle and pass_number != shuffled_for:
+                order = np.random.default_rng([args.seed, pass_number]).permutation(count)
+                shuffled_for = pass_number
+            keys.append((pass_number, int(order[places[position]])))
         yield keys
 
 
 def is_sorted_by_class(database: Database, num_shards: int) -> bool:
-    """Whether Caffe2's order would give batches of too few classes, judged by a sample.
+    """Whether Caffe2's order would give batches with too few classes to learn from.
 
-    That takes in a database that is sorted only in runs or in parts.
+    This reads the labels of up to 64 stretches of 32 consecutive records. The database counts as
+    sorted if each class forms one unbroken run, or if nearby records share a label far more often
+    than by chance. The second test also detects a database that is only partly sorted.
     """
     count = len(database)
     order = np.argsort(np.arange(count) % num_shards, kind="stable")  # shard after shard
@@ -216,14 +228,15 @@ def is_sorted_by_class(database: Database, num_shards: int) -> bool:
     labels = np.array([datum.label for datum in datums(database, np.concatenate(stretches))])
     sizes = np.unique(labels, return_counts=True)[1]
     runs = 1 + np.count_nonzero(np.diff(labels))
-    if 1 < runs == len(sizes) <= len(labels) / 2:  # each class comes all at once
+    if 1 < runs == len(sizes) <= len(labels) / 2:  # each class forms one unbroken run
         return True
     pairs = max(1, len(labels) * (len(labels) - 1))
-    chance = (sizes * (sizes - 1)).sum() / pairs  # of two equal labels
-    for reach in (2, 16):  # the first notices short runs, and the second a narrow choice of classes
+    chance = (sizes * (sizes - 1)).sum() / pairs  # that two random records have the same label
+    for reach in (2, 16):  # 2 detects short runs of one class, and 16 stretches with few classes
         alike = np.concatenate([labels[gap:] == labels[:-gap] for gap in range(1, reach + 1)])
         expected = chance * len(alike)
-        if alike.sum() > expected + 5 * math.sqrt(expected * (1 - chance)) + 3:  # beyond luck
+        # More than five standard deviations above what a shuffled database would give.
+        if alike.sum() > expected + 5 * math.sqrt(expected * (1 - chance)) + 3:
             return True
     return False
 
@@ -245,10 +258,16 @@ class Data:
         self.unscored_copies = 0
 
         if args.batch_size % args.num_gpus:
-            raise UsageError(f"{args.num_gpus} devices cannot split --batch-size {args.batch_size}")
+            raise UsageError(
+                f"{args.num_gpus} devices cannot split --batch-size {args.batch_size} evenly; "
+                f"give a multiple of {args.num_gpus}"
+            )
         counts = gather((len(train_set or []), len(val_set or [])))
         if len(set(counts)) > 1:
-            raise UsageError(f"the ranks' counts of training and test records differ: {counts}")
+            raise UsageError(
+                f"the ranks have different numbers of (training, test) records: {counts}; "
+                "give every shard the same databases"
+            )
         for records in filter(None, (train_set, val_set)):
             check_records(records.database, args)
         if train_set:
@@ -256,7 +275,10 @@ class Data:
             labels = (datum.label for datum in datums(database, range(len(database))))
             first = next(labels)
             if all(label == first for label in labels):
-                raise UsageError(f"every record of {database.path} has the label {first}")
+                raise UsageError(
+                    f"every record of {database.path} has the label {first}; "
+                    "training needs two classes or more"
+                )
             if len(database) < args.num_shards:
                 raise UsageError(f"{database.path} has fewer records than --num-shards")
 
@@ -274,15 +296,21 @@ class Data:
         self.val_indices = [index for index, each in enumerate(digests) if each not in seen]
         self.unscored_copies = len(digests) - len(self.val_indices)
         if not self.val_indices:
-            raise UsageError("every test record was trained on; --score-copies scores them")
+            raise UsageError(
+                "every test image is a copy of a training image; "
+                "use other --test-data, or give --score-copies to score them anyway"
+            )
         if self.unscored_copies:
-            say(f"note: {self.unscored_copies:,} images are not scored, as they were trained on")
+            say(
+                f"note: {self.unscored_copies:,} test images are not scored, "
+                "because they are copies of training images"
+            )
 
     def val_digest(self) -> str | None:
         """One short string that is equal for runs that score the same images."""
-        about = describe_data(self.val_set.database if self.val_set else None)
-        is_whole = len(self.val_indices) == about["count"]
-        return data_digest(about if is_whole else about | {"scored": self.val_indices})
+        summary = describe_data(self.val_set.database if self.val_set else None)
+        scores_all = len(self.val_indices) == summary["count"]
+        return data_digest(summary if scores_all else summary | {"scored": self.val_indices})
 
     def training_batches(self, steps: range) -> Any:
         """A generator of (images, labels) for these steps, however many epochs they span."""
@@ -290,14 +318,14 @@ class Data:
         if self.train_set:
             keys = training_keys(len(self.train_set), args, rank() % args.num_gpus, steps)
             return self.load(self.train_set, keys)
-        # Caffe2's null input: one normal batch, labelled 1 and used for every step.
+        # Caffe2's null input: one batch of Gaussian noise, labelled 1 and used for every step.
         shape = (self.device_batch_size, args.num_channels, args.image_size, args.image_size)
         images = torch.randn(shape, generator=torch.Generator().manual_seed(args.seed))
         batch = images.to(args.device), torch.ones(shape[0], dtype=torch.int64, device=args.device)
         return (batch for _ in steps)
 
     def validation_keys(self) -> list[list[Key]]:
-        """Whole batches go to the ranks in turn. DistributedSampler would repeat records."""
+        """This rank's test batches. DistributedSampler is not used, as it would repeat records."""
         keys: list[Key] = [(None, index) for index in self.val_indices]
         size = self.device_batch_size
         batches = [keys[start : start + size] for start in range(0, len(keys), size)]
@@ -309,9 +337,10 @@ class Data:
         workers = choose_workers(args) if args.workers is None else args.workers
         loader = DataLoader(
             Batches(records, args),
-            batch_size=None,  # Batches makes them
+            batch_size=None,  # each item of Batches is already a batch
             sampler=keys,
-            num_workers=0 if records.database.kind == "leveldb" else workers,  # it cannot fork
+            # An open LevelDB does not survive a fork, so it is read without workers.
+            num_workers=0 if records.database.kind == "leveldb" else workers,
             pin_memory=on_cuda,
             worker_init_fn=start_worker,
         )
@@ -323,14 +352,16 @@ class Data:
 
 
 class Batches(Dataset):
-    """Makes a batch in a worker. It returns an error: raised, that would come with a traceback."""
+    """Makes a batch in a worker. It returns a UsageError, as raising would add a traceback."""
 
     def __init__(self, records: Records, args: Namespace) -> None:
         self.records, self.args = records, args
 
     def __getitem__(self, keys: list[Key]) -> Any:
-        draw, first = keys[0]
-        seed_everything(self.args.seed, draw or 0, first, 1)  # for another library's transforms
+        pass_number, first = keys[0]
+        seed_everything(
+            self.args.seed, pass_number or 0, first, 1
+        )  # for another library's transforms
         try:
             return default_collate([self.read(key) for key in keys])
         except UsageError as error:
@@ -350,8 +381,8 @@ def to_tensor(image: np.ndarray, args: Namespace) -> Tensor:
 
 
 def to_input(pixels: Tensor, args: Namespace) -> Tensor:
-    """From bytes (N, H, W, C), which are a quarter as much to copy, to normalised (N, C, H, W)."""
-    on_cuda = args.device == "cuda"  # on MPS, a copy that does not block may read garbage
+    """Copy uint8 (N, H, W, C) to the device, and normalise it there into floats (N, C, H, W)."""
+    on_cuda = args.device == "cuda"  # on MPS, a non-blocking copy may read garbage
     statistics = torch.tensor([args.image_mean_per_channel, args.image_std_per_channel])
     mean, std = statistics[:, :, None, None].to(args.device, non_blocking=on_cuda)
     pixels = pixels.to(args.device, non_blocking=on_cuda).permute(0, 3, 1, 2)
@@ -359,9 +390,9 @@ def to_input(pixels: Tensor, args: Namespace) -> Tensor:
 
 
 def seed_everything(*position: int, device: str = "cpu") -> None:
-    """Seed each generator from a position, such as (seed, step, rank), which a resume repeats."""
+    """Seed all random generators from numbers that a resume repeats, such as (seed, step, rank)."""
     seed = int(np.random.SeedSequence(position).generate_state(1)[0])
-    # torch.manual_seed reaches every GPU too, and takes longer.
+    # torch.manual_seed also seeds every GPU, which is slower, so a CPU run avoids it.
     (torch.default_generator if device == "cpu" else torch).manual_seed(seed)
     np.random.seed(seed)
     seed_python(seed)
@@ -375,6 +406,6 @@ def choose_workers(args: Namespace) -> int:
 
 
 def start_worker(_number: int) -> None:
-    """Launchers send SIGTERM to the loader's workers too, but the step must end before the save."""
+    """Launchers send SIGTERM to workers too. Stay alive for 30 s, so that the step can finish."""
     signal.signal(signal.SIGTERM, lambda *_: signal.alarm(30))
     cv2.setNumThreads(0)

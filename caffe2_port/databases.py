@@ -1,4 +1,4 @@
-"""Records by position, from LMDB, minidb or LevelDB. No open handle is ever pickled."""
+"""Read records by position from LMDB, minidb or LevelDB. A Database can be pickled for workers."""
 
 from __future__ import annotations
 
@@ -21,17 +21,18 @@ import numpy as np
 from flags import UsageError
 from formats import minidb_spans, read_span
 
-FORMAT_VERSION = 1  # of the class names' file; the records are Caffe's format
-SAMPLE_SIZE = 2000  # records that start-up checks read at most: all of ImageNet would take an hour
-# LMDB allows a process one handle for each file. It closes when no Database holds it any more.
+FORMAT_VERSION = 1  # of the file of class names; the records themselves are in Caffe's format
+SAMPLE_SIZE = 2000  # start-up checks read at most this many records; ImageNet would take an hour
+# LMDB allows a process only one handle for each file. It closes when no Database uses it any more.
 _lmdb_handles: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
 
 
 class Database:
     """A sequence of records, as bytes, in the order of their keys."""
 
-    classes: list[str] | None = None  # only make_db.py's databases have these two
-    digest: str | None = None  # of the names and labels of the files that it was made from
+    # Only databases from make_db.py have these two.
+    classes: list[str] | None = None
+    digest: str | None = None  # a hash of the names and labels of the source image files
 
     def __init__(self, path: Path, kind: str) -> None:
         self.path, self.kind = path, kind
@@ -41,7 +42,8 @@ class Database:
         marker = {"lmdb": _lmdb_file(path), "leveldb": path / "CURRENT", "minidb": path}[kind]
         if not marker.is_file():
             raise UsageError(
-                f"{path} is not of --db-type {kind}; make_db.py turns images into a database"
+                f"{path} is not of --db-type {kind}; check that flag, "
+                "or use make_db.py to turn a folder of images into a database"
             )
         if kind == "minidb":
             self._places = np.fromiter(minidb_spans(path), np.dtype((np.int64, 2)))
@@ -51,7 +53,7 @@ class Database:
         else:
             self._places = _pack(_open_leveldb(path)[0].iterator(include_value=False))
         if len(self) == 0:
-            raise UsageError(f"{path} holds no records")
+            raise UsageError(f"{path} contains no records")
         if classes_file(path).is_file():
             self.classes, self.digest = _read_classes(classes_file(path))
 
@@ -71,7 +73,7 @@ class Database:
         return {**vars(self), "_lmdb": None}
 
     def close(self) -> None:
-        """Let go of an LMDB, so that other code in this process can open it. A read reopens it."""
+        """Release an LMDB, so that other code in this process can open it. A read reopens it."""
         self._lmdb = None
 
     @contextmanager
@@ -82,7 +84,7 @@ class Database:
                 yield reader
         except lmdb.Error as error:
             raise UsageError(
-                f"cannot read {self.path}; is it whole, and of --db-type lmdb?\n{error}"
+                f"cannot read {self.path}; check that it is intact and of --db-type lmdb.\n{error}"
             ) from error
 
 
@@ -92,7 +94,7 @@ def spread(count: int, size: int = SAMPLE_SIZE) -> range:
 
 
 def describe_data(database: Database | None) -> dict[str, Any]:
-    """What a checkpoint keeps of its training database, to know it again. Null input has none."""
+    """A summary of the training database, which a checkpoint stores to detect a change."""
     if database is None:
         return {"count": 0, "checksums": [], "digest": None}
     checksums = [zlib.crc32(database[index]) for index in spread(len(database))]
@@ -100,20 +102,20 @@ def describe_data(database: Database | None) -> dict[str, Any]:
 
 
 def data_digest(record: Mapping[str, Any]) -> str | None:
-    """One short string that is equal for runs on the same training data. A .mdl has no record."""
+    """One short string that is equal for runs on the same training data. None for a .mdl."""
     return hashlib.sha256(json.dumps(record).encode()).hexdigest()[:16] if record else None
 
 
 def check_same_data(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    """Refuse a resume if two results of `describe_data` differ in anything that both know."""
+    """Refuse a resume if two results of `describe_data` differ in any field that both have."""
     digests = {saved["digest"], now["digest"]} - {None}
     same_sample = all(old == new for old, new in zip(saved["checksums"], now["checksums"]))
     same_count = 0 <= saved["count"] - now["count"] <= saved.get("may_lack", 0)
     if not same_count or not same_sample or len(digests) > 1:
         raise UsageError(
-            f"cannot resume: --train-data has changed, and its {now['count']:,} records are not "
-            f"the run's {saved['count']:,}.\n"
-            "Restore it, or continue in another --output with --load-model-path CHECKPOINT."
+            "cannot resume: --train-data has changed since the run began "
+            f"({saved['count']:,} records then, {now['count']:,} now).\n"
+            "Restore it, or start a new run in another --output with --load-model-path CHECKPOINT."
         )
 
 
@@ -140,12 +142,15 @@ def _read_classes(path: Path) -> tuple[list[str], str | None]:
 
 
 def _pack(keys: Iterable[bytes]) -> np.ndarray:
-    """One array, which forked workers share. The full stop keeps NumPy from trimming zero bytes."""
+    """Put the keys in one array, which forked workers can share without copying.
+
+    NumPy drops trailing zero bytes, so each key gets a final "." that `__getitem__` removes.
+    """
     return np.array([key + b"." for key in keys])
 
 
 def _lmdb_file(path: Path) -> Path:
-    """An LMDB is a folder that holds its data file, or that file by itself."""
+    """An LMDB is either a folder that contains data.mdb, or a single data file."""
     return path / "data.mdb" if path.is_dir() else path
 
 
@@ -158,14 +163,17 @@ def _open_lmdb(file: Path) -> Any:
         # Reading a mapped page beyond the end of the file would kill the process.
         if (handle.info()["last_pgno"] + 1) * handle.stat()["psize"] > status.st_size:
             handle.close()
-            raise UsageError(f"{file} is cut short")
+            raise UsageError(f"{file} is cut short; copy or create the database again")
         _lmdb_handles[identity] = handle
     return handle
 
 
 @functools.cache
 def _open_leveldb(path: Path) -> tuple[Any, tempfile.TemporaryDirectory]:
-    """LevelDB locks and rewrites what it opens, so each process opens links to the tables."""
+    """LevelDB locks and rewrites the folder that it opens, so each process opens its own copy.
+
+    The copy is cheap, since its large table files are only symbolic links.
+    """
     try:
         import plyvel
     except ImportError:

@@ -1,4 +1,8 @@
-"""Caffe2's experiment log, with its name and columns, for the scripts that people have for it."""
+"""Caffe2's experiment log, with the same file name and columns, so existing scripts can read it.
+
+Unlike Caffe2's, it is written once for the whole job, into the run folder. Its loss and accuracy
+cover the whole epoch on all devices, and its counts include the images of all shards.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,8 @@ from model import network_name
 class ExperimentLog:
     def __init__(self, args: Namespace, step: int) -> None:
         model, rate = network_name(args), args.base_learning_rate
-        rate_text = f"{rate:.2f}" if round(rate, 2) == rate else f"{rate:g}"  # never a false 0.00
+        # Caffe2 wrote two decimals, which would show a small learning rate as 0.00.
+        rate_text = f"{rate:.2f}" if round(rate, 2) == rate else f"{rate:g}"
         name = f"{model}_gpu{args.num_gpus}_b{args.batch_size}_L{args.num_labels}_lr{rate_text}"
         self.path = args.output / f"{name}_v2_{time.strftime('%Y%m%d_%H%M%S')}.log"
         self.flags = f"# {Namespace(**plain(vars(args)))}"  # as Caffe2 printed them

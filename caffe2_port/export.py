@@ -47,13 +47,13 @@ class WithSoftmax(nn.Module):
 
 @torch.no_grad()
 def to_onnx(model: nn.Module, data: Tensor, description: str) -> bytes:
-    """The ONNX file's content, if onnxruntime gives the model's logits for three images `data`."""
+    """Return the ONNX file's content, after checking its logits on the three images in `data`."""
     ours, _ = model(data)
     if not ours.isfinite().all():
         raise UsageError("the checkpoint's logits are not finite: it has diverged")
     program = torch.onnx.export(
         model,
-        (data[:2],),  # so the check on all three shows that the batch size is free
+        (data[:2],),  # exporting with two images and checking with three tests the batch axis
         input_names=INPUTS,
         output_names=OUTPUTS,
         dynamic_shapes=({0: torch.export.Dim("batch")},),
@@ -66,16 +66,19 @@ def to_onnx(model: nn.Module, data: Tensor, description: str) -> bytes:
     theirs, _ = program(data)
     error = (theirs - ours).abs().max() / ours.abs().max().clamp(min=1e-6)
     if not error < TOLERANCE:
-        raise UsageError(f"onnxruntime's logits are {error:.1e} off PyTorch's; nothing is written")
+        raise UsageError(
+            f"onnxruntime's logits differ from PyTorch's by {error:.1e} of the largest, "
+            "so nothing was written"
+        )
     print(f"onnxruntime's logits are within {error:.1e} of PyTorch's")
     for node in program.model.graph:
-        node.metadata_props.clear()  # stack traces, with the paths of this computer
+        node.metadata_props.clear()  # remove the stack traces, which contain local file paths
     program.model.metadata_props.update(description=description, checksum=BLANK_CHECKSUM)
     return with_checksum(program.model_proto.SerializeToString())
 
 
 def is_exported(path: Path) -> bool:
-    """An export may replace an earlier export, and no other file."""
+    """Whether this script wrote the file. Only such a file may be overwritten."""
     try:
         graph = onnx.load_model_from_string(path.read_bytes()).graph
     except DecodeError:
@@ -91,17 +94,21 @@ def main(argv: Argv = None) -> None:
     add = parser.add_argument
     add("checkpoint", type=flags.path, metavar="CHECKPOINT", help="a .mdl, a .pt or a run folder")
     add("output", type=flags.path, metavar="OUT.onnx", help="the file to write")
-    add("--image-size", type=flags.side, help="side of the input; by default a .pt's own, or 224")
-    options = parser.parse_args(flags.as_declared(argv, parser))
+    add(
+        "--image-size",
+        type=flags.side,
+        help="height and width of the input; by default the size saved in a .pt, or 224 for a .mdl",
+    )
+    options = parser.parse_args(flags.respell_flags(argv, parser))
     output = options.output
     if output.exists() and not is_exported(output):
         raise UsageError(f"{output} exists, and is not from an export; choose another name")
 
     model, classes, args = load_classifier(options.checkpoint)
     size = options.image_size or args.image_size
-    view = {name: getattr(args, name) for name in flags.INPUT_FLAGS}
-    view.update(image_size=size, resize=max(args.resize, size))
-    description = json.dumps({"format_version": 1, "classes": classes, **view})
+    preprocessing = {name: getattr(args, name) for name in flags.INPUT_FLAGS}
+    preprocessing.update(image_size=size, resize=max(args.resize, size))
+    description = json.dumps({"format_version": 1, "classes": classes, **preprocessing})
     data = torch.randn(3, args.num_channels, size, size)
     content = to_onnx(WithSoftmax(model).eval(), data, description)
     output.parent.mkdir(parents=True, exist_ok=True)

@@ -1,8 +1,9 @@
-"""Notice when a checkpoint is loaded by other code than the code that wrote it.
+"""Detect when a checkpoint is loaded by code that computes differently from the code that wrote it.
 
-A checkpoint holds no code, and weights may fit a model that computes something else: one with
-another stride, say. So it keeps a fingerprint, which is one drawn image as validation would
-prepare it, and the model's logits for that image. Whoever loads it must get both again.
+A checkpoint contains no code, so its weights may load into a different model, such as one with
+another stride. So it stores a fingerprint: a synthetic test image, as validation prepares it, and
+the model's logits for that image. Code that loads the checkpoint must reproduce both, to within 1%
+of their largest value.
 """
 
 from __future__ import annotations
@@ -22,8 +23,8 @@ from model import evaluating
 
 
 def drawn_input(transforms: Sequence[Transform], args: Namespace) -> Tensor:
-    """Patches of colour, which any change of a crop, a size or a colour will alter."""
-    # They are dull, so that a transform which only raises the contrast alters them too.
+    """A synthetic test image of coloured patches. Any change of crop, size or colour alters it."""
+    # The contrast is low, so that a transform that only raises the contrast alters the image too.
     patches = np.random.RandomState(0).randint(32, 192, size=(14, 15, 3), dtype=np.uint8)
     pixels = to_tensor(transformed(patches.repeat(20, 0).repeat(20, 1), transforms, None), args)
     channels = torch.arange(args.num_channels) % 3  # null input may have any number
@@ -42,16 +43,18 @@ def take(model: nn.Module, image: Tensor) -> dict[str, Tensor]:
 def check_model(saved: dict[str, Tensor], model: nn.Module) -> None:
     if not same_outputs(take(model, saved["input"])["logits"], saved["logits"]):
         raise UsageError(
-            "the model that create_model builds does not give the checkpoint's outputs.\n"
-            "Use the scripts and the model flags of the project that wrote it, without later edits."
-            " The vision-recipes command takes that project as --code FOLDER."
+            "the model from create_model does not reproduce the checkpoint's outputs.\n"
+            "Use the scripts and model flags that wrote the checkpoint, without later edits."
+            " With the vision-recipes command, pass their folder as --code FOLDER."
         )
 
 
-def check_input(saved: dict[str, Tensor], ways: list[list[Transform]], args: Namespace) -> None:
-    if not any(same_outputs(drawn_input(way, args), saved["input"]) for way in ways):
+def check_input(
+    saved: dict[str, Tensor], pipelines: list[list[Transform]], args: Namespace
+) -> None:
+    if not any(same_outputs(drawn_input(pipeline, args), saved["input"]) for pipeline in pipelines):
         raise UsageError(
             "validation_transform does not prepare an image as the run's validation did.\n"
-            "Use the scripts of the project that wrote it, and put its transforms in that function."
-            " The vision-recipes command takes that project as --code FOLDER."
+            "Use the scripts that wrote the checkpoint, with all validation transforms in that "
+            "function. With the vision-recipes command, pass their folder as --code FOLDER."
         )

@@ -1,4 +1,7 @@
-"""Caffe2's containers: the protobuf messages that this example reads, and the minidb file."""
+"""Caffe2's file formats: the protobuf messages that this example reads, and the minidb file.
+
+A minidb is a sequence of records. Each has a header with two lengths, then a key, then a value.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from flags import UsageError
 
-# Only the fields in use, by number. Protobuf passes over the others.
+# Only the fields that this example uses, by number. Protobuf skips the others.
 MESSAGES = {
     "Datum": {
         1: "int32 channels",
@@ -58,7 +61,7 @@ Datum, Blob = _classes["Datum"], _classes["Blob"]
 
 
 def minidb_spans(path: Path) -> Iterator[tuple[int, int]]:
-    """The start and the length of each record's value. No length is trusted beyond the file."""
+    """The start and the length of each record's value, checked against the size of the file."""
     size, position = path.stat().st_size, 0
     with path.open("rb") as file:
         while position < size:

@@ -4,8 +4,11 @@
   python make_db.py images/val val_lmdb
   python make_db.py images train_lmdb --val-db val_lmdb
 
-A folder beside one named train takes its class numbers from that one, so that the two agree.
-With --val-db, FOLDER holds both splits, or only class folders, of which a part is held out.
+If there is a train/ beside FOLDER, the class numbers come from there, so that the two databases
+agree. With --val-db, FOLDER contains either train/ and val/, or only class folders, in which case a
+part of each class is held out for validation.
+
+The class names go into classes.json inside an LMDB, or into DB.classes.json beside a minidb.
 """
 
 from __future__ import annotations
@@ -46,7 +49,7 @@ SPARE_PAGES = 1024  # for LMDB's own tree
 @opencv_memory()
 def to_datum(path: Path, label: int, raw: bool) -> bytes:
     image = cv2.cvtColor(load_image(path), cv2.COLOR_RGB2BGR)
-    if min(image.shape[:2]) > SHORT_SIDE:  # the reader would do the same in every epoch
+    if min(image.shape[:2]) > SHORT_SIDE:  # shrink it once here, instead of in every epoch
         image = scale(image, SHORT_SIDE)
     height, width, channels = image.shape
     encoded = not raw and max(height, width) <= MAX_JPEG_SIDE
@@ -62,7 +65,7 @@ def shuffled_records(
     """(key, record) pairs. Caffe2 reads in key order and never shuffles, so that happens here."""
     order = np.random.default_rng(args.seed).permutation(len(split.files))
     for position, index in enumerate(progress(order, str(split.folder), len(order))):
-        if sigterm.is_set():  # an exception removes the unfinished database, as a signal would not
+        if sigterm.is_set():  # exit by an exception, so that the incomplete database is removed
             raise SystemExit(SIGTERM_STATUS)
         name, label = split.files[index]
         try:
@@ -78,7 +81,8 @@ def write_lmdb(path: Path, entries: Iterator[tuple[bytes, bytes]]) -> None:
     try:
         with lmdb.open(str(path), lock=False) as database:
             while batch := list(islice(entries, 500)):
-                # The map grows as needed: Windows fills a huge one, and `ulimit -v` refuses it.
+                # Grow the memory map as needed. Windows would allocate all of a huge one on disk,
+                # and `ulimit -v` would refuse it.
                 page = database.stat()["psize"]
                 pages = sum(len(value) // page + 2 for _, value in batch)
                 database.set_mapsize((database.info()["last_pgno"] + pages + SPARE_PAGES) * page)
@@ -95,7 +99,7 @@ def write_minidb(path: Path, entries: Iterable[tuple[bytes, bytes]]) -> None:
 
 
 def write_classes(database: Path, split: Split) -> None:
-    """With a digest of the files' names and labels, for a resume to check."""
+    """Write the class names, and a hash of the files' names and labels for a resume to check."""
     names = [os.fsencode(name) for name, _ in split.files]
     numbers = [*np.cumsum([0, *map(len, names)]), *(label for _, label in split.files)]
     digest = hashlib.sha256(np.array(numbers, np.int64).tobytes() + b"".join(names)).hexdigest()
@@ -104,8 +108,8 @@ def write_classes(database: Path, split: Split) -> None:
 
 
 @contextmanager
-def named_when_whole(database: Path) -> Iterator[Path]:
-    """A hidden place to write the database. It moves to its name if the block succeeds."""
+def atomic_database(database: Path) -> Iterator[Path]:
+    """A hidden temporary path to write to. It is renamed to `database` if the block succeeds."""
     database.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=database.parent) as scratch:
         yield Path(scratch, database.name)
@@ -118,15 +122,19 @@ def parse_args(argv: Argv) -> argparse.Namespace:
         description=__doc__, formatter_class=flags.HelpWithDefaults, allow_abbrev=False
     )
     add, fraction = parser.add_argument, flags.between(1e-6, 0.999, float)
-    add("folder", type=flags.path, metavar="FOLDER", help="holds a folder for each class")
+    add("folder", type=flags.path, metavar="FOLDER", help="the images, in one subfolder per class")
     add("database", type=flags.path, metavar="DB", help="the database to write")
     add("--val-db", type=flags.path, help="a second database, for the validation images")
-    add("--val-fraction", type=fraction, help="part to hold out, without a val/; by default 0.2")
+    add(
+        "--val-fraction",
+        type=fraction,
+        help="fraction of each class to hold out for --val-db if FOLDER has no val/ (default: 0.2)",
+    )
     add("--skip-bad-images", action="store_true", help="leave out and count unreadable files")
-    add("--db-type", choices=["lmdb", "minidb"], default="lmdb", help="its format")
+    add("--db-type", choices=["lmdb", "minidb"], default="lmdb", help="the database format")
     add("--raw", action="store_true", help="store pixels, not JPEG: quicker to read, but larger")
-    add("--seed", type=flags.whole, default=0, help="for the order of the records")
-    return parser.parse_args(flags.as_declared(argv, parser))
+    add("--seed", type=flags.whole, default=0, help="random seed for the order of the records")
+    return parser.parse_args(flags.respell_flags(argv, parser))
 
 
 @flags.short_errors()
@@ -136,7 +144,7 @@ def main(argv: Argv = None) -> None:
     if args.val_fraction and not args.val_db:
         raise UsageError("--val-fraction needs --val-db, the database for the images held out")
     if args.val_db and args.val_db.resolve() == args.database.resolve():
-        raise UsageError("--val-db must be another path than DB")
+        raise UsageError("--val-db and DB must be different paths")
     for database in filter(Path.exists, databases):
         raise FileExistsError(f"{database} is already there; name another database")
     if args.val_db:
@@ -147,7 +155,7 @@ def main(argv: Argv = None) -> None:
     write, lines = write_lmdb if args.db_type == "lmdb" else write_minidb, []
     with noting_sigterm(sigterm := threading.Event()), ExitStack() as unfinished:
         for database, split in zip(databases, splits):
-            path = unfinished.enter_context(named_when_whole(database))
+            path = unfinished.enter_context(atomic_database(database))
             skipped: list[str] = []
             write(path, shuffled_records(split, args, skipped, sigterm))
             write_classes(path, split)

@@ -1,4 +1,9 @@
-"""Read a checkpoint that Caffe2 wrote (.mdl), and tell the network from its tensors."""
+"""Read a checkpoint that Caffe2 wrote (.mdl), and infer the network from its tensors.
+
+A .mdl is a minidb of named tensors, which Caffe2 calls blobs. It has no checksum, so damage inside
+a tensor cannot be detected. It stores the step, but not the epoch size, the batch size or the
+preprocessing, so those flags must be given again.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +23,7 @@ from flags import UsageError
 from formats import Blob, minidb_spans, read_span
 from model import BLOCKS, blob_names, caffe2_network
 
-FLOAT16 = 12  # stored as one bit pattern per integer
+FLOAT16 = 12  # Caffe2 stores each float16's bits in an int32
 DATA_TYPES = {
     1: ("float_data", np.float32),
     2: ("int32_data", np.int32),
@@ -29,7 +34,7 @@ DATA_TYPES = {
 
 
 class Mdl(NamedTuple):
-    network: dict[str, Any]  # the flags that shape it
+    network: dict[str, Any]  # the flags that define the architecture
     state_dict: dict[str, Tensor]
     momentum: dict[str, Tensor]  # by parameter name; a model that Caffe2 exported has none
     step: int
@@ -66,7 +71,9 @@ def read_mdl(path: Path) -> Mdl:
     blobs = {name.rpartition("/")[2]: torch.from_numpy(v) for name, v in read_blobs(path).items()}
     if not any(name.endswith("_w") for name in blobs):
         if any(name.endswith("_riv") for name in blobs):
-            raise UsageError(f"{path} holds no weights: under --use_cpu, Caffe2 never saved them")
+            raise UsageError(
+                f"{path} contains no weights: Caffe2 did not save them under --use_cpu"
+            )
         raise UsageError(f"{path} is not a checkpoint of Caffe2's ImageNet trainer")
     try:
         return _translate(blobs)
@@ -77,7 +84,7 @@ def read_mdl(path: Path) -> Mdl:
 
 
 def _translate(blobs: dict[str, Tensor]) -> Mdl:
-    """Put each blob under PyTorch's name for it."""
+    """Rename each blob to its key in the PyTorch model's state dict."""
     network = _infer_network(blobs)
     with torch.device("meta"):  # only its names and shapes are wanted
         model = caffe2_network(Namespace(**network, device="meta"), network["num_labels"])
@@ -97,7 +104,7 @@ def _translate(blobs: dict[str, Tensor]) -> Mdl:
 
 
 def _full_precision(blobs: dict[str, Tensor], name: str) -> Tensor:
-    """A half-precision blob's float32 master, unless --float16_compute left that stale."""
+    """A blob in float32. Prefer its float32 master copy, unless --float16_compute left it stale."""
     blob, master = blobs[name], blobs.get(f"{name}_fp32")
     return master if master is not None and torch.equal(master.half(), blob) else blob.float()
 

@@ -1,6 +1,6 @@
 """Caffe2's ResNe(X)t and ShuffleNet. They differ from torchvision's where the comments say.
 
-Each layer with weights carries its Caffe2 name, which is all that loading a .mdl needs.
+Each layer with weights stores its Caffe2 name in `blob`, which is all that loading a .mdl needs.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ BLOCKS = {
     152: (3, 8, 36, 3),
     200: (3, 24, 36, 3),
 }
-# The flags that shape these networks. A .mdl's tensors tell them.
+# The flags that define the architecture. For a .mdl, they are inferred from its tensors.
 NETWORK_FLAGS = (
     "model",
     "num_layers",
@@ -33,22 +33,22 @@ NETWORK_FLAGS = (
     "num_channels",
     "num_labels",
 )
-TINY_SIZE = 38  # px; up to here the last stage may be one pixel, too few for BatchNorm by itself
+TINY_SIZE = 38  # px; up to this size the last stage may be one pixel, so BatchNorm needs two images
 
 
 class Conv(nn.Conv2d):
     def __init__(
         self,
         blob: str,
-        before: int,
-        after: int,
+        inputs: int,
+        outputs: int,
         size: int,
         stride: int = 1,
         groups: int = 1,
         bias: bool = False,
         pad: bool = True,
     ) -> None:
-        super().__init__(before, after, size, stride, size // 2 * pad, groups=groups, bias=bias)
+        super().__init__(inputs, outputs, size, stride, size // 2 * pad, groups=groups, bias=bias)
         self.blob = blob
         nn.init.kaiming_normal_(self.weight, mode="fan_out")  # Caffe2's MSRAFill
         if self.bias is not None:
@@ -81,25 +81,25 @@ class Bottleneck(nn.Module):
     """Caffe2 uses this block at every depth, so its 18 and 34 are not the usual ResNets."""
 
     def __init__(
-        self, index: int, before: int, inner: int, after: int, stride: int, groups: int
+        self, index: int, inputs: int, inner: int, outputs: int, stride: int, groups: int
     ) -> None:
         super().__init__()
         conv, norm = f"comp_{index}_conv", f"comp_{index}_spatbn"
         self.branch = nn.Sequential(
-            Conv(f"{conv}_1", before, inner, 1),
+            Conv(f"{conv}_1", inputs, inner, 1),
             Norm(f"{norm}_1", inner),
             nn.ReLU(inplace=True),
             Conv(f"{conv}_2", inner, inner, 3, stride, groups),
             Norm(f"{norm}_2", inner),
             nn.ReLU(inplace=True),
-            Conv(f"{conv}_3", inner, after, 1),
-            Norm(f"{norm}_3", after),
+            Conv(f"{conv}_3", inner, outputs, 1),
+            Norm(f"{norm}_3", outputs),
         )
         self.shortcut = nn.Sequential()
-        if before != after:
+        if inputs != outputs:
             name = f"shortcut_projection_{index}"
             self.shortcut.extend(
-                [Conv(name, before, after, 1, stride), Norm(f"{name}_spatbn", after)]
+                [Conv(name, inputs, outputs, 1, stride), Norm(f"{name}_spatbn", outputs)]
             )
 
     def forward(self, features: Tensor) -> Tensor:
@@ -113,35 +113,38 @@ def resnext(depth: int, groups: int, width: int, channels: int, labels: int) -> 
         nn.ReLU(inplace=True),
         nn.MaxPool2d(3, stride=2, padding=1),
     )
-    blocks, before = nn.Sequential(), 64
+    blocks, inputs = nn.Sequential(), 64
     for stage, count in enumerate(BLOCKS[depth]):
-        inner, after = groups * width * 2**stage, (64 if depth < 50 else 256) * 2**stage
+        inner, outputs = groups * width * 2**stage, (64 if depth < 50 else 256) * 2**stage
         for position in range(count):
             stride = 2 if stage > 0 and position == 0 else 1
-            blocks.append(Bottleneck(len(blocks), before, inner, after, stride, groups))
-            before = after
-    return nn.Sequential(stem, blocks, Head(before, labels))
+            blocks.append(Bottleneck(len(blocks), inputs, inner, outputs, stride, groups))
+            inputs = outputs
+    return nn.Sequential(stem, blocks, Head(inputs, labels))
 
 
-def conv_norm(blob: str, before: int, after: int, stride: int = 0) -> nn.Sequential:
-    """A 1 x 1 convolution with ReLU, or given a stride, a depthwise 3 x 3 without. Both biased."""
+def conv_norm(blob: str, inputs: int, outputs: int, stride: int = 0) -> nn.Sequential:
+    """Without a stride: a 1 x 1 convolution, BatchNorm and ReLU.
+
+    With a stride: a depthwise 3 x 3 convolution and BatchNorm. Both convolutions have a bias.
+    """
     if stride:
-        depthwise = Conv(blob, before, after, 3, stride, groups=before, bias=True)
-        return nn.Sequential(depthwise, Norm(f"{blob}_bn", after))
-    pointwise = Conv(blob, before, after, 1, bias=True)
-    return nn.Sequential(pointwise, Norm(f"{blob}_bn", after), nn.ReLU(inplace=True))
+        depthwise = Conv(blob, inputs, outputs, 3, stride, groups=inputs, bias=True)
+        return nn.Sequential(depthwise, Norm(f"{blob}_bn", outputs))
+    pointwise = Conv(blob, inputs, outputs, 1, bias=True)
+    return nn.Sequential(pointwise, Norm(f"{blob}_bn", outputs), nn.ReLU(inplace=True))
 
 
 class ShuffleUnit(nn.Module):
-    def __init__(self, name: str, before: int, after: int) -> None:
+    def __init__(self, name: str, inputs: int, outputs: int) -> None:
         super().__init__()
-        half, self.downsamples = after // 2, before != after
+        half, self.downsamples = outputs // 2, inputs != outputs
         self.left = nn.Sequential()
         if self.downsamples:  # the missing underscore in the first name is Caffe2's
-            self.left.append(conv_norm(f"{name}left_dwconv", before, before, stride=2))
-            self.left.append(conv_norm(f"{name}_left_conv1", before, half))
+            self.left.append(conv_norm(f"{name}left_dwconv", inputs, inputs, stride=2))
+            self.left.append(conv_norm(f"{name}_left_conv1", inputs, half))
         self.right = nn.Sequential(
-            conv_norm(f"{name}_right_conv1", before if self.downsamples else half, half),
+            conv_norm(f"{name}_right_conv1", inputs if self.downsamples else half, half),
             conv_norm(f"{name}_right_dwconv", half, half, stride=2 if self.downsamples else 1),
             conv_norm(f"{name}_right_conv2", half, half),
         )
@@ -156,15 +159,15 @@ class ShuffleUnit(nn.Module):
 
 
 def shufflenet(channels: int, labels: int) -> nn.Sequential:
-    """V2 at width 1. Its stem and last convolution have no padding, BatchNorm or ReLU."""
+    """ShuffleNet V2 1.0x. Its first and last convolutions have no padding, BatchNorm or ReLU."""
     first = Conv("stage1_conv", channels, 24, 3, stride=2, bias=True, pad=False)
-    units, before = nn.Sequential(), 24
+    units, inputs = nn.Sequential(), 24
     for stage, width, repeats in ((2, 116, 3), (3, 232, 7), (4, 464, 3)):
-        units.append(ShuffleUnit(f"stage{stage}_stride2", before, width))
+        units.append(ShuffleUnit(f"stage{stage}_stride2", inputs, width))
         for repeat in range(1, repeats + 1):
             units.append(ShuffleUnit(f"stage{stage}_stride1_repeat{repeat}", width, width))
-        before = width
-    last = Conv("conv5", before, 1024, 1, bias=True)
+        inputs = width
+    last = Conv("conv5", inputs, 1024, 1, bias=True)
     xavier_fill(last.weight)
     return nn.Sequential(first, nn.MaxPool2d(3, stride=2), units, last, Head(1024, labels))
 
@@ -190,7 +193,8 @@ def blob_names(network: nn.Module) -> dict[str, str]:
     for path, layer in network.named_modules():
         if isinstance(layer, (Conv, Norm, Head)):
             suffixes = {"weight": "s" if isinstance(layer, Norm) else "w", "bias": "b"}
-            suffixes.update(running_mean="rm", running_var="riv")  # riv is no inverse
+            # Although "riv" stands for running inverse variance, Caffe2 stores the variance there.
+            suffixes.update(running_mean="rm", running_var="riv")
             for kind, suffix in suffixes.items():
                 if getattr(layer, kind, None) is not None:
                     names[f"{path}.{kind}"] = f"{layer.blob}_{suffix}"
@@ -198,27 +202,27 @@ def blob_names(network: nn.Module) -> dict[str, str]:
 
 
 def choose_precision(model: nn.Module, args: Namespace) -> str:
-    """Train in half precision where it pays. All ranks call this together."""
+    """Resolve "auto" to half precision where that is faster. All ranks call this together."""
     precision = args.precision
     if precision == "auto" and args.device == "cuda":
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        # cuDNN takes BatchNorm in fp16, but not in bf16.
+        # cuDNN supports BatchNorm in fp16, but not in bf16.
         has_norms = any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
         precision = "bf16" if has_bf16 and not has_norms else "fp16"
     elif precision == "auto":
         cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # in recent PyTorch
         has_bf16 = args.device == "cpu" and any(map(cpu.get, ["avx512_bf16", "amx_bf16"]))
-        # Depthwise convolutions do too little arithmetic to repay a CPU for the casts.
+        # On a CPU, depthwise convolutions gain less from bf16 than the conversions cost.
         convolutions = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
         is_depthwise = any(layer.groups == layer.in_channels for layer in convolutions)
         precision = "bf16" if has_bf16 and not is_depthwise else "fp32"
-    # fp16's gradients are scaled up, and must not be averaged with another rank's plain ones.
+    # If the ranks disagree, all use fp32: scaled fp16 gradients cannot be averaged with others.
     return precision if set(gather(precision)) == {precision} else "fp32"
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode for a while. Then each layer has its own mode back, so a frozen one stays so."""
+    """Use eval mode in this block, then restore each layer's own mode, so frozen layers stay so."""
     modes = [(layer, layer.training) for layer in model.modules()]
     model.eval()
     try:

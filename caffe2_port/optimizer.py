@@ -1,4 +1,4 @@
-"""Caffe2's SGD, which is not PyTorch's."""
+"""Caffe2's SGD, which differs from PyTorch's."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ class Caffe2SGD(torch.optim.Optimizer):
         momentum = 0.9 * momentum + change
         weight = weight - (change + 0.9 * momentum)
 
-    torch.optim.SGD keeps it outside, so the two agree only until the learning rate first changes.
-    Weights and BatchNorm's scales decay; biases do not.
+    torch.optim.SGD applies the learning rate after the momentum instead, so the two agree only
+    until the learning rate first changes. Weights and BatchNorm's scales decay; biases do not.
     """
 
     def __init__(self, model: nn.Module, weight_decay: float) -> None:
@@ -36,7 +36,7 @@ class Caffe2SGD(torch.optim.Optimizer):
                 continue
             gradients = [weight.grad for weight in weights]
             momentum = [self.state[weight]["momentum"] for weight in weights]
-            # Each call works on a whole list of tensors, which spares a GPU a thousand launches.
+            # Each call works on a whole list of tensors, which saves many GPU kernel launches.
             change = torch._foreach_add(gradients, weights, alpha=group["decay"])
             torch._foreach_mul_(change, group["lr"])
             torch._foreach_mul_(momentum, MOMENTUM)
@@ -53,7 +53,7 @@ def split_off_biases(named: dict[str, Tensor]) -> tuple[list[Tensor], list[Tenso
 
 
 def state_from_momentum(momentum: dict[str, Tensor]) -> dict[str, Any]:
-    """A saved Caffe2SGD, from each parameter's momentum by its name, in the model's order."""
+    """Build Caffe2SGD's saved state from each parameter's momentum, given in the model's order."""
     weights, biases = split_off_biases(momentum)
     state = {number: {"momentum": tensor} for number, tensor in enumerate(weights + biases)}
     numbers = list(state)

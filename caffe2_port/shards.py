@@ -2,9 +2,10 @@
 
 The processes of all shards are numbered from 0, and a process's number is its rank.
 
-Shards find each other through Redis, through files, or by a launcher's variables. Keys outlive a
-crashed run, and a shard that trusted them would call a dead address. So the shards first agree on
-a fresh token, and PyTorch's own keys go under that.
+Shards find each other through Redis, through files, or through a launcher's environment variables.
+That is called the rendezvous. A crashed run leaves its keys in Redis or in the files, and a shard
+that trusted them would connect to a dead address. So the shards first agree on a new random token,
+and PyTorch's own keys are stored under that token.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from urllib.parse import quote
 
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # imported later, it would keep the process group alive past its end
+import torch.distributed.nn  # if first imported after the process group starts, it keeps it alive
 import torch.multiprocessing as mp
 
 from common.locking import atomic_write
@@ -40,8 +41,8 @@ from common.meters import say, world_size
 
 from flags import UsageError, Values, explain
 
-SIGTERM_STATUS = 128 + signal.SIGTERM  # not 0, or a launcher would call the job done
-LAUNCHER = "launcher"  # in place of a token, where MASTER_ADDR names the rendezvous
+SIGTERM_STATUS = 128 + signal.SIGTERM  # not 0, or a launcher would treat the job as finished
+LAUNCHER = "launcher"  # used instead of a token when the shards connect through MASTER_ADDR
 TORCHRUN = ("WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK")
 MPIRUN = tuple(f"OMPI_COMM_WORLD_{each}" for each in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK"))
 
@@ -49,26 +50,29 @@ MPIRUN = tuple(f"OMPI_COMM_WORLD_{each}" for each in ("SIZE", "RANK", "LOCAL_SIZ
 
 
 def launcher_variables() -> tuple[str, ...]:
-    """Their names, if a launcher has started each shard."""
+    """The names of torchrun's or mpirun's environment variables, if either started this process."""
     if "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ:
         return TORCHRUN
     return MPIRUN if MPIRUN[0] in os.environ else ()
 
 
 def from_launcher(args: Namespace) -> list[int]:
-    """The number of shards and this one's, in the job and then on this machine."""
+    """[shards in the job, this shard's id, shards on this machine, this shard's id among those]."""
     alone = [args.num_shards, args.shard_id, 1, 0]
     given = [int(os.environ.get(name, value)) for name, value in zip(launcher_variables(), alone)]
     return given or alone
 
 
-def place_in_job(args: Namespace) -> Values:
-    """The flags that say where this shard stands. A launcher's variables win over typed ones."""
+def shard_flags(args: Namespace) -> Values:
+    """This shard's id and GPUs, as flags. A launcher's variables override the command line."""
     num_shards, shard_id, _, local_shard = from_launcher(args)
     first_gpu = local_shard * args.num_gpus
     gpus = args.gpus or list(range(first_gpu, first_gpu + args.num_gpus))
     if "LOCAL_RANK" in os.environ and len(gpus) > 1:
-        raise UsageError("under torchrun a shard has one device; use --nproc-per-node")
+        raise UsageError(
+            "under torchrun each process has one device; "
+            "use torchrun's --nproc-per-node instead of --num-gpus or --gpus"
+        )
     job_name = os.environ.get("PMIX_NAMESPACE") if launcher_variables() else None  # mpirun's
     return {
         "num_shards": num_shards,
@@ -80,7 +84,7 @@ def place_in_job(args: Namespace) -> Values:
 
 
 def local_processes(args: Namespace) -> int:
-    """The devices of all shards on this machine."""
+    """The number of training processes on this machine, over all of its shards."""
     _, _, local_shards, _ = from_launcher(args)
     return local_shards * args.num_gpus
 
@@ -89,7 +93,7 @@ def local_processes(args: Namespace) -> int:
 
 
 class FileKeys:
-    """Keys as files, in a folder that all shards see."""
+    """A key-value store with one file per key, in a folder that all shards can access."""
 
     def __init__(self, args: Namespace) -> None:
         root = args.file_store_path or Path(
@@ -110,7 +114,7 @@ class FileKeys:
 
 
 class RedisStore(dist.Store):
-    """All that a process group asks of a store. Its keys expire after a day."""
+    """The methods of a Store that a process group needs. Keys set here expire after a day."""
 
     def __init__(self, args: Namespace, token: str = "") -> None:
         super().__init__()
@@ -147,12 +151,17 @@ class RedisStore(dist.Store):
         deadline = time.monotonic() + (timeout.total_seconds() if timeout else self.seconds)
         while not self.check(keys):
             if time.monotonic() > deadline:
-                raise TimeoutError(f"a shard that had come to {self.place} is gone")
+                raise TimeoutError(f"a shard that had connected to {self.place} stopped responding")
             time.sleep(0.01)
 
 
 def meet(args: Namespace) -> str:
-    """Agree on a token. A shard believes only an answer that repeats its own new greeting."""
+    """Agree on a token with the other shards, without being misled by keys from an earlier run.
+
+    Each other shard posts a new random greeting. Shard 0 answers with that greeting followed by its
+    token. The shard accepts only an answer that starts with its own greeting, and confirms it by
+    posting the token back. Shard 0 waits until all shards have confirmed.
+    """
     if launcher_variables() and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         return LAUNCHER
     token = uuid.uuid4().hex.encode()
@@ -164,7 +173,7 @@ def meet(args: Namespace) -> str:
     def wait_for(missing: list[int]) -> None:
         if time.monotonic() > deadline:
             raise TimeoutError(
-                f"shard {', '.join(map(str, missing))} did not come to {keys.place} within "
+                f"shard {', '.join(map(str, missing))} did not connect to {keys.place} within "
                 f"--timeout {args.timeout} s; "
                 "all need the same --run-id, --num-shards and device count"
             )
@@ -193,26 +202,27 @@ def meet(args: Namespace) -> str:
 
 
 def on_each_device(work: Callable[[int], Any], devices: int) -> Any:
-    """Run `work(index)` for each device. Return what one gives, or raise the first error."""
+    """Run `work(index)` for each device. Return the one result, or raise the first error."""
     if devices == 1:
         return work(0)
     reports = mp.get_context("spawn").SimpleQueue()
     threads = max(1, torch.get_num_threads() // devices)  # the devices split the cores
-    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # on ending the rest
+    # Hide the warning that PyTorch logs for each process that it stops.
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     job = mp.spawn(_spawned, (work, threads, reports), devices, join=False)
     try:
         with noting_sigterm(sigterm := threading.Event()):
             while not job.join(timeout=0.1):
                 if sigterm.is_set():
                     sigterm.clear()
-                    job.processes[0].terminate()  # the ranks vote, so tell one
+                    job.processes[0].terminate()  # one is enough: the ranks vote after each step
     except mp.ProcessExitedException as ended:  # the other devices have been stopped too
         if ended.exit_code == 2 and not reports.empty():
             raise UsageError(reports.get()) from None
         if ended.exit_code == -signal.SIGTERM:  # before the first step, with nothing to save
             raise SystemExit(SIGTERM_STATUS) from None
         if ended.exit_code < 0:
-            raise OSError(f"lost a device's process: {ended}") from ended
+            raise OSError(f"a device's process ended unexpectedly: {ended}") from ended
         raise SystemExit(ended.exit_code) from None
     finally:
         for process in job.processes:
@@ -229,15 +239,18 @@ def _spawned(index: int, work: Callable[[int], Any], threads: int, reports: Any)
     except Exception as error:
         if explain(error) is None:
             raise
-        reports.put(explain(error))  # so that a mistake is told once, and not by each device
+        reports.put(explain(error))  # the parent prints it once, instead of once per device
         sys.exit(2)
 
 
 def set_up_device(device: str, gpu: int) -> None:
-    """From here on, "cuda" means this process's own GPU."""
+    """Make "cuda" mean this process's own GPU."""
     gpus = torch.cuda.device_count() if device == "cuda" else 1
     if device != "cpu" and gpu >= gpus:
-        raise UsageError(f"there is no GPU {gpu}, as this machine has {gpus}; try --use-cpu")
+        raise UsageError(
+            f"there is no GPU {gpu}, as this machine has {gpus}; "
+            "change --num-gpus or --gpus, or give --use-cpu"
+        )
     if device == "cuda":
         torch.cuda.set_device(gpu)
         torch.backends.cudnn.benchmark = True
@@ -245,13 +258,13 @@ def set_up_device(device: str, gpu: int) -> None:
     if not torch.cuda.is_available() and torch.cuda.device_count():
         say("note: there is a GPU, but PyTorch cannot use it; its driver may be too old")
     if platform.libc_ver()[0] == "glibc":
-        # Or else glibc gives each step's activations back to the system, only to ask again.
+        # Make glibc keep freed memory. Otherwise each step must get it from the system again.
         ctypes.CDLL(None).mallopt(-3, 2**30)  # M_MMAP_THRESHOLD, in bytes
         ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD, in bytes
 
 
 @contextmanager
-def joined(args: Namespace, index: int, token: str) -> Iterator[None]:
+def process_group(args: Namespace, index: int, token: str) -> Iterator[None]:
     """Join the job's other processes, as this shard's device number `index`."""
     set_up_device(args.device, args.gpus[index])
     rank, size = args.shard_id * args.num_gpus + index, args.num_shards * args.num_gpus
@@ -267,7 +280,7 @@ def joined(args: Namespace, index: int, token: str) -> Iterator[None]:
         store = RedisStore(args, token)
     else:
         store = dist.FileStore(str(FileKeys(args).folder / token), size)
-    # With both backends, a vote goes over gloo, and does not wait for the GPU. Windows has no NCCL.
+    # With both backends, `anyone` uses gloo, and so does not wait for the GPU. Windows has no NCCL.
     backend = "cpu:gloo,cuda:nccl" if args.device == "cuda" and dist.is_nccl_available() else "gloo"
     timeout = timedelta(seconds=max(args.timeout, args.first_iter_timeout))
     try:
@@ -279,14 +292,17 @@ def joined(args: Namespace, index: int, token: str) -> Iterator[None]:
             raise OSError(f"rank {rank} lost a peer: {cause}") from error
         raise
     gc.collect()  # a DDP wrapper that outlived the group would keep its threads running
-    dist.destroy_process_group()  # not after an error: NCCL would wait for peers that wait for us
+    dist.destroy_process_group()  # skipped after an error, when it could deadlock under NCCL
 
 
-# Acting together. All ranks must call a vote or a broadcast at the same point.
+# Collective operations. All ranks must call each of these at the same point.
 
 
 def anyone(*votes: bool) -> list[bool]:
-    """For each question, whether any rank says yes. Signals and clocks differ between ranks."""
+    """Hold a vote: for each argument, whether it is True on any rank.
+
+    Signals and clocks differ between ranks, so they vote in order to stop or save at the same step.
+    """
     tally = torch.tensor(votes, dtype=torch.int32)
     if world_size() > 1:
         dist.all_reduce(tally)
@@ -299,7 +315,7 @@ def barrier() -> None:
 
 
 def broadcast(value: Any) -> Any:
-    """Rank 0's value."""
+    """Return rank 0's value on every rank."""
     box = [value]
     if world_size() > 1:
         dist.broadcast_object_list(box)
@@ -307,7 +323,7 @@ def broadcast(value: Any) -> Any:
 
 
 def sync_buffers(model: torch.nn.Module) -> None:
-    """Each rank's BatchNorm statistics come from its own images. Score and save rank 0's."""
+    """Copy rank 0's BatchNorm statistics to all ranks. Each computed its own from its images."""
     if world_size() > 1:
         for buffer in model.buffers():
             dist.broadcast(buffer, src=0)
@@ -316,7 +332,8 @@ def sync_buffers(model: torch.nn.Module) -> None:
 @contextmanager
 def noting_sigterm(received: threading.Event) -> Iterator[None]:
     """Within this block SIGTERM only sets the event, so that the loop can save between steps."""
-    if threading.current_thread() is not threading.main_thread():  # no other may set a handler
+    # Only the main thread may set a signal handler.
+    if threading.current_thread() is not threading.main_thread():
         yield
         return
     before = signal.signal(signal.SIGTERM, lambda *_: received.set())

@@ -63,24 +63,24 @@ from flags import Argv, UsageError, Values
 from model import TINY_SIZE, caffe2_network, choose_precision, evaluating, network_name
 from optimizer import Caffe2SGD
 
-MAX_LOSS = 40  # Caffe2's sign of divergence, at an epoch's last step
+MAX_LOSS = 40  # as in Caffe2, a run has diverged if an epoch's last step has this loss or more
 
 # The seams: the functions that you edit to make this example yours. Training, resuming,
 # --evaluate and export.py all go through them. EDITS.md has worked examples.
 
 
 def create_datasets(args: Namespace) -> tuple[Records | None, Records | None]:
-    """The records to train on and those to score. Null input and --evaluate have none to train on.
+    """The training and test sets. With null input or --evaluate, the training set is None.
 
     A transform takes a uint8 image (H, W, blue-green-red) and a random generator. For test
-    records the generator is None, and the crop is the centre's.
+    records the generator is None, which makes `crop` take the centre.
     """
-    view = validation_transform(args)
+    shared = validation_transform(args)
     train_set = val_set = None
     if not args.evaluate and str(args.train_data) != "null":
-        train_set = Records(Database(args.train_data, args.db_type), [*view, mirror], args.seed)
+        train_set = Records(Database(args.train_data, args.db_type), [*shared, mirror], args.seed)
     if args.test_data:
-        val_set = Records(Database(args.test_data, args.db_type), view, args.seed)
+        val_set = Records(Database(args.test_data, args.db_type), shared, args.seed)
     return train_set, val_set
 
 
@@ -96,22 +96,22 @@ def create_model(args: Namespace, num_classes: int) -> nn.Module:
 
 
 def create_optimizer(model: nn.Module, args: Namespace) -> Optimizer:
-    """Any optimizer. Give it lr=args.base_learning_rate, or its own default will replace --lr."""
+    """Any optimizer. Pass it lr=args.base_learning_rate, or its own default will replace --lr."""
     return Caffe2SGD(model, args.weight_decay)
 
 
 def learning_rate(args: Namespace, step: int, steps_per_epoch: int) -> float:
-    """A tenfold drop every 30 epochs. Caffe2 counts steps from 1, so it comes one step early."""
+    """Divide by 10 every 30 epochs. Caffe2 counts steps from 1, so each drop is one step early."""
     return args.base_learning_rate * 0.1 ** ((step + 1) // (30 * steps_per_epoch))
 
 
 def compute_loss(logits: Tensor, labels: Tensor, args: Namespace) -> Tensor:
-    """Return the mean over these images."""
+    """Return the mean loss over these images."""
     return F.cross_entropy(logits, labels)
 
 
 def extra_metrics(scorecard: Scorecard) -> dict[str, Any]:
-    """More numbers for result.json. `scorecard.rows` has each test record's answer."""
+    """More numbers for result.json. `scorecard.rows` has each test record's prediction."""
     return {}
 
 
@@ -125,16 +125,16 @@ class Trainer:
     def __init__(self, model: nn.Module, data: Data, run: Run, log: Log, precision: str) -> None:
         self.args = args = data.args
         self.model, self.data, self.run, self.log, self.precision = model, data, run, log, precision
-        self.state = run.state  # `state.step` is the position
+        self.state = run.state  # `state.step` counts the steps taken so far
         self.batches = data.training_batches(range(self.state.step, data.last_step))
-        # The saved sums of a stopped epoch are the total, so only one rank takes them.
+        # A mid-epoch checkpoint has the metric sums of all ranks, so only rank 0 restores them.
         self.meter = ScoreMeter(args.device, self.state.train_sums if rank() == 0 else None)
         self.experiment_log = ExperimentLog(args, self.state.step)
         self.sigterm = threading.Event()
         self.saved_at = time.monotonic()
 
         self.optimizer = create_optimizer(model, args)
-        # Each group's learning rate is a fixed multiple of the schedule's. Caffe2SGD sets none.
+        # Each group's learning rate is a fixed multiple of the schedule's. For Caffe2SGD it is 1.
         base, groups = args.base_learning_rate, self.optimizer.param_groups
         self.lr_factors = [group["lr"] / base if group["lr"] and base else 1 for group in groups]
         # In fp16, small gradients would round to zero unless the loss is scaled up first.
@@ -145,8 +145,8 @@ class Trainer:
         self.ddp_model: Any = model
         if world_size() > 1:
             self.ddp_model = DistributedDataParallel(model)
-            # DDP's first pass sums in another order than the rest. Make that a dummy pass, or a
-            # resumed run would round its first step differently.
+            # DDP's first backward pass adds up the gradients in a different order from later ones.
+            # Use a dummy pass for it, or a resumed run would round its first step differently.
             with evaluating(model):
                 self.ddp_model(self.state.fingerprint["input"].to(args.device)).sum().backward()
         if args.compile:
@@ -164,14 +164,14 @@ class Trainer:
             logits = self.ddp_model(images)
         loss = compute_loss(logits.float(), labels, self.args)
         self.scaler.scale(loss).backward()
-        self.scaler.unscale_(self.optimizer)  # the gradients have their true size: clip them here
+        self.scaler.unscale_(self.optimizer)  # to clip the gradients, do so after this line
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.meter.add(logits, labels, loss * len(labels))
         return loss.detach()
 
     def train_epoch(self, epoch: int, steps: range) -> None:
-        """Take these steps of an epoch. Save after the last, so that validation costs none."""
+        """Take these steps of an epoch, then save, so that a crash in validation loses no step."""
         args, speed = self.args, self.log.throughput
         speed.start()
         for step in self.with_progress(epoch, steps):
@@ -182,12 +182,14 @@ class Trainer:
                 self.state.step += 1
                 speed.step(self.data.global_batch_size)
 
-                if step % 50 == 0:  # not in every step, since it waits for the GPU and all ranks
+                if (
+                    step % 50 == 0
+                ):  # not every step, since the check waits for the GPU and all ranks
                     self.stop_if_diverged()
                 if step == steps[-1]:
                     check_last_loss(loss, self.state.step)
-                is_late = time.monotonic() - self.saved_at > args.checkpoint_seconds
-                stop, due = shards.anyone(self.sigterm.is_set(), is_late)
+                save_is_due = time.monotonic() - self.saved_at > args.checkpoint_seconds
+                stop, due = shards.anyone(self.sigterm.is_set(), save_is_due)
             if stop or due or step == steps[-1]:
                 speed.stop()
                 self.save()
@@ -206,10 +208,13 @@ class Trainer:
     def fit(self) -> Scorecard | None:
         """Take the run's remaining steps, validate after each epoch, and return the last scores."""
         data, state, scorecard = self.data, self.state, None
-        if state.step >= data.last_step and not any(state.train_sums):  # no epoch is under way
-            say(f"note: no step is left after step {state.step}; raise --num-epochs or --max-steps")
+        if state.step >= data.last_step and not any(state.train_sums):  # no epoch is under pipeline
+            say(
+                f"note: the checkpoint is already at step {state.step}, so there is nothing to "
+                "train; raise --num-epochs or --max-steps"
+            )
             return validate(self.model, data, state.classes)
-        # A resume may have no step left, and still owe its last epoch a validation.
+        # A resumed run may have no step left, but still need to validate its last epoch.
         last_epoch = math.ceil(max(data.last_step, state.step) / data.steps_per_epoch)
         with shards.noting_sigterm(self.sigterm), closing(self.batches):
             for epoch in range(state.epochs_done + 1, last_epoch + 1):
@@ -220,7 +225,7 @@ class Trainer:
         return scorecard
 
     def end_epoch(self, epoch: int, scorecard: Scorecard | None) -> None:
-        """Log and save an epoch, or the part of one that --max-steps left."""
+        """Log and save, at the end of an epoch or at --max-steps."""
         args, state = self.args, self.state
         scores = Scores.from_sums(*self.train_sums())
         rate = learning_rate(args, state.step - 1, self.data.steps_per_epoch) * self.lr_factors[0]
@@ -232,7 +237,7 @@ class Trainer:
             self.experiment_log.add(epoch, state.step, rate, scores, scorecard)
 
     def train_sums(self) -> list[float]:
-        """The epoch's loss, hits and images so far, added up over all ranks."""
+        """The epoch's sums of loss, correct predictions and images so far, over all ranks."""
         return [sum(column) for column in zip(*gather(self.meter.sums.tolist()))]
 
     def stop_if_diverged(self) -> None:
@@ -243,7 +248,7 @@ class Trainer:
         """Write a checkpoint. All ranks call this together."""
         state = self.state
         shards.sync_buffers(self.model)
-        self.stop_if_diverged()  # before that replaces the last good checkpoint
+        self.stop_if_diverged()  # so that diverged weights never replace the last good checkpoint
         state.state_dict = self.model.state_dict()
         state.fingerprint = fingerprint.take(self.model, state.fingerprint["input"])
         state.optimizer = {"class": type(self.optimizer).__name__, **self.optimizer.state_dict()}
@@ -254,13 +259,13 @@ class Trainer:
             self.log.remove_result()
             self.run.write()
             self.log.write_metrics()
-        shards.barrier()  # all wait for a slow disk here, where no watchdog is running
+        shards.barrier()  # wait for rank 0's write here, where a slow disk cannot trip the watchdog
         self.saved_at = time.monotonic()
 
 
 @contextmanager
 def watchdog(seconds: int) -> Iterator[None]:
-    """If the block outlasts --timeout or --first-iter-timeout, print where it is stuck, and end."""
+    """If the block takes longer than `seconds`, print where each thread is stuck, and exit."""
     faulthandler.dump_traceback_later(seconds, exit=True, file=2)  # stderr, in a notebook too
     try:
         yield
@@ -269,7 +274,7 @@ def watchdog(seconds: int) -> Iterator[None]:
 
 
 def check_last_loss(loss: Tensor, step: int) -> None:
-    """All ranks look at the same mean, so they stop together."""
+    """Stop if the loss reaches MAX_LOSS. All ranks check the same mean, so they stop together."""
     mean = statistics.mean(gather(loss.item()))
     if mean >= MAX_LOSS:
         raise UsageError(
@@ -282,27 +287,27 @@ def check_last_loss(loss: Tensor, step: int) -> None:
 def validate(
     model: nn.Module, data: Data, classes: list[str] | None, sigterm: threading.Event | None = None
 ) -> Scorecard | None:
-    """Score each of `data.val_indices` once. The ranks share the batches, and merge their answers.
+    """Score each of `data.val_indices` once. Each rank scores a part, and the results are merged.
 
-    This runs in fp32, so that a score does not depend on --precision. Besides, early in a run
-    BatchNorm's running statistics can overflow fp16.
+    Validation runs in fp32, so that a score does not depend on --precision, and because early in a
+    run BatchNorm's running statistics can overflow fp16.
     """
     if data.val_set is None:
         return None
     args, keys = data.args, data.validation_keys()
     rows, sigterm = [], sigterm or threading.Event()
-    if args.eval_batch_stats:  # BatchNorm then stays in training mode, and updates its statistics
+    if args.eval_batch_stats:  # use a copy, as BatchNorm in training mode updates its statistics
         model = copy.deepcopy(model)
     with closing(data.load(data.val_set, keys)) as batches:
         for batch_keys, (images, labels) in progress(zip(keys, batches), "validation", len(keys)):
             if sigterm.is_set():
                 break
-            # One tiny image ends as a single pixel, which has no statistics.
+            # A batch of one tiny image shrinks to a single pixel, too few for batch statistics.
             by_batch = args.eval_batch_stats and (len(labels) > 1 or args.image_size > TINY_SIZE)
             with nullcontext() if by_batch else evaluating(model):
                 rows += score_batch([index for _, index in batch_keys], model(images), labels)
     if any(shards.anyone(sigterm.is_set())):
-        say("SIGTERM: the epoch is saved, and a resume validates it")
+        say("SIGTERM: the epoch is saved, and --resume will validate it")
         raise SystemExit(shards.SIGTERM_STATUS)
     rows = [row for part in gather(rows) for row in part]
     scorecard = Scorecard(classes or [str(label) for label in range(args.num_labels)], rows)
@@ -311,7 +316,7 @@ def validate(
     return scorecard
 
 
-# A command trains, from nothing or from a checkpoint, or it evaluates a checkpoint.
+# A command either trains, from scratch or from a checkpoint, or evaluates a checkpoint.
 
 
 def train(run: Run, data: Data) -> None:
@@ -319,19 +324,25 @@ def train(run: Run, data: Data) -> None:
     args, state = data.args, run.state
     trained_on = describe_data(data.train_set.database if data.train_set else None)
     if data.steps_per_epoch == 0:
-        raise UsageError("the batch is larger than an epoch; lower it, or raise --epoch-size")
+        raise UsageError(
+            "the batch is larger than an epoch; lower --batch-size or raise --epoch-size"
+        )
     if data.device_batch_size == 1 and args.image_size <= TINY_SIZE:
         raise UsageError("BatchNorm needs two images or more per device; raise --batch-size")
     if run.is_resume:
         check_same_data(state.trained_on, trained_on)
         if state.step > args.num_epochs * data.steps_per_epoch:
-            raise UsageError(f"cannot resume: step {state.step} is past these epochs; give more")
+            raise UsageError(
+                f"cannot resume: the run has taken {state.step} steps, more than --num-epochs "
+                f"{args.num_epochs} allows; raise --num-epochs"
+            )
 
-    if not (run.is_resume and state.seen_digests):  # only the first start hashes the records
+    if not (run.is_resume and state.seen_digests):  # a resume reuses the saved image hashes
         digests = {*state.seen_digests.split(), *data.training_digests()}
         state.seen_digests = " ".join(sorted(digests))
     data.leave_out_seen(state.seen_digests)
-    # A finished run's result stays as it is, and is refused for other code or test records.
+    # A finished run keeps its result. If the code or the test records have changed since,
+    # `finished_result` raises an error.
     has_ended = run.is_resume and state.step >= data.last_step
     if has_ended and finished_result(args.output, state.step, code_digest(HERE), data.val_digest()):
         return
@@ -339,7 +350,7 @@ def train(run: Run, data: Data) -> None:
     model = open_model(args, state)
     run.adopt(args, trained_on)  # for a new run from a checkpoint, this may rescale the step
     transforms = data.val_set.transforms if data.val_set else validation_transform(args)
-    # The model's outputs for one drawn image, which whoever loads a checkpoint must repeat.
+    # The model's outputs for a synthetic test image, which are checked when a checkpoint is loaded.
     state.fingerprint = fingerprint.take(model, fingerprint.drawn_input(transforms, args))
     precision = choose_precision(model, args)
     with open_log(args, precision, state.log) as log:
@@ -359,21 +370,24 @@ def evaluate(run: Run, data: Data) -> None:
     finish(validate(model, data, state.classes), data, run, log)
 
 
-# Helpers of those two
+# Helpers for `train` and `evaluate`
 
 
-def open_data(typed: Values, run: Run, stack: ExitStack) -> Data:
-    """Open the databases, and settle the flags: typed, or else saved, or else inferred."""
-    state, saved = run.state, run.inherited_flags(typed)
-    args = flags.parse(typed, saved)
+def open_data(explicit: Values, run: Run, stack: ExitStack) -> Data:
+    """Open the databases, and take each flag from the command line, the checkpoint or the data."""
+    state, saved = run.state, run.inherited_flags(explicit)
+    args = flags.parse(explicit, saved)
     flags.check_complete(args)
     train_set, val_set = create_datasets(args)
     databases = [stack.enter_context(closing(r.database)) for r in (train_set, val_set) if r]
 
     named = [names for names in (state.classes, *(each.classes for each in databases)) if names]
     if any(names != named[0] for names in named):
-        raise UsageError("--train-data, --test-data and the checkpoint name different classes")
-    state.classes = named[0] if named else None  # Caffe2's own files name none
+        raise UsageError(
+            "--train-data, --test-data and the checkpoint name different classes; "
+            "write both databases with one make_db.py --val-db command, from the model's classes"
+        )
+    state.classes = named[0] if named else None  # Caffe2's own files have no class names
 
     is_sorted = train_set is not None and is_sorted_by_class(train_set.database, args.num_shards)
     inferred: Values = {"shuffle": is_sorted, "epoch_size": flags.CAFFE2_EPOCH_SIZE}
@@ -382,33 +396,42 @@ def open_data(typed: Values, run: Run, stack: ExitStack) -> Data:
     if train_set and not run.path:  # a loaded run keeps its own epoch size
         inferred["epoch_size"] = len(train_set)
     elif not args.epoch_size and not args.evaluate:
-        say(f"note: --epoch-size is Caffe2's {flags.CAFFE2_EPOCH_SIZE:,}; the schedule follows it")
-    recipe = recipe_of_shard_0(flags.parse(typed, inferred | saved), typed)
-    args = flags.parse(typed, saved | recipe)
+        say(
+            f"note: --epoch-size is Caffe2's {flags.CAFFE2_EPOCH_SIZE:,} images by default; "
+            "the learning-rate schedule depends on it"
+        )
+    recipe = recipe_of_shard_0(flags.parse(explicit, inferred | saved), explicit)
+    args = flags.parse(explicit, saved | recipe)
 
     if is_sorted and args.shuffle:
-        say(f"note: {args.train_data} is sorted by class, and is shuffled; Caffe2 did not do that")
+        say(f"note: {args.train_data} is sorted by class, so it is shuffled, unlike in Caffe2")
     elif is_sorted:
-        say(f"note: {args.train_data} is sorted by class and read so: the model will learn badly")
+        say(
+            f"note: {args.train_data} is sorted by class and is not shuffled, so the model will "
+            "learn badly; --shuffle fixes that in a new run"
+        )
     if state.classes and len(state.classes) < args.num_labels:
-        say(f"note: the database's classes are taken for the first of {args.num_labels} outputs")
+        say(
+            f"note: the model has {args.num_labels} outputs, and the database's "
+            f"{len(state.classes)} classes use the first of them"
+        )
     return Data(train_set, val_set, args)
 
 
-def recipe_of_shard_0(args: Namespace, typed: Values) -> Values:
-    """All shards train by the saved flags of the first, and stop at its --max-steps."""
+def recipe_of_shard_0(args: Namespace, explicit: Values) -> Values:
+    """Shard 0's saved flags and --max-steps, which all shards must use."""
     own = flags.without(vars(args), flags.PER_COMMAND) | {"max_steps": args.max_steps}
     recipe = shards.broadcast(own)
     must_agree = flags.without(recipe, {"load_model_path"})  # only shard 0 reads that file
-    flags.refuse_changes(typed, must_agree, "shard 0", "Give all shards the same flags.")
+    flags.refuse_changes(explicit, must_agree, "shard 0", "Give all shards the same flags.")
     return recipe
 
 
 def open_model(args: Namespace, state: Checkpoint) -> nn.Module:
-    """With new weights, or with the checkpoint's if this code still gives its outputs."""
+    """Create the model. If there is a checkpoint, load its weights and check its fingerprint."""
     seed_everything(args.seed, device=args.device)
     model = create_model(args, args.num_labels).to(args.device)
-    if not model.training:  # as some libraries return it
+    if not model.training:  # some libraries return it in eval mode
         model.train()
     if state.network:  # a checkpoint was loaded
         checkpoint.load_weights(model, state)
@@ -418,13 +441,13 @@ def open_model(args: Namespace, state: Checkpoint) -> nn.Module:
 
 
 def check_input(state: Checkpoint, data: Data | None = None) -> None:
-    """With the run's flags, this code must prepare an image as the run's validation did."""
+    """Check that this code, given the run's flags, prepares an image as its validation did."""
     if state.fingerprint:
         as_trained = flags.parse({"device": "cpu"}, state.flags)
-        ways = [validation_transform(as_trained)]
-        if data and data.val_set:  # create_datasets may have added to it
-            ways.append(list(data.val_set.transforms))
-        fingerprint.check_input(state.fingerprint, ways, as_trained)
+        pipelines = [validation_transform(as_trained)]
+        if data and data.val_set:  # create_datasets may have added more transforms
+            pipelines.append(list(data.val_set.transforms))
+        fingerprint.check_input(state.fingerprint, pipelines, as_trained)
 
 
 def open_log(args: Namespace, precision: str, saved: dict[str, Any]) -> Log:
@@ -463,18 +486,18 @@ def finish(scorecard: Scorecard | None, data: Data, run: Run, log: Log) -> None:
         "val_digest": data.val_digest(),
         "unscored_copies": data.unscored_copies,
     }
-    if run.path:  # a new run has one only on rank 0, which is the rank that writes
+    if run.path:  # in a new run only rank 0 has a path, and only rank 0 writes files
         log.finish(scorecard, run.path, details)
 
 
-def run_on_device(typed: Values, token: str, index: int) -> Path | None:
-    """The part of this shard's device number `index`. Rank 0 returns the run folder."""
-    with shards.joined(flags.parse(typed), index, token), ExitStack() as stack:
-        # Rank 0 sends the checkpoint to all, so the shards need no disk in common.
-        run = shards.broadcast(checkpoint.open_run(typed, stack) if rank() == 0 else None)
-        for name in sorted(typed.keys() & flags.NO_EFFECT):
+def run_on_device(explicit: Values, token: str, index: int) -> Path | None:
+    """Do the work of this shard's device number `index`. Rank 0 returns the run folder."""
+    with shards.process_group(flags.parse(explicit), index, token), ExitStack() as stack:
+        # Rank 0 sends the checkpoint to the others, so the shards need no shared disk.
+        run = shards.broadcast(checkpoint.open_run(explicit, stack) if rank() == 0 else None)
+        for name in sorted(explicit.keys() & flags.NO_EFFECT):
             say(f"note: {flags.as_flag(name)} has no effect: {flags.NO_EFFECT[name]}")
-        data = open_data(typed | {"output": run.output}, run, stack)
+        data = open_data(explicit | {"output": run.output}, run, stack)
         if data.args.evaluate:
             evaluate(run, data)
         else:
@@ -485,7 +508,10 @@ def run_on_device(typed: Values, token: str, index: int) -> Path | None:
 def load_classifier(
     path: Path, device: str = "cpu", **given: Any
 ) -> tuple[nn.Module, list[str], Namespace]:
-    """The model of a .pt, a .mdl or a run folder, its classes, and its flags or the `given`."""
+    """Load a .pt, a .mdl or a run folder. Return the model in eval mode, its classes and its flags.
+
+    Flags in `given` override the saved ones.
+    """
     state = checkpoint.read(checkpoint.find(Path(path)))
     args = flags.parse({"device": device, **given}, state.flags)
     model = open_model(args, state).eval()
@@ -495,13 +521,13 @@ def load_classifier(
 
 @flags.short_errors()
 def main(argv: Argv = None) -> dict[str, Any]:
-    """Train or evaluate. On shard 0, return what result.json holds, and the `run_folder`."""
-    typed = flags.typed_flags(argv, __doc__)
-    typed |= shards.place_in_job(flags.parse(typed))  # mpirun and torchrun number the shards
-    args = flags.parse(typed)
+    """Train or evaluate. On shard 0, return the content of result.json, and the `run_folder`."""
+    explicit = flags.explicit_flags(argv, __doc__)
+    explicit |= shards.shard_flags(flags.parse(explicit))  # mpirun and torchrun number the shards
+    args = flags.parse(explicit)
     flags.check_command(args)
-    token = shards.meet(args)  # a name for this start of the job, on which all shards agree
-    output = shards.on_each_device(partial(run_on_device, typed, token), args.num_gpus)
+    token = shards.meet(args)  # identifies this launch of the job; all shards get the same one
+    output = shards.on_each_device(partial(run_on_device, explicit, token), args.num_gpus)
     return {**read_result(output), "run_folder": str(output)} if output else {}
 
 

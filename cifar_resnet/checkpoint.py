@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and how its weights and its optimizer come back."""
+"""What a checkpoint contains, and how its weights and its optimizer are restored."""
 
 from __future__ import annotations
 
@@ -27,20 +27,20 @@ IPU_OPTIMIZER = "PopTorch's SGD"
 
 @dataclass
 class Checkpoint:
-    """The run's whole state. The file holds these fields, `example` and `format_version`."""
+    """The run's whole state. The file contains these fields, `example` and `format_version`."""
 
     settings: dict[str, Any]  # the saved flags
     classes: list[str]
-    widths: list[int]  # of the model's stages, for other programs to read
+    widths: list[int]  # channels in each stage of the model, for other programs to read
     train_count: int
-    train_digest: str | None  # of the training images and labels, to notice a change
-    step: int = 0  # optimizer steps taken: the only position
+    train_digest: str | None  # a checksum of the training images and labels, to detect a change
+    step: int = 0  # optimizer steps taken; the epoch and the next batch are computed from it
     state_dict: dict[str, Tensor] = field(default_factory=dict)
-    fingerprint: dict[str, Tensor] | None = None  # drawn "images", and the model's "logits"
+    fingerprint: dict[str, Tensor] | None = None  # see `take_fingerprint`
     optimizer: dict[str, Any] = field(default_factory=dict)
     scaler: dict[str, Any] = field(default_factory=dict)  # fp16's loss scale
-    train_sums: list[float] | None = None  # the ScoreMeter of the latest epoch
-    log: dict[str, Any] = field(default_factory=dict)  # the rows of metrics.jsonl, and the time
+    train_sums: list[float] | None = None  # the ScoreMeter's sums for the latest epoch
+    log: dict[str, Any] = field(default_factory=dict)  # the rows of metrics.jsonl, and elapsed time
 
 
 def write(state: Checkpoint, path: Path) -> None:
@@ -55,19 +55,22 @@ def read(path: Path) -> Checkpoint:
         raise UsageError(f"{path} is not a checkpoint of {EXAMPLE}")
     try:
         if content["format_version"] > FORMAT_VERSION:
-            raise UsageError(f"{path} has format {content['format_version']}, from a newer release")
+            raise UsageError(
+                f"{path} has format {content['format_version']}, from a newer release; "
+                "upgrade to read it"
+            )
         if content["format_version"] < FORMAT_VERSION:
             content = upgrade(content, path)
-        # A field that you add needs a default, which earlier checkpoints then take.
+        # If you add a field, give it a default, so that older checkpoints still load.
         names = {each.name for each in fields(Checkpoint)} & content.keys()
         names |= {"settings", "classes", "step", "state_dict", "fingerprint", "optimizer"}
         return Checkpoint(**{name: content[name] for name in names})
     except KeyError as error:
-        raise UsageError(f"{path} is no whole checkpoint of {EXAMPLE}: it lacks {error}") from None
+        raise UsageError(f"{path} is an incomplete checkpoint: it lacks {error}") from None
 
 
 def upgrade(old: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Give an older checkpoint today's fields. No other code knows that there are older ones."""
+    """Convert an older checkpoint to the current format. No other code handles older formats."""
     settings = {**old["settings"], "widths": list(old["widths"])}
     settings.pop("device_iterations", None)
     new: dict[str, Any] = {"train_digest": None, **old, "settings": settings, "fingerprint": None}
@@ -78,17 +81,18 @@ def upgrade(old: dict[str, Any], path: Path) -> dict[str, Any]:
         new["log"] = log_from_folder(path.parent, old["step"])
         new["log"]["seconds"] = old.get("seconds", new["log"]["seconds"])
     stopped = read_result(path.parent)
-    if "epochs" not in settings and "flags" in stopped:  # format 1 has them only there
+    if "epochs" not in settings and "flags" in stopped:  # format 1 saved them only in result.json
         settings["epochs"] = stopped["flags"]["epochs"]
     return new
 
 
-# A checkpoint holds no code, and its weights may fit a model that computes something else: one with
-# another stride, say. So it keeps a fingerprint, which whoever loads it must get again.
+# A checkpoint contains no code, so its weights may load into a model that computes something else,
+# such as one with a different stride. To detect that, it stores a fingerprint: two synthetic test
+# images and their logits. A model that loads the checkpoint must give the same logits, within 1%.
 
 
 def take_fingerprint(model: nn.Module) -> dict[str, Tensor]:
-    """The logits for two drawn images that are as smooth as photographs: in colour, and grey."""
+    """Two synthetic images as smooth as photographs, one colour and one grey, and their logits."""
     patches = torch.rand(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
     patches[1] = patches[1].mean(0)
     images = (255 * F.interpolate(patches, 32, mode="bilinear")).byte()
@@ -97,19 +101,21 @@ def take_fingerprint(model: nn.Module) -> dict[str, Tensor]:
 
 def restore_weights(state: Checkpoint, model: nn.Module) -> None:
     advice = (
-        "Use the scripts and model flags of the project that wrote it, without later edits."
-        " The vision-recipes command takes that project as --code FOLDER."
+        "Use the scripts and model flags that wrote the checkpoint, without later edits."
+        " With the vision-recipes command, pass their folder as --code FOLDER."
     )
     try:
         model.load_state_dict(state.state_dict)
     except RuntimeError as error:
         cause = str(error).splitlines()[-1].strip()[:160]
-        raise UsageError(f"the checkpoint does not fit create_model: {cause}\n{advice}") from error
+        raise UsageError(
+            f"the checkpoint's weights do not fit the model from create_model: {cause}\n{advice}"
+        ) from error
     if state.fingerprint:
         logits = _logits(model, state.fingerprint["images"])
         if not all(map(same_outputs, logits, state.fingerprint["logits"])):
             raise UsageError(
-                f"create_model and normalise do not give the checkpoint's outputs.\n{advice}"
+                f"create_model and normalise do not reproduce the checkpoint's outputs.\n{advice}"
             )
 
 
@@ -128,12 +134,13 @@ def restore_optimizer(saved: dict[str, Any], optimizer: Optimizer) -> None:
     saved_sizes = [len(group["params"]) for group in saved_groups]
     if (type(optimizer).__name__, own_sizes) != (saved["class"], saved_sizes):
         raise UsageError(
-            f"cannot resume: create_optimizer does not give the run's {saved['class']} with its "
-            "groups of weights.\nUndo the edit, or choose another --output for a new run."
+            f"cannot resume: the run used {saved['class']}, and create_optimizer now returns a "
+            "different optimizer or different parameter groups.\n"
+            "Undo the edit, or choose another --output for a new run."
         )
-    of_this_process = {"lr", "fused", "capturable"}
+    not_restored = {"lr", "fused", "capturable"}  # other settings come from the checkpoint
     groups = [
-        {**own, **{key: value for key, value in group.items() if key not in of_this_process}}
+        {**own, **{key: value for key, value in group.items() if key not in not_restored}}
         for own, group in zip(own_groups, saved_groups)
     ]
     optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})

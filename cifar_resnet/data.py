@@ -1,4 +1,4 @@
-"""The data, which is held whole on the device as uint8, and each replica's part of a batch.
+"""The data set, which is kept entirely on the device as uint8, and each replica's part of a batch.
 
 A batch is cut out and augmented in a few tensor operations, so no DataLoader is needed.
 """
@@ -22,7 +22,7 @@ SMALL_SIZE = 24  # px; 56% of the work of a full-sized image
 
 
 class Data:
-    """What create_datasets gave, checked and on the device."""
+    """The splits from create_datasets, checked and moved to the device."""
 
     def __init__(self, train: Split | None, test: Split, args: Namespace) -> None:
         train = test if train is None else train  # --evaluate reads no training images
@@ -31,16 +31,16 @@ class Data:
         self.classes = [str(name) for name in test.classes]
         self.digest, self.val_digest = digest(train), digest(test)
         self.train, self.test = train.to(args.device), test.to(args.device)
-        # The few images beyond the last whole batch are different ones in each epoch.
+        # Images that do not fill a last batch are left out. Each epoch leaves out different ones.
         self.steps_per_epoch = len(train.labels) // args.global_batch_size
         self.total_steps = args.epochs * self.steps_per_epoch
         self.last_step = min(self.total_steps, args.max_steps or self.total_steps)
 
     def validation_chunks(self, rank: int, world_size: int) -> tuple[Tensor, ...]:
-        """This rank's batches of test images, as indices. None is padded, and none left out.
+        """This rank's batches of test images, as indices. No image is repeated or left out.
 
-        The ranks take whole chunks. An image then has the same neighbours at any number of ranks,
-        so that not even rounding can change a score.
+        The batches are formed first and then divided among the ranks. So an image is in the same
+        batch for any number of ranks, and not even rounding can change a score.
         """
         size = 100 if self.test.images.is_cpu else 1000  # 100 images fit a CPU's cache
         return torch.arange(len(self.test.labels)).split(size)[rank::world_size]
@@ -51,18 +51,18 @@ def check_split(split: Split, test: Split) -> None:
         raise UsageError("create_datasets must return two Splits; as_split in readers.py makes one")
     images, labels, classes = split
     if images.dtype != torch.uint8 or images.shape != (len(labels), 3, 32, 32):
-        raise UsageError("create_datasets must give a uint8 image of 3 x 32 x 32 per label")
+        raise UsageError("create_datasets must return one uint8 image of 3 x 32 x 32 per label")
     if classes != test.classes:
-        raise UsageError("create_datasets gave the two splits different class names")
+        raise UsageError("create_datasets returned two splits with different class names")
     in_range = len(labels) > 0 and 0 <= labels.min() <= labels.max() < len(classes)
     if labels.dtype != torch.int64 or not in_range:
         raise UsageError(
-            f"create_datasets must give class indices as labels: int64, 0 to {len(classes) - 1}"
+            f"create_datasets must return class indices as labels: int64, 0 to {len(classes) - 1}"
         )
 
 
 def digest(split: Split) -> str:
-    """Changes with any pixel, label or class name, so that a resume can notice."""
+    """A checksum of all pixels, labels and class names, so that a resume can detect a change."""
     checksum = zlib.crc32(repr(split.classes).encode())
     for tensor in split.labels, split.images:
         checksum = zlib.crc32(tensor.contiguous().numpy().data, checksum)
@@ -77,9 +77,9 @@ class Batch(NamedTuple):
 
 
 class EpochPlan:
-    """One epoch's order and augmentation, drawn at once from (seed, epoch).
+    """One epoch's image order and augmentation, generated in advance from (seed, epoch).
 
-    An image gets the same treatment whichever rank takes it and wherever a run resumed.
+    So an image is augmented in the same way whichever rank takes it, and also after a resume.
     """
 
     def __init__(self, data: Data, args: Namespace, epoch: int) -> None:
@@ -88,12 +88,12 @@ class EpochPlan:
         draws = np.random.default_rng([args.seed, epoch])
         self.order = torch.tensor(draws.permutation(count), device=device)
         self.corners = torch.tensor(draws.integers(2 * args.shift + 1, size=(count, 2))).to(device)
-        # Flips alternate: two epochs show both sides of an image, where coin tosses might not.
-        first_side = np.random.default_rng(args.seed).integers(2, size=count)
-        self.flipped = torch.tensor((first_side + epoch) % 2 == 1, device=device)
+        # Flips alternate, so any two epochs in a row show each image both mirrored and unmirrored.
+        first_flip = np.random.default_rng(args.seed).integers(2, size=count)
+        self.flipped = torch.tensor((first_flip + epoch) % 2 == 1, device=device)
 
     def shard(self, step: int, rank: int, world_size: int) -> Tensor:
-        """One rank's part of a step's global batch, as indices. Shards differ by one at most."""
+        """One rank's part of a step's global batch, as indices. Sizes differ by one at most."""
         start = step % self.data.steps_per_epoch * self.size
         return self.order[start : start + self.size][rank::world_size]
 
@@ -103,7 +103,7 @@ class EpochPlan:
 
 
 def seed_everything(*numbers: int) -> None:
-    """Seed each generator from a position, such as (seed, step, rank), which a resume repeats."""
+    """Seed all random generators from numbers that a resume repeats, such as (seed, step, rank)."""
     seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
     torch.manual_seed(seed)
     np.random.seed(seed)

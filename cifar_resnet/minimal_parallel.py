@@ -7,9 +7,10 @@ Each process has a number from 0 up, its rank, and a whole copy of the model. It
 gradient of its own part of every batch, called its shard.
 
 The idea: a batch's gradient is a sum over its images. So if the ranks add up their gradients, each
-holds the whole batch's, and all take the same step. That sum is an all-reduce. It is written out
-here, on the CPU; DistributedDataParallel does it for you. To show that nothing else is needed, the
-script trains its tiny model again in one process, and compares the weights. Read minimal.py first.
+has the gradient of the whole batch, and all take the same step. That sum is called an all-reduce.
+DistributedDataParallel does it for you, but here it is written out, on the CPU. To show that
+nothing else is needed, the script trains its tiny model again in one process, and compares the
+weights. Read minimal.py first.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ from torch import Tensor, nn
 
 
 def load_cifar10(data_dir: Path, train: bool) -> tuple[Tensor, Tensor]:
-    """Images (N, 3, 32, 32) as uint8, and labels (N,). It is small enough to hold whole."""
+    """Images (N, 3, 32, 32) as uint8, and labels (N,). The whole data set fits in memory."""
     if (folder := data_dir / "cifar-10-batches-bin").is_dir():  # a label, then 3,072 pixel values
         names = [f"data_batch_{n}.bin" for n in range(1, 6)] if train else ["test_batch.bin"]
         files = [np.fromfile(folder / name, np.uint8).reshape(-1, 3073) for name in names]
@@ -38,13 +39,13 @@ def load_cifar10(data_dir: Path, train: bool) -> tuple[Tensor, Tensor]:
     from torchvision.datasets import CIFAR10
 
     if not (data_dir / "cifar-10-batches-py").is_dir():
-        print(f"{data_dir} holds no CIFAR-10; downloading it there", flush=True)
+        print(f"CIFAR-10 is not in {data_dir}; downloading it there", flush=True)
     dataset = CIFAR10(data_dir, train, download=True)
     return torch.tensor(dataset.data).permute(0, 3, 1, 2), torch.tensor(dataset.targets)
 
 
 def create_model() -> nn.Module:
-    """GroupNorm normalises each image alone. BatchNorm would see a shard in place of the batch."""
+    """Use GroupNorm, which normalises each image alone. BatchNorm would depend on the shard."""
     torch.manual_seed(0)  # every rank starts from the same weights
     layers: list[nn.Module] = []
     for inputs, outputs in [(3, 16), (16, 32), (32, 64)]:
@@ -62,23 +63,26 @@ def all_reduce(tensor: Tensor, rank: int, ranks: int) -> None:
 
     def pass_on(index: int) -> Tensor:
         """Send this chunk to the next rank, and get the chunk before it from the previous rank."""
-        sending = dist.isend(chunks[index], (rank + 1) % ranks)  # if all waited, none would receive
+        # Send without blocking: if every rank waited for its send, none would start to receive.
+        sending = dist.isend(chunks[index], (rank + 1) % ranks)
         received = torch.empty_like(chunks[index - 1])
         dist.recv(received, (rank - 1) % ranks)
         assert sending is not None
         sending.wait()
         return received
 
-    for turn in range(ranks - 1):  # first lap: each rank adds its own to a chunk as it passes
+    # First lap: each chunk travels around the ring, and each rank adds its own values to it.
+    for turn in range(ranks - 1):
         index = (rank - turn) % ranks
         chunks[index - 1].add_(pass_on(index))
-    for turn in range(ranks - 1):  # second lap: each rank has one finished sum, and hands it round
+    # Second lap: each rank now has the complete sum of one chunk, and passes it to the others.
+    for turn in range(ranks - 1):
         index = (rank + 1 - turn) % ranks
         chunks[index - 1].copy_(pass_on(index))
 
 
 def train(images: Tensor, labels: Tensor, args: argparse.Namespace, rank: int, ranks: int) -> dict:
-    """The trained weights. With one rank the shard is the batch, and all_reduce does nothing."""
+    """Return the trained weights. With one rank, the shard is the whole batch."""
     model = create_model()
     optimizer = torch.optim.SGD(model.parameters(), args.lr, momentum=0.9)
     steps_per_epoch = len(labels) // args.batch_size
@@ -90,7 +94,7 @@ def train(images: Tensor, labels: Tensor, args: argparse.Namespace, rank: int, r
             indices = order[batch * args.batch_size : (batch + 1) * args.batch_size]
             shard = indices[rank::ranks]
             step = epoch * steps_per_epoch + batch
-            optimizer.param_groups[0]["lr"] = args.lr * (1 - step / total_steps)  # a line to zero
+            optimizer.param_groups[0]["lr"] = args.lr * (1 - step / total_steps)  # linear decay
 
             logits = model(images[shard] / 127.5 - 1)
             # Divided by the whole batch's size, the shards' losses add up to the batch's mean.
@@ -132,11 +136,16 @@ def validate(model: nn.Module, images: Tensor, labels: Tensor) -> float:
 def main(argv: list[str] | None = None) -> dict[str, float]:
     parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
     flag = parser.add_argument
-    flag("--data-dir", type=Path, default="~/.torch/datasets", help="holds CIFAR-10 or receives it")
+    flag(
+        "--data-dir",
+        type=Path,
+        default="~/.torch/datasets",
+        help="the folder that contains CIFAR-10; it is downloaded there if it is missing",
+    )
     flag("--epochs", type=int, default=1, help="passes over the training set")
     flag("--batch-size", type=int, default=64, help="images per step, over all ranks")
     flag("--lr", type=float, default=0.02, help="peak learning rate")
-    flag("--processes", type=int, default=2, help="ranks that share each batch")
+    flag("--processes", type=int, default=2, help="number of processes that share each batch")
     args = parser.parse_args(argv)
     if not all(n > 0 for n in (args.epochs, args.lr, args.processes)):
         parser.error("--epochs, --lr and --processes must be above 0")
@@ -155,7 +164,7 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
         torch.multiprocessing.spawn(run_rank, (args, Path(folder)), nprocs=args.processes)
         together = torch.load(Path(folder) / "weights.pt")
     alone = train(train_images, train_labels, args, rank=0, ranks=1)
-    # Not quite 0: floating-point sums round differently in another order.
+    # The difference is not quite 0, since sums round differently when added in another order.
     differences = torch.cat([(together[name] - alone[name]).flatten() for name in alone])
     difference = differences.abs().max().item()
     print(f"largest difference between the two runs' weights: {difference:.1e}")

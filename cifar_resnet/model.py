@@ -15,29 +15,30 @@ from torch import Tensor, nn
 
 
 def build_model(widths: Sequence[int], classes: int) -> nn.Module:
-    """The small network with these stage widths, or with none, torchvision's ResNet-18."""
+    """A SmallResNet with these stage widths, or torchvision's ResNet-18 if `widths` is empty."""
     if widths:
         return SmallResNet(widths, classes)
-    from torchvision.models import resnet18  # a slow import that the other recipes do without
+    from torchvision.models import resnet18  # a slow import, which the other recipes do not need
 
     return resnet18(num_classes=classes)
 
 
 def with_fast_layout(model: nn.Module, device: str) -> nn.Module:
-    """Convolutions are fastest in channels-last memory, but PyTorch gets some gradients wrong.
+    """Use the channels-last memory layout, in which convolutions are fastest, where it is safe.
 
-    On MPS those are BatchNorm's, and on CUDA before 2.14 those of padded average pooling.
+    In that layout PyTorch computes wrong gradients for BatchNorm on MPS, and for padded average
+    pooling on CUDA before version 2.14.
     """
     pools_padded = any(isinstance(m, nn.AvgPool2d) and m.padding for m in model.modules())
     is_wrong_on_cuda = pools_padded and torch.__version__ < "2.14"
     if device == "cpu" or (device == "cuda" and not is_wrong_on_cuda):
-        model.to(memory_format=torch.channels_last)  # the activations follow the weights
+        model.to(memory_format=torch.channels_last)  # the activations take the weights' layout
     return model
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode for a while. Then each layer has its own mode back, so a frozen one stays so."""
+    """Use eval mode in this block, then restore each layer's own mode, so frozen layers stay so."""
     modes = [(layer, layer.training) for layer in model.modules()]
     model.eval()
     try:
@@ -48,7 +49,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 class SmallResNet(nn.Module):
-    """A stem, then stages at 15, 7 and 3 px: each a pooled convolution and a residual block."""
+    """A stem, then three stages at 15, 7 and 3 px: a convolution, pooling and a residual block."""
 
     LOGIT_SCALE = 1 / 9  # small logits let the head take the same high learning rate as the rest
 
@@ -56,8 +57,9 @@ class SmallResNet(nn.Module):
         super().__init__()
         self.stem = WhiteningStem()
         self.stages = nn.Sequential()
-        for before, width in zip([self.stem.out_channels, *widths], widths):
-            self.stages.append(nn.Sequential(conv_unit(before, width, pool=True), Residual(width)))
+        for in_channels, width in zip([self.stem.out_channels, *widths], widths):
+            stage = nn.Sequential(conv_unit(in_channels, width, pool=True), Residual(width))
+            self.stages.append(stage)
         self.head = nn.Linear(widths[-1], classes, bias=False)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -77,9 +79,10 @@ class Residual(nn.Module):
         return features + self.branch(features)
 
 
-def conv_unit(before: int, width: int, pool: bool = False) -> nn.Sequential:
-    conv = nn.Conv2d(before, width, 3, padding=1, bias=False)
-    nn.init.dirac_(conv.weight[:before])  # these channels begin by passing their input through
+def conv_unit(in_channels: int, width: int, pool: bool = False) -> nn.Sequential:
+    conv = nn.Conv2d(in_channels, width, 3, padding=1, bias=False)
+    # These channels start as the identity, so the deep network begins as a shallow one.
+    nn.init.dirac_(conv.weight[:in_channels])
     norm = nn.BatchNorm2d(width, momentum=0.3)  # in a short run the statistics move fast
     norm.weight.requires_grad_(False)  # the next convolution can do the scaling
     # Pooling comes first, so that the norm and the activation see a quarter of the pixels.
@@ -89,7 +92,7 @@ def conv_unit(before: int, width: int, pool: bool = False) -> nn.Sequential:
 class WhiteningStem(nn.Conv2d):
     """A frozen convolution that turns each 2 x 2 patch into uncorrelated values of variance 1.
 
-    Neighbouring pixels are nearly equal. Left so, they would swamp the edges that matter.
+    Neighbouring pixels are nearly equal, and without whitening that would drown out the edges.
     """
 
     def __init__(self) -> None:
@@ -100,7 +103,8 @@ class WhiteningStem(nn.Conv2d):
     def fit(self, images: Tensor) -> None:
         patches = F.unfold(images, 2, stride=2).transpose(1, 2).flatten(0, 1).double()  # (N, 12)
         variances, directions = torch.linalg.eigh(patches.T.cov())
-        filters = (directions / (variances + 1e-4).sqrt()).T  # 1e-4: grey images have zeros
+        # Grey images have directions with zero variance, so 1e-4 avoids a division by zero.
+        filters = (directions / (variances + 1e-4).sqrt()).T
         filters = torch.cat([filters, -filters])  # both signs, so the activation drops neither
         self.load_state_dict(
             {"weight": filters.view(24, 3, 2, 2), "bias": -filters @ patches.mean(0)}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 BIAS_RATIO = 32  # BatchNorm's biases get tiny gradients, so their learning rate is this much higher
-MUON_RATIO = 0.25
+MUON_RATIO = 0.25  # Muon's learning rate, as a fraction of --lr
 MUON_MOMENTUM = 0.6
 WEIGHT_DECAY = 1e-4
 
@@ -42,7 +42,7 @@ class MuonSGD(torch.optim.Optimizer):
     about the same length, so the rare ones are learnt as early as the common ones.
     """
 
-    graph_safe = True  # all that changes is in tensors, and the learning rate may be one
+    graph_safe = True  # for cuda_graph.py: all state is in tensors, and "lr" may be a tensor too
 
     def __init__(self, groups: list[dict[str, Any]]) -> None:
         defaults = {"nesterov": False, "weight_decay": 0.0, "orthogonal": False}
@@ -63,9 +63,11 @@ class MuonSGD(torch.optim.Optimizer):
                     update = gradient.add_(update, alpha=group["momentum"])
                 if group["orthogonal"]:
                     update = orthogonalise(update.flatten(1)).view(weight.shape)
-                    # BatchNorm hides the weights' length, so fixing it takes the place of decay.
+                    # The BatchNorm that follows cancels the weights' scale, so keep their norm
+                    # constant instead of using weight decay.
                     weight.mul_(len(weight) ** 0.5 / weight.norm().clamp(min=1e-12))
-                weight.sub_(update * group["lr"])  # `alpha=` would read a tensor back to the host
+                # Passing a tensor "lr" as `alpha=` would copy it to the CPU, and wait for the GPU.
+                weight.sub_(update * group["lr"])
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
-"""Find or download a data set, and read it whole into CIFAR's shape.
+"""Find or download a data set, and read all of it into memory as 32 x 32 RGB images.
 
-torchvision reads MNIST's files and CIFAR's pickles. A pickle can run code, so it opens only those
-with the publisher's checksums. CIFAR's binary layout is read here, and may hold any images.
+torchvision reads MNIST's files and CIFAR's pickles. A pickle can run code, so torchvision opens
+only those that match the publisher's checksums. CIFAR's binary layout is safe to read without that
+check, so it is read here and may contain any images.
 """
 
 from __future__ import annotations
@@ -29,10 +30,10 @@ CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "hors
 
 
 class Source(NamedTuple):
-    title: str  # of torchvision's class
+    title: str  # the name of torchvision's Dataset class
     folder: str  # where in --data-dir torchvision keeps the files
-    other_folder: str  # for CIFAR, that of the binary layout
-    test_file: str  # which shows that --data-dir itself holds the files
+    other_folder: str  # a second folder to look in; for CIFAR, that of the binary layout
+    test_file: str  # if this file is directly in --data-dir, the data set is read from there
 
 
 SOURCES = {
@@ -55,7 +56,7 @@ class Split(NamedTuple):
 
 
 def as_split(samples: Iterable[tuple[Image.Image, int]], classes: Sequence[str]) -> Split:
-    """Hold (PIL image, label) pairs, such as an ImageFolder's, as their centres at 32 px."""
+    """Make a Split from (PIL image, label) pairs. Images are centre-cropped and resized to 32."""
     images, labels = [], []
     for image, label in samples:
         images.append(np.asarray(ImageOps.fit(image.convert("RGB"), (32, 32))))
@@ -65,7 +66,7 @@ def as_split(samples: Iterable[tuple[Image.Image, int]], classes: Sequence[str])
 
 
 def load_dataset(name: str, data_dir: Path, training: bool = True) -> tuple[Split | None, Split]:
-    """The training split, if it is wanted, and the test split. What is missing is downloaded."""
+    """The training split (None unless `training`) and the test split, downloaded if missing."""
     source = SOURCES[name]
     place = find(source, data_dir) or download(source, data_dir)
     with unpacked(place) as folder:
@@ -75,7 +76,7 @@ def load_dataset(name: str, data_dir: Path, training: bool = True) -> tuple[Spli
 
 
 def find(source: Source, data_dir: Path) -> Path | None:
-    """The data set's folder or archive, which is `data_dir` or lies in it."""
+    """The data set's folder or archive: either `data_dir` itself or something inside it."""
     for folder in data_dir / source.other_folder, data_dir / source.folder:
         if any(file.is_file() for file in folder.glob("*")):
             return folder
@@ -88,19 +89,19 @@ def find(source: Source, data_dir: Path) -> Path | None:
 
 
 def download(source: Source, data_dir: Path) -> Path:
-    """If several processes miss the data, one fetches it while the others wait."""
-    from torchvision import datasets  # a slow import, which the binary layout does without
+    """If several processes need the download, one does it while the others wait."""
+    from torchvision import datasets  # a slow import, which the binary layout does not need
 
     image_patterns = ("[Tt]rain*/*/*", "*/*.jpg", "*/*.JPEG", "*/*.png")
     if any(any(data_dir.glob(pattern)) for pattern in image_patterns):
         raise UsageError(
-            f"{data_dir} holds image folders, not {source.title}.\n"
-            "Train on those with imagenet_elastic, or name another folder for the download."
+            f"{data_dir} contains image folders, not {source.title}.\n"
+            "Train on those with imagenet_elastic, or give another --data-dir for the download."
         )
     kind, folder = getattr(datasets, source.title), data_dir / source.folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        # The files move into place once they are whole, so a failure leaves none behind.
+        # Download to a temporary folder and rename it, so a failure leaves no incomplete files.
         with FileLock(data_dir / ".download"), TemporaryDirectory(dir=data_dir) as scratch:
             if not find(source, data_dir):
                 print(f"note: downloading {source.title} into {data_dir}", flush=True)
@@ -118,7 +119,7 @@ def download(source: Source, data_dir: Path) -> Path:
 
 @contextmanager
 def unpacked(place: Path) -> Iterator[Path]:
-    """The files' folder. Packed ones go into a temporary one, since `place` may be read-only."""
+    """The files' folder. Archives unpack to a temporary folder, as `place` may be read-only."""
     packed = list(place.glob("*-ubyte.gz"))
     if place.is_dir() and all(file.with_suffix("").exists() for file in packed):
         yield place
@@ -135,7 +136,7 @@ def unpacked(place: Path) -> Iterator[Path]:
             yield Path(folder)
         except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise UsageError(f"{place} is cut short or damaged; replace it") from error
-        except (UsageError, FileNotFoundError) as error:  # name the place that the user knows
+        except (UsageError, FileNotFoundError) as error:  # name the archive, not the temporary copy
             raise UsageError(str(error).replace(folder, str(place))) from error
 
 
@@ -151,8 +152,8 @@ def read_published(source: Source, folder: Path, train: bool) -> Split:
         dataset = InFolder(folder, train)
     except (AssertionError, RuntimeError, ValueError) as error:
         raise UsageError(
-            f"the {source.title} files in {folder} are not all there as the publisher wrote them.\n"
-            "Fetch them again. Images of your own need CIFAR's binary layout, or see EDITS.md."
+            f"the {source.title} files in {folder} are incomplete or differ from the publisher's.\n"
+            "Download them again. For your own images, use CIFAR's binary layout or see EDITS.md."
         ) from error
     images = torch.as_tensor(dataset.data)
     if images.ndim == 3:  # MNIST's are grey, and 28 px wide
@@ -178,10 +179,15 @@ def read_binary(source: Source, folder: Path, train: bool) -> Split:
     for path in (folder / f"{stem}.bin" for stem in stems):
         content = np.fromfile(path, np.uint8)
         if content.size == 0 or content.size % size:
-            raise UsageError(f"{path} is truncated: it is not made of {size:,}-byte records")
+            raise UsageError(
+                f"{path} is empty or truncated: it must consist of {size:,}-byte records. "
+                "Replace it with an intact copy."
+            )
         parts.append(content.reshape(-1, size))
         if (label := parts[-1][:, -3073].max()) >= len(classes):
-            raise UsageError(f"{path} has label {label}, outside 0 to {len(classes) - 1}")
+            raise UsageError(
+                f"{path} has label {label}, but labels must be from 0 to {len(classes) - 1}"
+            )
     images = torch.from_numpy(np.concatenate([part[:, -3072:] for part in parts]))
     labels = torch.from_numpy(np.concatenate([part[:, -3073] for part in parts]))
     return Split(images.view(-1, 3, 32, 32), labels.long(), classes)

@@ -11,8 +11,8 @@ Validation scores the data set's test split.
 
 A run saves after each epoch and at --max-steps, and --resume continues it from there. The order of
 the images, their augmentation and the learning rate are computed from the step, so there is no
-random state to restore. On a CPU, with the same replicas and --epochs, the weights then equal an
-uninterrupted run's to the bit.
+random state to restore. On a CPU, with the same number of replicas and the same --epochs, a resumed
+run ends with exactly the same weights as an uninterrupted one.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ from tta import logits_with_tta
 
 
 def create_datasets(args: Namespace) -> tuple[Split | None, Split]:
-    """The training and validation data, each with the class names. --evaluate needs the second."""
+    """The training and validation splits. --evaluate needs only the validation split."""
     return load_dataset(args.dataset, args.data_dir, training=not args.evaluate)
 
 
@@ -73,7 +73,7 @@ def augment(batch: Batch, args: Namespace) -> Tensor:
 def create_model(args: Namespace, num_classes: int) -> nn.Module:
     """Any module from images (N, 3, 32, 32), scaled from -1 to 1, to logits (N, num_classes).
 
-    Most recipes give it 24 px in the first steps, if it can take that size too.
+    Most recipes train on 24 px images in their first steps, if the model accepts that size too.
     """
     model = build_model(args.widths, num_classes)
     return with_fast_layout(model, args.device)
@@ -85,7 +85,7 @@ def create_optimizer(model: nn.Module, args: Namespace) -> Optimizer:
 
 
 def learning_rate(args: Namespace, step: int, total_steps: int) -> float:
-    """The learning rate of step 0, 1, 2...: a warm-up, a plateau, and then a line to zero."""
+    """The learning rate at a step, counted from 0: a warm-up, a plateau, then a linear decay."""
     if args.recipe == "original":  # a constant
         return args.learning_rate
     warm_up = 0.2 * total_steps if args.optimizer == "sgd" else 0  # Muon needs none
@@ -96,27 +96,27 @@ def learning_rate(args: Namespace, step: int, total_steps: int) -> float:
 
 
 def compute_loss(logits: Tensor, labels: Tensor, args: Namespace) -> Tensor:
-    """Return the mean over these images."""
+    """Return the mean loss over these images."""
     return F.cross_entropy(logits, labels, label_smoothing=args.smoothing)
 
 
 def extra_metrics(scorecard: Scorecard) -> dict[str, Any]:
-    """More numbers for result.json. `scorecard.rows` has each validation image's answer."""
+    """More numbers for result.json. `scorecard.rows` has each validation image's prediction."""
     return {}
 
 
 class Trainer:
     """The training loop, from one `step` up to the whole run in `fit`.
 
-    Each process of the job, called a rank, has a Trainer with its own replica of the model. A step
-    trains on one global batch, of which each rank takes a shard.
+    Each process of the job, called a rank, has a Trainer with its own copy of the model, called a
+    replica. A step trains on one global batch. Each rank takes a part of it, called a shard.
     """
 
     def __init__(
         self, args: Namespace, model: nn.Module, data: Data, state: Checkpoint, log: Log
     ) -> None:
         self.args, self.model, self.data, self.log = args, model, data, log
-        self.state = state  # `state.step` is the position
+        self.state = state  # `state.step` counts the steps taken so far
         self.meter = ScoreMeter(args.device)
         self.precision = replicas.choose_precision(args.precision, args.device)
 
@@ -135,11 +135,11 @@ class Trainer:
             self.ddp_model = torch.compile(self.ddp_model, dynamic=False)
         self.graphs = uses_graphs(args.cuda_graphs, args.device)
         if self.graphs and self.precision == "fp16":
-            say("note: --cuda-graphs has no effect in fp16, whose loss scaling waits for the GPU")
+            say("note: --cuda-graphs has no effect in fp16, as loss scaling cannot be recorded")
             self.graphs = False
-        self.steps_at_24px = args.small_share * data.total_steps  # the first ones
+        self.steps_at_24px = args.small_share * data.total_steps  # at the start of the run
         if self.steps_at_24px and not takes_small_images(model, data):
-            say("note: create_model's model cannot take 24 px, so all steps use 32")
+            say("note: the model cannot take 24 px images, so all steps use 32 px")
             self.steps_at_24px = 0
 
     def create_scaler(self) -> Any:
@@ -147,12 +147,12 @@ class Trainer:
         return torch.GradScaler(self.args.device, enabled=self.precision == "fp16")
 
     def replicate(self) -> Any:
-        """The model in DistributedDataParallel (DDP), whose backward pass averages over ranks."""
+        """Wrap the model in DistributedDataParallel (DDP), which averages the ranks' gradients."""
         if world_size() == 1:
             return self.model
         ddp_model = DistributedDataParallel(self.model)
-        # DDP's first pass sums in another order than the rest. Make that a dummy pass, or a
-        # resumed run would round its first step differently.
+        # DDP's first backward pass adds up the gradients in a different order from later ones.
+        # Use a dummy pass for it, or a resumed run would round its first step differently.
         with evaluating(self.model):
             ddp_model(normalise(self.data.train.images[:1])).sum().backward()
         return ddp_model
@@ -160,7 +160,7 @@ class Trainer:
     def step(self, images: Tensor, labels: Tensor) -> None:
         """Update the weights once, from this rank's shard and those of the others.
 
-        Under --cuda-graphs, only an epoch's first steps run this Python: see cuda_graph.py.
+        Under --cuda-graphs, this code runs only in an epoch's first steps: see cuda_graph.py.
         """
         args = self.args
         self.optimizer.zero_grad()
@@ -183,7 +183,9 @@ class Trainer:
 
     def set_learning_rates(self, rate: float) -> None:
         for group, factor in zip(self.optimizer.param_groups, self.lr_factors):
-            if torch.is_tensor(group["lr"]):  # a CUDA graph reads it from there
+            if torch.is_tensor(
+                group["lr"]
+            ):  # a CUDA graph reads this tensor, so update it in place
                 group["lr"].fill_(rate * factor)
             else:
                 group["lr"] = rate * factor
@@ -203,7 +205,7 @@ class Trainer:
             take_step(shrink(images) if step < self.steps_at_24px else images, batch.labels)
             self.state.step += 1
             speed.step(args.global_batch_size)
-            if self.state.step % 50 == 0:  # not in every step, since it waits for the GPU
+            if self.state.step % 50 == 0:  # not every step, since the check waits for the GPU
                 self.stop_if_diverged()
         speed.stop()
 
@@ -217,19 +219,19 @@ class Trainer:
     def fit(self) -> Scorecard:
         """Take the run's remaining steps, validate after each epoch, and return the last scores."""
         data, state, length = self.data, self.state, self.data.steps_per_epoch
-        scorecard = None  # it stays so if no step is left
-        # A checkpoint that was saved before its epoch's validation has no row for it in the log.
+        scorecard = None  # stays None if no step is left
+        # If a checkpoint was saved before its epoch's validation, that epoch is not in the log yet.
         epochs_done = max(state.step - 1, self.log.logged_step) // length
         for epoch in range(epochs_done + 1, math.ceil(data.last_step / length) + 1):
-            # The saved sums of a stopped epoch are the total, so only one rank takes them.
-            carries_on = state.step > (epoch - 1) * length and rank() == 0
-            self.meter = ScoreMeter(self.args.device, state.train_sums if carries_on else None)
+            # A mid-epoch checkpoint has the metric sums of all ranks, so only rank 0 restores them.
+            restores_sums = state.step > (epoch - 1) * length and rank() == 0
+            self.meter = ScoreMeter(self.args.device, state.train_sums if restores_sums else None)
             self.train_epoch(epoch, range(state.step, min(epoch * length, data.last_step)))
             scorecard = self.end_epoch(epoch)
         return scorecard or validate(self.model, data)
 
     def end_epoch(self, epoch: int) -> Scorecard | None:
-        """Validate, log and save an epoch, or the part of one that --max-steps left."""
+        """Validate, log and save, at the end of an epoch or at --max-steps."""
         args, data, step = self.args, self.data, self.state.step
         self.stop_if_diverged()
         replicas.sync_buffers(self.model)  # all ranks take rank 0's BatchNorm statistics
@@ -243,7 +245,7 @@ class Trainer:
         return scorecard
 
     def train_sums(self) -> list[float]:
-        """The epoch's loss, hits and images so far, added up over all ranks."""
+        """The epoch's sums of loss, correct predictions and images so far, over all ranks."""
         return [sum(column) for column in zip(*gather(self.meter.sums.tolist()))]
 
     def stop_if_diverged(self) -> None:
@@ -269,10 +271,10 @@ class Trainer:
 
 @torch.no_grad()
 def validate(model: nn.Module, data: Data, tta: bool = False, if_unsure: bool = False) -> Scorecard:
-    """Score every validation image once. The ranks share them out, and merge their answers.
+    """Score every validation image once. Each rank scores a part, and the results are merged.
 
-    This runs in fp32, so that a score does not depend on --precision. Besides, early in a run
-    BatchNorm's running statistics can overflow fp16.
+    Validation runs in fp32, so that a score does not depend on --precision, and because early in a
+    run BatchNorm's running statistics can overflow fp16.
     """
     rows = []
     with evaluating(model):
@@ -291,8 +293,8 @@ def validate(model: nn.Module, data: Data, tta: bool = False, if_unsure: bool = 
 
 
 def start(args: Namespace, trainer_class: type[Trainer]) -> dict[str, Any]:
-    if (args.output / NAME.format(rank())).exists():  # run_folder saw only rank 0's disk
-        raise UsageError(f"{args.output} already holds a checkpoint; choose another --output")
+    if (args.output / NAME.format(rank())).exists():  # `run_folder` checked only rank 0's disk
+        raise UsageError(f"{args.output} already contains a checkpoint; choose another --output")
     data = open_data(args)
     model = open_model(args, len(data.classes))
     for layer in model.modules():
@@ -305,7 +307,7 @@ def start(args: Namespace, trainer_class: type[Trainer]) -> dict[str, Any]:
 
 
 def resume(args: Namespace, state: Checkpoint, trainer_class: type[Trainer]) -> dict[str, Any]:
-    """Go on from the checkpoint, unless the run is finished."""
+    """Continue from the checkpoint, unless the run is finished."""
     flags.refuse_contradictions(args, state.settings)
     data = open_data(args)
     is_same_size = (state.train_count, state.classes) == (len(data.train.labels), data.classes)
@@ -315,8 +317,13 @@ def resume(args: Namespace, state: Checkpoint, trainer_class: type[Trainer]) -> 
             "Restore it, or choose another --output for a new run."
         )
     if state.step > data.total_steps:
-        raise UsageError(f"cannot resume: at step {state.step}, the run is past these --epochs")
-    if state.step >= data.last_step:  # its result stays, and is refused for other code or images
+        raise UsageError(
+            f"cannot resume: the run has taken {state.step} steps, more than --epochs "
+            f"{args.epochs} allows; raise --epochs"
+        )
+    if state.step >= data.last_step:
+        # A finished run keeps its result. If the code or the validation images have changed since,
+        # `finished_result` raises an error.
         digests = code_digest(HERE), data.val_digest
         if result := finished_result(args.output, state.step, *digests):
             return result
@@ -327,7 +334,7 @@ def resume(args: Namespace, state: Checkpoint, trainer_class: type[Trainer]) -> 
 def train(
     args: Namespace, model: nn.Module, data: Data, state: Checkpoint, trainer_class: type[Trainer]
 ) -> dict[str, Any]:
-    """What a new run and a resume have in common."""
+    """Check the batch size, then train to the end. Both `start` and `resume` call this."""
     if data.steps_per_epoch == 0:
         raise UsageError(
             f"a step of {args.global_batch_size:,} images is larger than the "
@@ -359,21 +366,24 @@ def train(
 def evaluate(args: Namespace, state: Checkpoint) -> dict[str, Any]:
     data = open_data(args)
     if state.classes != data.classes:
-        raise UsageError("the checkpoint was trained on other classes than those in --data-dir")
+        raise UsageError(
+            "the checkpoint was trained on different classes from those in --data-dir; "
+            "point --data-dir at the data set that it was trained on"
+        )
     model = restore_model(args, state)
     log = open_log(args, {"code": state.log.get("code", [])})
     say(f"evaluating {args.evaluate} on {len(data.test.labels):,} images")
     return finish(args, model, data, state, log, validate(model, data))
 
 
-# Helpers of those three
+# Helpers for `start`, `resume` and `evaluate`
 
 
 def open_data(args: Namespace) -> Data:
-    seed_everything(args.seed)  # so that a random split is the same on every rank and start
+    seed_everything(args.seed)  # so that a random split is the same on every rank and in a resume
     data = Data(*create_datasets(args), args)
     if len(set(gather((data.digest, data.val_digest)))) > 1:
-        raise UsageError("the replicas do not all have the same data in --data-dir")
+        raise UsageError("the replicas have different data; copy the same files to each --data-dir")
     return data
 
 
@@ -384,7 +394,7 @@ def open_model(args: Namespace, num_classes: int) -> nn.Module:
 
 
 def restore_model(args: Namespace, state: Checkpoint) -> nn.Module:
-    """The checkpoint's model, if this code still gives the outputs that it saved."""
+    """Load the checkpoint's model, and check that it still gives the outputs that were saved."""
     model = open_model(args, len(state.classes))
     checkpoint.restore_weights(state, model)
     return model
@@ -425,14 +435,14 @@ def finish(
 
 
 def run(argv: Sequence[str], trainer_class: type[Trainer] = Trainer) -> dict[str, Any]:
-    """One rank's part of the job. Rank 0 reads the checkpoint, so they need no common disk."""
-    asked, folder, saved = flags.first_look(argv), Path(), None
+    """One rank's part of the job. Only rank 0 reads the checkpoint, so no shared disk is needed."""
+    requested, folder, saved = flags.parse_preliminary(argv), Path(), None
     with ExitStack() as lock:
         if rank() == 0:
-            claim = run_folder(asked.output, flags.RUNS, NAME.format("*"), asked.resume)
+            claim = run_folder(requested.output, flags.RUNS, NAME.format("*"), requested.resume)
             folder = lock.enter_context(claim)
-            if asked.resume or asked.evaluate:
-                saved = checkpoint.read(asked.evaluate or folder / NAME.format(0))
+            if requested.resume or requested.evaluate:
+                saved = checkpoint.read(requested.evaluate or folder / NAME.format(0))
         folder, saved = gather((folder, saved))[0]  # all take rank 0's
         argv = [*argv, f"--num-replicas={world_size()}"]  # torchrun's count overrides the flag
         args = flags.parse(argv, saved.settings if saved else {}, folder)
@@ -450,9 +460,9 @@ def load_classifier(path: Path, device: str = "cpu") -> tuple[nn.Module, list[st
 
 @flags.short_errors()
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
-    """Train or evaluate. Return what result.json holds, with the run folder as `run_folder`."""
+    """Train or evaluate. Return the content of result.json, and the folder as `run_folder`."""
     argv = sys.argv[1:] if argv is None else argv
-    args = flags.first_look(argv, __doc__)
+    args = flags.parse_preliminary(argv, __doc__)
     if "LOCAL_RANK" in os.environ:  # torchrun has started the replicas
         replicas.set_up_device(args.device, int(os.environ["LOCAL_RANK"]))
         with replicas.process_group(args.device):

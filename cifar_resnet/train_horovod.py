@@ -2,8 +2,9 @@
 
   horovodrun -np 2 python train_horovod.py --recipe quick
 
-DistributedDataParallel wraps the model; Horovod wraps the optimizer. It carries the weights and the
-gradients. Scores and checkpoints travel over torch.distributed, so train.py's loop runs unchanged.
+DistributedDataParallel wraps the model, whereas Horovod wraps the optimizer. Horovod broadcasts the
+weights and averages the gradients. Scores and checkpoints are still sent with torch.distributed, so
+train.py's loop runs unchanged. Several machines must be able to reach each other by host name.
 """
 
 from __future__ import annotations
@@ -35,13 +36,13 @@ class HorovodTrainer(Trainer):
     def replicate(self) -> Any:
         model = self.model
         if not all(weight.is_contiguous() for weight in model.parameters()):
-            # Horovod cannot send channels-last weights, so the input brings that layout instead.
+            # Horovod cannot send channels-last weights, so put the input in that layout instead.
             model.to(memory_format=torch.contiguous_format)
             model.register_forward_pre_hook(
                 lambda _, inputs: inputs[0].contiguous(memory_format=torch.channels_last)
             )
         hvd.broadcast_parameters(model.state_dict(), root_rank=0)
-        # Each gradient is averaged over the ranks as soon as backward has made it.
+        # Each gradient is averaged over the ranks as soon as the backward pass has computed it.
         self.optimizer = hvd.DistributedOptimizer(self.optimizer, model.named_parameters())
         return model
 
@@ -51,11 +52,11 @@ class HorovodTrainer(Trainer):
             super().update_weights()
 
     def create_scaler(self) -> Any:
-        """The only kind in the PyTorch that Horovod is built for."""
+        """Horovod needs an older PyTorch, which has no torch.GradScaler."""
         return torch.cuda.amp.GradScaler(enabled=self.precision == "fp16")
 
 
-def meeting_place() -> TCPStore:
+def create_store() -> TCPStore:
     """Rank 0 opens a free port for torch.distributed, and Horovod tells the others where."""
     host = "127.0.0.1" if hvd.local_size() == hvd.size() else socket.gethostname()
     if hvd.rank() == 0:
@@ -68,17 +69,19 @@ def meeting_place() -> TCPStore:
 @flags.short_errors()
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     argv = sys.argv[1:] if argv is None else argv
-    args = flags.first_look(argv, __doc__)
+    args = flags.parse_preliminary(argv, __doc__)
     if hvd is None:
-        raise UsageError("this needs Horovod, which docs/horovod.md says how to install")
+        raise UsageError(
+            "train_horovod.py needs Horovod; see docs/horovod.md for how to install it"
+        )
     if args.cuda_graphs:
-        raise UsageError("train_horovod.py does not take --cuda-graphs")
+        raise UsageError("train_horovod.py does not support --cuda-graphs; leave it out")
     if args.precision == "fp16" and args.device != "cuda":
-        raise UsageError("under Horovod, --precision fp16 needs a GPU")
+        raise UsageError("under Horovod, --precision fp16 needs a GPU; use fp32 or bf16")
     hvd.init()
     torch.set_num_threads(max(1, torch.get_num_threads() // hvd.local_size()))
     replicas.set_up_device(args.device, hvd.local_rank())
-    store = meeting_place()
+    store = create_store()
     with replicas.process_group("cpu", store=store, rank=hvd.rank(), world_size=hvd.size()):
         return run(argv, HorovodTrainer)
 

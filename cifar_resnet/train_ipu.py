@@ -58,21 +58,37 @@ def build_parser() -> ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--data-dir", "--data", type=path, default="~/.torch/datasets", help="for CIFAR-10")
+    add(
+        "--data-dir",
+        "--data",
+        type=path,
+        default="~/.torch/datasets",
+        help="the folder that contains CIFAR-10; it is downloaded there if it is missing",
+    )
     add("--output", type=path, help=f"the run folder; by default a new one in {RUNS}")
     add("--epochs", type=count, default=5, help="passes over the training set")
     add("--batch-size", type=count, default=64, help="images in a step per replica")
-    add("--learning-rate", "--lr", type=amount, default=0.001, help="the same for all steps")
+    add("--learning-rate", "--lr", type=amount, default=0.001, help="constant learning rate")
     add("--momentum", type=amount, default=0.9, help="momentum of SGD")
-    add("--num-replicas", type=count, default=4, help="copies of the model, unless poprun sets it")
-    add("--device-iterations", type=count, default=1, help="steps that one call takes")
+    add(
+        "--num-replicas",
+        type=count,
+        default=4,
+        help="number of copies of the model; ignored under poprun, which sets it",
+    )
+    add(
+        "--device-iterations",
+        type=count,
+        default=1,
+        help="training steps that the IPUs take in one call from the host",
+    )
     add("--dataloader-workers", type=whole, default=5, help="processes that prepare the batches")
-    add("--seed", type=whole, default=0, help="for the weights and the order")
+    add("--seed", type=whole, default=0, help="random seed for the weights and the image order")
     return parser
 
 
 class Instances:
-    """This process among poprun's instances, if it has any. They talk through Horovod."""
+    """This process's place among those that poprun started. They communicate through Horovod."""
 
     def __init__(self, replicas: int) -> None:
         self.index, self.count, self.replicas = 0, 1, replicas  # the replicas of all instances
@@ -108,12 +124,12 @@ class WithLoss(nn.Module):
 
 def ipu_options(args: Namespace) -> Any:
     if popdist.isPopdistEnvSet():
-        options = popdist.poptorch.Options()  # comes with its replicas set
+        options = popdist.poptorch.Options()  # poprun has already set the number of replicas
     else:
         options = poptorch.Options().replicationFactor(args.num_replicas).autoRoundNumIPUs(True)
     options.deviceIterations(args.device_iterations).randomSeed(args.seed)
     options.enableExecutableCaching(str(EXECUTABLES.expanduser()))  # compile once, not in each run
-    return options.outputMode(poptorch.OutputMode.All)  # the default keeps one micro-batch
+    return options.outputMode(poptorch.OutputMode.All)  # the default returns only one micro-batch
 
 
 def train_epoch(
@@ -121,7 +137,7 @@ def train_epoch(
 ) -> Scores:
     order = np.random.default_rng([args.seed, epoch]).permutation(len(split.labels))
     equal_shards = order[: len(order) // instances.count * instances.count]
-    loader = poptorch.DataLoader(  # it drops the images beyond the last whole call
+    loader = poptorch.DataLoader(  # it drops the images that do not fill a last call
         ipu_options(args),
         TensorDataset(split.images, split.labels),
         batch_size=args.batch_size,
@@ -144,11 +160,11 @@ def train_epoch(
 
 
 def validate(model: nn.Module, test: Split, args: Namespace, instances: Instances) -> Scorecard:
-    """Score every image once. Calls are padded to the compiled shape, and cut back."""
+    """Score every image once. A short batch is padded to the compiled shape."""
     executor = poptorch.inferenceModel(model.eval(), ipu_options(args))
     size = args.batch_size * args.device_iterations * instances.replicas // instances.count
     rows = []
-    # Every instance makes the same number of calls, if need be on padding alone.
+    # Every instance must make the same number of calls, even if its last batch is only padding.
     for shared in torch.arange(len(test.labels)).split(size * instances.count):
         indices = shared[instances.index :: instances.count]
         images = torch.zeros(size, 3, 32, 32)
@@ -166,7 +182,10 @@ def train(args: Namespace, instances: Instances, folder: Path) -> dict[str, Any]
     batch = args.batch_size * instances.replicas
     steps = images // (batch * args.device_iterations) * args.device_iterations  # in an epoch
     if steps == 0 or args.batch_size < 2:
-        raise UsageError(f"--batch-size must be 2 or more, and a call must fit {images:,} images")
+        raise UsageError(
+            "--batch-size must be 2 or more, and --batch-size x replicas x --device-iterations "
+            f"must not exceed the {images:,} training images"
+        )
     settings = {"recipe": "original", "widths": [], "global_batch_size": batch}
     for name in "epochs", "learning_rate", "momentum", "seed":
         settings[name] = getattr(args, name)
@@ -183,14 +202,14 @@ def train(args: Namespace, instances: Instances, folder: Path) -> dict[str, Any]
     executor = poptorch.trainingModel(WithLoss(on_ipu), ipu_options(args), optimizer)
     for epoch in range(1, args.epochs + 1):
         scores = train_epoch(executor, train_set, epoch, args, instances, log)
-        if epoch < args.epochs:  # the last one's row waits for the validation
+        if epoch < args.epochs:  # the last epoch is logged below, with its validation scores
             log.add_epoch(epoch, args.epochs, epoch * steps, args.learning_rate, scores, None)
-    executor.destroy()  # which brings the weights back, and frees the IPUs
+    executor.destroy()  # this copies the weights back to the host, and frees the IPUs
 
-    # PopTorch gives buffers a class of its own, which a safe load would refuse. A copy has none.
+    # PopTorch changes the buffers' class, which a weights-only load refuses. So save a plain copy.
     model = resnet18(num_classes=len(classes))
     model.load_state_dict(on_ipu.state_dict())
-    instances.share_weights(model)  # each has its own BatchNorm statistics
+    instances.share_weights(model)  # until now, each instance had its own BatchNorm statistics
     state = Checkpoint(settings, classes, [], images, digest(train_set), args.epochs * steps)
     state.state_dict, state.fingerprint = model.state_dict(), checkpoint.take_fingerprint(model)
     scorecard = validate(model, test_set, args, instances)
@@ -214,7 +233,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     is_simulated = os.environ.get("POPTORCH_IPU_MODEL") == "1"
     if not (instances.replicas == 1 if is_simulated else poptorch.ipuHardwareIsAvailable()):
         raise UsageError(
-            "no IPU is here; for the SDK's simulator, set POPTORCH_IPU_MODEL=1 and "
+            "found no usable IPU; to use the SDK's simulator, set POPTORCH_IPU_MODEL=1 and "
             "pass --num-replicas 1"
         )
     with ExitStack() as stack:

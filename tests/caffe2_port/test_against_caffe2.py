@@ -57,14 +57,16 @@ def test_all_39_flags_parse_in_both_spellings_and_keep_their_defaults():
     changed = {"train_data", "epoch_size", "test_epoch_size", "file_store_path"}
     other_names = {"use_cpu": "device", "dtype": "precision"}
     assert len(flags) == 39
-    for flag, about in flags.items():
-        assert flag[2:] in (*changed, *other_names) or defaults[flag[2:]] == about["default"]
+    for flag, expected in flags.items():
+        assert flag[2:] in (*changed, *other_names) or defaults[flag[2:]] == expected["default"]
         value = (
-            [] if about["type"] == "switch" else [str(about["default"] or int("shard" not in flag))]
+            []
+            if expected["type"] == "switch"
+            else [str(expected["default"] or int("shard" not in flag))]
         )
         for spelling in (flag, flag.replace("_", "-")):
-            typed = script.flags.typed_flags([spelling, *value])
-            assert typed.keys() == {other_names.get(flag[2:], flag[2:])}
+            explicit = script.flags.explicit_flags([spelling, *value])
+            assert explicit.keys() == {other_names.get(flag[2:], flag[2:])}
 
 
 @pytest.mark.parametrize("case", LAYOUTS)
@@ -77,18 +79,18 @@ def test_layout_initialisers_and_decay(case):
     decayed = set(script.Caffe2SGD(model, 1).param_groups[0]["params"])
     assert blobs.keys() == layout["blobs"].keys()
     assert sum(weight.numel() for weight in model.parameters()) == layout["trainable_count"]
-    for name, about in layout["blobs"].items():
+    for name, expected in layout["blobs"].items():
         blob = blobs[name]
         found = {
             "shape": list(blob.shape),
             "trained": blob.requires_grad,
             "decayed": blob in decayed,
         }
-        assert found == {key: about[key] for key in found}
+        assert found == {key: expected[key] for key in found}
         blob = blob.detach()
-        if about["fill"] == "ConstantFill":
+        if expected["fill"] == "ConstantFill":
             assert (blob == name.endswith(("_s", "_riv"))).all()
-        elif about["fill"] == "XavierFill":
+        elif expected["fill"] == "XavierFill":
             assert blob.abs().max() == pytest.approx((3 / blob[0].numel()) ** 0.5, rel=0.01)
         else:
             spread = 4 / (2 * blob.numel()) ** 0.5

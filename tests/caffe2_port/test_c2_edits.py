@@ -28,7 +28,7 @@ LAST = "resnext_model_2.pt"
 
 
 def train_resume_and_evaluate(main, small, own=""):
-    """Whatever the edit, a resume is exact and --evaluate gives the run's score, with no flag."""
+    """Check that a resume is exact and --evaluate repeats the score, without repeating any flag."""
     whole = main([*small, *words(own, "--num_epochs 1 --output whole")])
     main([*small, *words(own, "--num_epochs 1 --output parts --max-steps 3")])
     resumed = main([*small[:4], *words("--use_cpu --output parts --resume")])
@@ -191,4 +191,4 @@ def test_other_preprocessing_does_not_score_a_checkpoint(seam, small, capsys, mo
 
 def test_a_transform_that_gives_floats_is_refused(train, capsys, monkeypatch):
     monkeypatch.setattr(script, "mirror", lambda image, _: image / 255)
-    assert "float64; end them with uint8" in refusal(capsys, train, "run")
+    assert "float64; the last must return uint8" in refusal(capsys, train, "run")

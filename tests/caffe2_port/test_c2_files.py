@@ -1,4 +1,4 @@
-"""Databases and checkpoints, whole and damaged."""
+"""Databases and checkpoints, intact and damaged."""
 
 import json
 import os
@@ -197,7 +197,7 @@ def test_a_cut_lmdb_is_refused_before_it_is_read():
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ((RECORDED / "resnext18_4x2d_use_cpu_5.mdl").read_bytes(), "holds no weights"),
+        ((RECORDED / "resnext18_4x2d_use_cpu_5.mdl").read_bytes(), "contains no weights"),
         (MDL.read_bytes()[:2_000_000], "cut short"),
         ((RECORDED / "dtypes.minidb").read_bytes(), "not a checkpoint of Caffe2's"),
         (struct.pack("<ii", 1, 2**31 - 1) + b"k", "does not fit"),
@@ -274,10 +274,10 @@ def test_the_exported_model_gives_caffe2s_logits():
     assert b"model.py" not in Path("model.onnx").read_bytes()
     pixels = seeded_batch(1, "forward", 2, 64, 10)[0]
     session = onnxruntime.InferenceSession("model.onnx")
-    about = json.loads(session.get_modelmeta().custom_metadata_map["description"])
-    assert (about["image_size"], about["classes"]) == (64, list("0123456789"))
+    description = json.loads(session.get_modelmeta().custom_metadata_map["description"])
+    assert (description["image_size"], description["classes"]) == (64, list("0123456789"))
     mean, std = (
-        np.float32(about[f"image_{x}_per_channel"])[:, None, None] for x in ("mean", "std")
+        np.float32(description[f"image_{x}_per_channel"])[:, None, None] for x in ("mean", "std")
     )
     expected = recorded("train_resnext18_4x2d")[1]["logits_after"]
     for count in (1, 2):

@@ -178,8 +178,8 @@ def test_pixels_are_those_that_a_viewer_shows(state):
 @pytest.mark.parametrize(
     ("state", "cause"),
     [
-        ("class_only_in_val", "'bee', which is no training class"),
-        ("empty_class_in_train", "'bee', which is no training class"),
+        ("class_only_in_val", "'bee', which is not a training class"),
+        ("empty_class_in_train", "'bee', which is not a training class"),
         ("flat_val_kaggle", "vision-recipes prepare"),
         ("flat_val_tiny", "vision-recipes prepare"),
         ("empty_file", "cat_train_0.jpg"),
@@ -209,7 +209,7 @@ def test_the_working_directory_finds_the_train_beside_it(monkeypatch, tmp_path):
 def test_other_class_numbers_are_named_and_never_scored(train, capsys):
     apart = (messy_folder.write(Path("data"), "class_missing_in_val") / "val").rename("apart")
     make_db.main(words(apart, "db"))
-    assert "its own classes alone decide the class numbers" in capsys.readouterr().out
+    assert "its own classes decide the class numbers" in capsys.readouterr().out
     assert "different classes" in refusal(capsys, train, "run", "--test_data db")
 
 

@@ -78,7 +78,7 @@ def test_a_shuffled_pass_gives_the_shards_every_record_once(seed):
 
 def test_a_sorted_database_is_shuffled_and_resumes_exactly(train, sorted_database, capsys):
     whole = train("whole", SORTED)
-    assert "sorted is sorted by class, and is shuffled" in capsys.readouterr().out
+    assert "sorted is sorted by class, so it is shuffled" in capsys.readouterr().out
     train("parts", SORTED, "--max-steps 7")
     assert "--shuffle True" in refusal(capsys, train, "parts", SORTED, "--resume --no-shuffle")
     assert_identical(weights(train("parts", SORTED, "--resume") / LAST), weights(whole / LAST))

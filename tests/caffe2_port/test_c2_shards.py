@@ -88,7 +88,7 @@ def test_keys_left_by_a_crash_never_mislead(place, request):
             set(pool.map(shard, range(3), late)) for late in ([0, 0.2, 0], [0.2, 0, 0])
         )
         assert len(first) == len(second) == 1 and first != second
-        with pytest.raises(TimeoutError, match="shard 2 did not come"):
+        with pytest.raises(TimeoutError, match="shard 2 did not connect"):
             list(pool.map(shard, range(2)))
 
 

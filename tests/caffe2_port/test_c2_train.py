@@ -135,7 +135,7 @@ def test_what_crashed_caffe2_scores_as_its_checkpoint_does_by_hand(flags, train,
     assert final["val_loss"] == pytest.approx(np.mean(losses), rel=0.005)
 
 
-def test_the_channels_of_a_typed_mean_may_come_from_the_checkpoint(train, databases):
+def test_the_channels_of_an_explicit_mean_may_come_from_the_checkpoint(train, databases):
     run = train("run", "--max-steps 1 --num_channels 1 --image_mean_per_channel 100")
     scored = evaluate(databases, run, "--image_mean_per_channel 100")
     assert scored["val_loss"] == result(run)["val_loss"]
@@ -174,15 +174,19 @@ def test_caffe2s_limit_on_the_loss(train, capsys, monkeypatch):
         ("--image_std_per_channel 1 2", "needs 3 values"),
         ("--db_type minidb", "not of --db-type minidb"),
         ("--test_data null", "no database at null"),
-        ("--timeout 1000000000000", "from 1 to 4e+09"),
+        ("--timeout 1000000000000", "--timeout: 1000000000000 is too large"),
+        ("--timeout 0", "--timeout: must be 1 or more, not 0"),
         ("--image_size 100000", "from 7 to 8192"),
         ("--shard_id 1", "--shard-id"),
         ("--resume", "no checkpoint"),
         ("--output done", "--resume"),
         ("--output done --resume --lr 1", "--base-learning-rate 0.002, not 1"),
         (f"--load_model_path done/{LAST} --num_layers 34", "--num-layers 18, not 34"),
-        ("--num_shards 2 --timeout 1 --file_store_path . --output alone", "shard 1 did not come"),
-        ("--num_shards 2 --shard_id 1 --timeout 1 --file_store_path .", "shard 0 did not come"),
+        (
+            "--num_shards 2 --timeout 1 --file_store_path . --output alone",
+            "shard 1 did not connect",
+        ),
+        ("--num_shards 2 --shard_id 1 --timeout 1 --file_store_path .", "shard 0 did not connect"),
     ],
 )
 def test_a_mistake_gets_a_short_error(flags, cause, train, uninterrupted, capsys):
@@ -222,9 +226,9 @@ def test_predictions_are_the_checkpoints_answers(uninterrupted, databases):
 
 
 def test_the_spellings_that_all_examples_share():
-    ours = script.flags.typed_flags(words("--data=a_b --weights c_d.mdl --epochs 2 --lr 1"))
+    ours = script.flags.explicit_flags(words("--data=a_b --weights c_d.mdl --epochs 2 --lr 1"))
     caffe2 = "--train_data=a_b --load_model_path c_d.mdl --num_epochs 2 --base_learning_rate 1"
-    assert ours == script.flags.typed_flags(words(caffe2)) and ours["train_data"] == Path("a_b")
+    assert ours == script.flags.explicit_flags(words(caffe2)) and ours["train_data"] == Path("a_b")
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -235,7 +239,7 @@ def test_any_mix_of_underscores_and_hyphens_changes_no_value(seed):
     for name, value in values.items():
         flag = "--" + "".join(random.choice(["-", "_"]) if c == "_" else c for c in name)
         argv += [f"{flag}={value}"] if random.random() < 0.5 else [flag, value]
-    assert script.flags.typed_flags(argv) == values
+    assert script.flags.explicit_flags(argv) == values
 
 
 def test_no_record_that_a_run_or_its_ancestors_trained_on_is_scored(

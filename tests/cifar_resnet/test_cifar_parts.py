@@ -105,14 +105,16 @@ def test_flags_override_the_recipe_and_the_rate_is_its_peak():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_typed_flags_win_over_saved_ones_and_those_over_the_recipe(seed):
+def test_explicit_flags_win_over_saved_ones_and_those_over_the_recipe(seed):
     draw = random.Random(seed)
     names = ["epochs", "global_batch_size", "learning_rate", "momentum"]
     recipe = draw.choice(list(train.flags.RECIPES))
-    saved, typed = ({name: draw.randint(20, 99) for name in draw.sample(names, 2)} for _ in "12")
-    argv = [f"--{name.replace('_', '-')}={value}" for name, value in typed.items()]
+    saved, explicit = ({name: draw.randint(20, 99) for name in draw.sample(names, 2)} for _ in "12")
+    argv = [f"--{name.replace('_', '-')}={value}" for name, value in explicit.items()]
     args = train.flags.parse(argv, {"recipe": recipe, **saved})
-    assert vars(args).items() >= {**train.flags.RECIPES[recipe]._asdict(), **saved, **typed}.items()
+    assert (
+        vars(args).items() >= {**train.flags.RECIPES[recipe]._asdict(), **saved, **explicit}.items()
+    )
 
 
 @pytest.mark.parametrize("seed", range(20))

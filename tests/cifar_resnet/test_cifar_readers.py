@@ -34,7 +34,7 @@ def md5(path):
 
 
 def write_pickles(name, folder, monkeypatch):
-    """ROWS in each of the data set's files, which torchvision then takes for the publisher's."""
+    """Write ROWS to each of the data set's files, and make torchvision accept their checksums."""
     kind, fine = CIFARS[name], "fine_" if name == "cifar100" else ""
     folder.mkdir(parents=True)
     batch = pickle.dumps({"data": ROWS[:, 1:].copy(), f"{fine}labels": ROWS[:, 0].tolist()}, 2)
@@ -90,7 +90,8 @@ def host(monkeypatch):
         requests = 0
 
         def do_GET(self):
-            Handler.requests += "Method" not in self.headers  # torchvision first seeks redirects
+            # torchvision first sends a request to look for redirects, which is not counted.
+            Handler.requests += "Method" not in self.headers
             body = self.files.get(self.path[1:], b"")
             self.send_response(200 if body else 503)
             self.send_header("Content-Length", str(len(body)))
@@ -163,7 +164,7 @@ def test_a_failed_download_says_what_to_put_where_and_leaves_nothing(fault, host
 
 @pytest.mark.parametrize("name", ["data_batch_2", "test_batch", "batches.meta"])
 def test_a_pickle_cannot_call_anything(name, host, archive):
-    """One that is not the publisher's is neither opened nor replaced by a download."""
+    """A pickle that is not the publisher's is neither opened nor replaced by a download."""
 
     class MakesAFolder:
         def __reduce__(self):
@@ -171,7 +172,7 @@ def test_a_pickle_cannot_call_anything(name, host, archive):
 
     Path("source/cifar-10-batches-py", name).write_bytes(pickle.dumps({"data": MakesAFolder()}))
     before = files_in("source")
-    with pytest.raises(ValueError, match="as the publisher wrote them"):
+    with pytest.raises(ValueError, match="differ from the publisher's"):
         load_dataset("cifar10", Path("source"))
     assert not Path("called").exists() and files_in("source") == before and host.requests == 0
 
@@ -234,5 +235,5 @@ def test_the_data_set_travels_with_the_run_and_digits_are_not_mirrored():
 def test_a_folder_of_own_images_does_not_receive_a_download(place, host, capsys):
     Path("data", place).mkdir(parents=True)
     Image.new("RGB", (8, 8)).save(Path("data", place, "0.png"))
-    assert "holds image folders" in refusal(capsys, main, words("--device cpu --data-dir data"))
+    assert "contains image folders" in refusal(capsys, main, words("--device cpu --data-dir data"))
     assert host.requests == 0

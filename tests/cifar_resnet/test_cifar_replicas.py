@@ -45,7 +45,7 @@ def on_loopback(monkeypatch):
 
 @pytest.mark.slow
 def test_three_replicas_agree_and_resume_exactly(cifar, monkeypatch, capfd):
-    """They meet through a file in TMPDIR, whatever its name."""
+    """The replicas find each other through a file in TMPDIR, which may have an awkward name."""
     Path("a b%é").mkdir()
     monkeypatch.setenv("TMPDIR", str(Path("a b%é").resolve()))
     monkeypatch.setattr(tempfile, "tempdir", None)

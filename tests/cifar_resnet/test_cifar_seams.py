@@ -38,7 +38,7 @@ def model_of(result):
 
 
 def train_resume_and_evaluate(main, job, *flags):
-    """Whatever the edit, with no flag repeated, a resume is exact and --evaluate scores alike."""
+    """Check that a resume is exact and --evaluate repeats the score, without repeating any flag."""
     whole = main(job(*flags, "--output whole"))
     main(job(*flags, "--output parts --max-steps 3"))
     scoring = words("--device cpu --precision fp32 --data-dir", Path(whole["flags"]["data_dir"]))

@@ -23,9 +23,9 @@ FIELDS = {
 
 
 def config(*flags):
-    """The `args` of a command, before any database or checkpoint has had its say."""
-    typed = script.flags.typed_flags(words("--train_data null --use_cpu", *flags))
-    return script.flags.parse(typed, {"epoch_size": 1000})
+    """The `args` of a command, without the values that a database or a checkpoint would supply."""
+    explicit = script.flags.explicit_flags(words("--train_data null --use_cpu", *flags))
+    return script.flags.parse(explicit, {"epoch_size": 1000})
 
 
 def network(**flags):
@@ -46,7 +46,7 @@ def recorded(case):
     return json.loads((RECORDED / f"{case}.json").read_text()), np.load(RECORDED / f"{case}.npz")
 
 
-# The next three functions are make_golden.py's own: they define what Caffe2 was given.
+# The next three functions are copies of make_golden.py's: they define Caffe2's recorded inputs.
 
 
 def stream(seed, name):

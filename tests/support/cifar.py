@@ -10,7 +10,7 @@ from torchvision.datasets import ImageFolder
 
 from . import load_script, words
 
-# Runs a script with BatchNorm's statistics taken out, so that shares of a batch add up exactly.
+# Runs a script without BatchNorm's statistics, so that the shards' gradients add up exactly.
 # The stem gets fixed directions too, since each LAPACK gives eigenvectors its own signs.
 WITHOUT_BATCH_NORM = """
 import runpy, sys, torch
@@ -22,7 +22,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def without_batch_norm(monkeypatch):
-    """Write wrapper.py for other processes, and give a function that runs it in this one."""
+    """Write wrapper.py for other processes, and return a function that runs it in this one."""
     Path("wrapper.py").write_text(WITHOUT_BATCH_NORM)
     for owner, name in ((torch.nn.BatchNorm2d, "forward"), (torch.linalg, "eigh")):
         monkeypatch.setattr(owner, name, getattr(owner, name))  # to undo the wrapper's changes
@@ -35,7 +35,7 @@ def without_batch_norm(monkeypatch):
 
 
 def narrow_recipes():
-    """A `with` block in which cifar_resnet's networks are a quarter as wide, and so quick."""
+    """A `with` block in which cifar_resnet's networks are a quarter as wide, to save time."""
     recipes = load_script("cifar_resnet/flags.py").RECIPES
     narrow = {
         name: recipe._replace(widths=[width // 4 for width in recipe.widths])
