@@ -53,7 +53,7 @@ def cases(page, section):
 
 
 def findings(features=None, val_fraction=0):
-    """Of the folder data/. The features are the pixels at 8 x 8, unless they are given."""
+    """The findings for data/. Unless features are given, they are the pixels at 8 x 8."""
     images = with_hold_out(Path("data"), list_entries(Path("data")), val_fraction)
     if features is None:
         small = [Image.open(f"data/{each.name}").convert("RGB").resize((8, 8)) for each in images]
@@ -97,7 +97,7 @@ def test_the_audit_finds_what_was_planted_and_changes_nothing(backbone, capsys):
     main(words("audit data --output out", BACKBONE))
     assert snapshot("data") == before
     printed = capsys.readouterr().out
-    assert "unreadable, and left out: 1, as train/red/broken.jpg" in printed
+    assert "unreadable, and left out: 1, such as train/red/broken.jpg" in printed
     labels, duplicates = rows("out/labels.csv"), rows("out/duplicates.csv")
     assert labels[0] == rows(STORED / "v1" / "audit" / "labels.csv")[0]
     assert labels[1][:3] == [str(root / "val/green/wrong.png"), "green", "red"]
@@ -129,7 +129,7 @@ def test_the_audit_finds_what_was_planted_and_changes_nothing(backbone, capsys):
     assert next_command in printed and next_command in text(page)
     assert "Images in test with a copy in another split: 1" in text(page)
 
-    # From the cache, and over its own files. The hold-out leaves one image of a class.
+    # A second audit uses the cache and replaces its own files. One image per class stays in train.
     for split in ("val", "test"):
         shutil.rmtree(f"data/{split}")
     main(words("audit data --output out --val-fraction 1", BACKBONE))
@@ -154,7 +154,7 @@ def test_what_would_change_the_data_or_lose_a_file_is_refused(capsys):
     for flags, cause in [
         ("data --output data/audit", "change --output"),
         ("data --cache-dir data/cache", "change --cache-dir"),
-        ("data --output .", "holds labels.csv, which may be your own work"),
+        ("data --output .", "contains labels.csv, which may be your own work"),
         ("data --val-fraction 20", "from 0 to 1"),
         ("data", "two images or more"),
         ("typo", "no folder at"),
@@ -186,7 +186,7 @@ def test_a_folder_with_every_turn_of_its_images_gives_a_group_for_each():
         for turn in Image.Transpose:
             copy = texture(seed).transpose(turn).resize((70, 70))
             save(copy, f"data/val/a/{seed}-{turn.name}.jpg", quality=40)
-    found = findings(np.random.default_rng(0).normal(size=(48, 8)))  # features that are no guide
+    found = findings(np.random.default_rng(0).normal(size=(48, 8)))  # random features
     sources = [[Path(image.name).name[0] for image in group.images] for group in found.groups]
     assert sorted(sources) == [[str(seed)] * 8 for seed in range(6)]
     assert found.leaked() == {"val": 42}
@@ -260,7 +260,9 @@ def test_an_edited_file_stops_a_second_audit_before_it_starts_or_writes(name, la
     path = Path("out", name)
     path.write_bytes(path.read_bytes().replace(b"a/0.png", b"b/0.png"))
     before = snapshot("out")
-    assert f"holds {name}" in refusal(capsys, main, words("audit data --output out --weights no"))
+    assert f"contains {name}" in refusal(
+        capsys, main, words("audit data --output out --weights no")
+    )
     with pytest.raises(FileExistsError, match=name):
         outputs.write_findings(later, [], Path("out"))
     assert snapshot("out") == before

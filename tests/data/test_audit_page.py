@@ -1,4 +1,4 @@
-"""What audit.html holds, and what it does in headless Chromium."""
+"""What audit.html contains, and what it does in headless Chromium."""
 
 import base64
 import codecs
@@ -127,7 +127,7 @@ def browser():
         pytest.skip("needs chromium (Debian: chromium)")
     from playwright.sync_api import sync_playwright
 
-    as_root = hasattr(os, "geteuid") and os.geteuid() == 0  # for whom it starts only unsandboxed
+    as_root = hasattr(os, "geteuid") and os.geteuid() == 0  # root cannot use Chromium's sandbox
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
             executable_path=shutil.which("chromium"),

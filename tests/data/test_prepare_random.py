@@ -1,4 +1,4 @@
-"""A random labelled set in a random layout and spelling gives the truth, or is refused."""
+"""Random data sets in random layouts must be either read correctly or refused."""
 
 import csv
 import io

@@ -19,14 +19,14 @@ RIGHT = {image(n): NAMES[n % 2] for n in range(10)}
 
 
 def write_parquet(name, numbers, names=NAMES, **columns):
-    """As the datasets library lays a file out."""
+    """Write a parquet file in the layout of Hugging Face's datasets library."""
     cells = [{"bytes": image(n), "path": f"{n}.png" if n % 3 else None} for n in numbers]
     columns = {"image": cells, "label": [n % 2 for n in numbers], **columns}
     table = pa.table({name: values for name, values in columns.items() if values})
     if names:
         features = {"image": {"_type": "Image"}, "label": {"names": names, "_type": "ClassLabel"}}
-        about = json.dumps({"info": {"features": features}})
-        table = table.replace_schema_metadata({"huggingface": about})
+        metadata = json.dumps({"info": {"features": features}})
+        table = table.replace_schema_metadata({"huggingface": metadata})
     Path("src", name).parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(table, Path("src", name), row_group_size=3)
 
@@ -215,8 +215,8 @@ def test_parquet_keeps_a_split_column_and_a_class_of_minus_one():
 def test_a_column_headed_label_counts_before_another_with_class_names():
     write_parquet("all.parquet", range(10), label=None, camera=[0] * 5 + [1] * 5)
     table = pq.read_table("src/all.parquet").append_column("label", [NAMES * 5])
-    about = json.dumps({"info": {"features": {"camera": {"names": ["front", "back"]}}}})
-    pq.write_table(table.replace_schema_metadata({"huggingface": about}), "src/all.parquet")
+    metadata = json.dumps({"info": {"features": {"camera": {"names": ["front", "back"]}}}})
+    pq.write_table(table.replace_schema_metadata({"huggingface": metadata}), "src/all.parquet")
     prepare()
     assert labels() == RIGHT
 

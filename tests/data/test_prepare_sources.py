@@ -1,4 +1,4 @@
-"""Sources that tempt `prepare` to guess. It reads each rightly, or its advice leads there."""
+"""Ambiguous sources. `prepare` must read each correctly, or suggest flags with which it does."""
 
 import json
 import shlex
@@ -19,7 +19,7 @@ from support import refusal
 from support.label_sources import CASES, REFUSE, Source, faults, flat, last_eight, last_six, pet
 from support.sources import manifest
 
-# What each of CASES that asks must be told, in turn. The others must be read without flags.
+# The flags that each ambiguous case needs, in order. The other cases must be read without flags.
 ANSWERS = {
     "folders_and_a_licence_table": ["--layout folders"],
     "missing_file_with_a_mask_of_its_name": ["--skip-missing"],
@@ -52,7 +52,7 @@ POOL = "--split-value val=train --split-value test=train"
 
 
 def follow(source, flags, answers, capsys):
-    """Each answer must be asked for, in the words of the refusal. Then the result is the truth."""
+    """Check that each refusal suggests the next of `answers`, and that the result is correct."""
     command = ["prepare", "src", "out", *flags]
     for answer in answers:
         message = refusal(capsys, main, command)
@@ -342,7 +342,7 @@ def other_files_beside_class_folders(s):
 
 
 @needs("--label-column diagnosis")
-def a_second_table_beside_one_that_calls_itself_the_labels(s):
+def a_second_table_beside_a_declared_label_column(s):
     flat(s, "file,label", lambda i: f"i{i}.png,{i % 3}")
     s.table("review.csv", "file,diagnosis", (f"i{i}.png,{pet(i)}" for i in TWENTY))
 
@@ -907,7 +907,7 @@ def columns_that_are_no_subjects(s):
 
 
 def ten_subjects(path, s):
-    """Each has two images. Where `path` has a split, they are on either side of it."""
+    """Each subject has two images. If `path` has a split, the two are in different splits."""
     label = pairs(s)
     paths = [path.format(label=label(i), n=i // 2, k=i % 2, split=alternate(i)) for i in TWENTY]
     folders(s, paths.__getitem__, label=label)
@@ -1019,7 +1019,7 @@ def test_any_folder_or_part_of_a_name_can_be_the_group(flags, path, capsys):
     assert len({row["group"] for row in manifest().values()}) == 10
 
 
-@pytest.mark.parametrize(("pattern", "cause"), [("(", "no regular expr"), ("x9", "not found")])
+@pytest.mark.parametrize(("pattern", "cause"), [("(", "not a regular expr"), ("x9", "not found")])
 def test_a_useless_pattern_is_refused(pattern, cause, capsys):
     folders(Source(Path("src")))
     assert cause in refusal(capsys, main, ["prepare", "src", "out", "--group-pattern", pattern])

@@ -77,7 +77,7 @@ def source():
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_any_decisions_leave_each_image_on_the_side_where_training_saw_it(seed):
+def test_any_decisions_leave_each_image_in_the_split_where_training_saw_it(seed):
     draw = random.Random(seed)
     fraction, prefix = draw.choice([0.2, 0.35]), draw.choice(["", "Training/"])
     content = {prefix + name: image for name, image in UNSPLIT.items()}
@@ -252,7 +252,7 @@ def test_no_copy_of_an_image_of_the_source_is_added(source, as_answers):
     assert notes() == dict.fromkeys(copies, "already in SRC")
 
 
-def test_added_copies_of_each_other_stay_on_one_side(source):
+def test_added_copies_of_each_other_stay_in_one_split(source):
     mirrored = {f"fox/m{n}.png": photo(n, Image.Transpose.FLIP_LEFT_RIGHT) for n in range(20, 30)}
     twice = {"fox/again.png": photo(20), "fox/x.png": photo(40), "cat/y.png": photo(40)}
     revise("--add", write("more", photos("fox", range(20, 30)) | mirrored | twice))

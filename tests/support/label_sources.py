@@ -83,7 +83,7 @@ def last_eight(i):
     return "train" if i < 12 else "val" if i < 16 else "test"
 
 
-# Two things that could be the labels
+# Sources with two candidates for the labels
 
 
 @case(READ)

@@ -1,1 +1,1 @@
-"""Getting data ready: `prepare`, `audit` and the sample data."""
+"""The commands that get data ready: `prepare`, `audit`, `revise` and `sample-data`."""

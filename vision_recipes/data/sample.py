@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits
 from vision_recipes.examples import example_module, missing
 
 CLASSES = [str(digit) for digit in range(10)]
-MARKER = "digits.txt"  # tells our own earlier output from somebody's real data
+MARKER = "digits.txt"  # marks a folder that this command wrote, and so may overwrite
 OUTPUTS = ("cifar-10-batches-*", "cifar-10-*.tar.gz", "train", "val", "*_lmdb")
 
 Split = tuple[np.ndarray, np.ndarray]  # images (N, 32, 32, 3) uint8, labels (N,)

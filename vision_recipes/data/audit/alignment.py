@@ -1,8 +1,9 @@
-"""Lay one square image over another, by undoing a flip or a quarter turn, and a trim of the edges.
+"""Align two square images, by undoing a flip or a quarter turn, and a crop of the edges.
 
-A turn is a number from 0 to 7, and applies to the second image. Trims are four numbers: how much
-to cut at the top, bottom, left and right, as a fraction of the side. A positive one trims the
-first image, and a negative one the second. Every function takes a batch of P images or pairs.
+A "turn" is one of the eight orientations, numbered 0 to 7, and applies to the second image. "Trims"
+are four numbers: how much to crop at the top, bottom, left and right, as a fraction of the side. A
+positive trim crops the first image, and a negative one the second. Every function takes a batch of
+P images or pairs.
 """
 
 from __future__ import annotations
@@ -10,24 +11,24 @@ from __future__ import annotations
 import numpy as np
 
 TURNS = 8  # four quarter turns, each also mirrored
-TURNING_SIDE = 8
+TURNING_SIDE = 8  # pixels; the resolution at which the orientation is chosen
 ALIGNING_SIDES = (6, 8, 12, 12, 16, 16, 24, 24)  # coarse views find a trim; fine ones refine it
 MAX_TRIM = 0.25
 
 
 def every_turn(images: np.ndarray) -> np.ndarray:
-    """(TURNS, *images.shape). The first is the images as they are."""
+    """All orientations, with shape (TURNS, *images.shape). The first is the original."""
     quarters = [np.rot90(images, count, axes=(-2, -1)) for count in range(4)]
     return np.stack([*quarters, *(quarter[..., ::-1] for quarter in quarters)])
 
 
 def turned(images: np.ndarray, turns: np.ndarray) -> np.ndarray:
-    """Each image under its own turn."""
+    """Apply `turns[i]` to `images[i]`."""
     return every_turn(images)[turns, np.arange(len(images))]
 
 
 def choose_turns(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The (P,) turns that leave the least difference which a small trim does not explain."""
+    """The (P,) best orientations: those that leave the least error after fitting a small trim."""
     whole = np.zeros((1, 4), np.float32)
     ours, theirs = (standardise(view(each, whole, TURNING_SIDE)) for each in (first, second))
     differences = (every_turn(theirs) - ours).reshape(TURNS, len(ours), -1).transpose(1, 2, 0)
@@ -37,7 +38,11 @@ def choose_turns(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def align(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The (P, 4) trims under which each pair matches best, by Lucas and Kanade's method."""
+    """The (P, 4) trims under which each pair matches best, by the Lucas-Kanade method.
+
+    Each step treats the image as linear in the trims, and solves for the trims that explain the
+    remaining difference. The steps go from low resolution to high.
+    """
     trims = np.zeros((len(first), 4), np.float32)
     for side in ALIGNING_SIDES:
         ours = standardise(view(first, trims, side))
@@ -48,7 +53,10 @@ def align(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def trim_jacobian(images: np.ndarray) -> np.ndarray:
-    """(P, 4, pixels): how each trim changes a view, most at its own edge and not at the other."""
+    """The derivative of each pixel with respect to each trim, with shape (P, 4, pixels).
+
+    A trim shifts the pixels at its own edge the most, and those at the opposite edge not at all.
+    """
     side = images.shape[1]
     down, across = np.gradient(images, 1 / side, axis=(1, 2))
     x = centres(side)
@@ -84,11 +92,12 @@ def view(
 
 
 def centres(side: int) -> np.ndarray:
-    """The pixels' centres, on a side from 0 to 1."""
+    """The coordinates of the pixels' centres, along a side that runs from 0 to 1."""
     return (np.arange(side, dtype=np.float32) + 0.5) / side
 
 
 def standardise(images: np.ndarray) -> np.ndarray:
+    """Give each image a mean of 0 and a deviation near 1, to ignore brightness and contrast."""
     centred = images - images.mean(axis=(1, 2), keepdims=True)
     return centred / (centred.std(axis=(1, 2), keepdims=True) + 0.01)
 

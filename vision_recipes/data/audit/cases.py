@@ -1,7 +1,8 @@
-"""The cases that the page asks a user to decide, with their images, within a budget of bytes.
+"""Choose the cases that the page shows, and encode their images, within a size limit.
 
-The records here become the page's JSON. Each name is in it twice: as `name`, to be read, and as
-`cell`, to be written to decisions.csv. So the page's script need not know how either is escaped.
+A case is one image, or several side by side, for the user to decide on. The records made here
+become the page's JSON. Each name appears twice: as `name` for display, and as `cell` for writing to
+decisions.csv. So the page's script need not know how either is escaped.
 """
 
 from __future__ import annotations
@@ -21,10 +22,11 @@ from vision_recipes.text import printable, spreadsheet_text
 from .findings import Findings, Group, crosses_classes, crosses_splits
 from .listing import Entry
 
-SIDES = (640, 512, 384, 288, 224)  # pixels on an image's long side; fewer are too few to judge by
-SAMPLE = 16  # images from which the bytes of all are estimated
+# The image sizes to try, in pixels on the long side. Smaller images are too hard to judge.
+SIDES = (640, 512, 384, 288, 224)
+SAMPLE = 16  # images that are encoded to estimate the total size
 PER_PAGE = 12  # images
-ODDEST = 18
+ODDEST = 18  # how many of the most unusual images are shown
 
 Record = dict[str, Any]
 
@@ -34,13 +36,13 @@ class Case(NamedTuple):
 
     images: Sequence[Entry]
     title: str = ""
-    harm: str = ""  # what a group of copies crosses
+    harm: str = ""  # whether a group of copies spans splits or classes, in words
     suggested: str = ""  # a likelier class
-    group: int | None = None  # which the parts of one group of copies share
+    group: int | None = None  # the same for all parts of one group of copies
 
 
 class Selection(NamedTuple):
-    cases: dict[str, list[Record]]  # by section; each names its images by their place in `images`
+    cases: dict[str, list[Record]]  # by section; each names its images by their index in `images`
     images: list[Record]
     left_out: dict[str, int]  # by section, the cases for which there was no room
 
@@ -61,12 +63,12 @@ def list_cases(findings: Findings) -> dict[str, list[Case]]:
 
 
 def parts(group: Group, number: int) -> Iterator[Case]:
-    """A group of copies, in as many parts as it needs pages."""
+    """Divide a group of copies into cases that each fit on one page."""
     lowest, highest = f"{min(group.similarities):.3f}", f"{max(group.similarities):.3f}"
     similarity = lowest if lowest == highest else f"{lowest} to {highest}"
     crossed = {"splits": crosses_splits(group.images), "classes": crosses_classes(group.images)}
     harm = " · ".join(f"across {what}" for what, crosses in crossed.items() if crosses)
-    # One of each split and class leads, so that the first part shows what the group crosses.
+    # Put one image of each split and class first, so that the first page shows the conflict.
     leaders: dict[tuple[str, str], Entry] = {}
     for image in group.images:
         leaders.setdefault((image.split, image.label), image)
@@ -79,7 +81,10 @@ def parts(group: Group, number: int) -> Iterator[Case]:
 
 
 def select(root: Path, sections: dict[str, list[Case]], budget: int) -> Selection:
-    """Every case, with the largest images that fit. If none do, the worst cases that fit."""
+    """Use the largest image size at which all cases fit in `budget` bytes.
+
+    If they do not fit even at the smallest size, keep only the worst cases.
+    """
     cases = chain.from_iterable(sections.values())
     images = list(dict.fromkeys(image for case in cases for image in case.images))
     sample = images[:: 1 + len(images) // SAMPLE]
@@ -93,7 +98,7 @@ def select(root: Path, sections: dict[str, list[Case]], budget: int) -> Selectio
 
 
 def fill(root: Path, sections: dict[str, list[Case]], side: int, budget: int) -> Selection:
-    """The sections take turns, so that a long one does not crowd out the others."""
+    """Add cases until the budget is spent. Sections alternate, so that each gets its share."""
     shown: dict[str, list[Record]] = {section: [] for section in sections}
     records: list[Record] = []
     places: dict[Entry, int] = {}  # an image is stored once, however many cases it is in
@@ -117,7 +122,7 @@ def take_turns(sections: dict[str, list[Case]]) -> Iterable[tuple[str, Case]]:
 
 
 def size(record: Record) -> int:
-    """Its bytes in the page, with the comma and the space that follow it in a list."""
+    """A record's size in the page, in bytes, including the ", " that follows it in a list."""
     return len(htmlsafe_json_dumps(record)) + 2
 
 

@@ -35,7 +35,7 @@ def audit(args: argparse.Namespace) -> None:
     check_destinations(root, output, args.cache_dir)
     listed = with_hold_out(root, list_entries(root), args.val_fraction)
     if len(listed) < 2:
-        raise ValueError(f"an audit needs two images or more, and {root} holds {len(listed)}")
+        raise ValueError(f"an audit needs two images or more, and {root} contains {len(listed)}")
     if held := sum(entry.split == HELD_OUT for entry in listed):
         print(f"note: there is no val/, so training holds out {held:,} images (--val-fraction)")
     output.mkdir(parents=True, exist_ok=True)  # fail now, not after the features
@@ -54,7 +54,9 @@ def audit(args: argparse.Namespace) -> None:
 def check_destinations(root: Path, output: Path, cache_dir: Path | None) -> None:
     for flag, folder in {"--output": output, "--cache-dir": cache_dir}.items():
         if folder and folder.expanduser().resolve().is_relative_to(root):
-            raise ValueError(f"{folder} is inside {root}, which stays as it is; change {flag}")
+            raise ValueError(
+                f"{folder} is inside {root}, which must not be modified; change {flag}"
+            )
     check_unedited(output)
 
 
@@ -67,7 +69,7 @@ def extract(
     values = {name: getattr(args, flag) for flag, name in FEATURE_FLAGS.items()}
     given = {name: value for name, value in values.items() if value is not None}
     dino = import_script("dino_linear")
-    given["device"] = dino.flags.device(args.device or "auto")  # it may not be usable here
+    given["device"] = dino.flags.device(args.device or "auto")  # raises if it is unavailable
     features, readable = dino.cached_features(paths, data_path=root, **given)
     return features.numpy(), [listed[index] for index in readable]
 
@@ -75,8 +77,9 @@ def extract(
 def summary(findings: Findings, unreadable: Sequence[Entry]) -> Iterable[str]:
     yield f"images: {len(findings.images):,}; classes: {len(findings.classes):,}"
     if unreadable:
-        yield f"unreadable, and left out: {len(unreadable):,}, as {printable(unreadable[0].name)}"
-    yield f"doubtful labels: {len(findings.disputed):,}, the wrong ones mostly before the hard ones"
+        example = printable(unreadable[0].name)
+        yield f"unreadable, and left out: {len(unreadable):,}, such as {example}"
+    yield f"doubtful labels: {len(findings.disputed):,}, ranked with the likeliest mistakes first"
     splits = sum(crosses_splits(pair[:2]) for pair in findings.copies)
     classes = sum(crosses_classes(pair[:2]) for pair in findings.copies)
     yield (
@@ -86,4 +89,4 @@ def summary(findings: Findings, unreadable: Sequence[Entry]) -> Iterable[str]:
     for split, count in findings.leaked().items():
         yield f"images in {split} with a copy in another split: {count:,}"
     if findings.alike:
-        yield f"pairs that are only alike, and not counted: {len(findings.alike):,}"
+        yield f"pairs that look alike but are not counted as copies: {len(findings.alike):,}"

@@ -1,6 +1,21 @@
-"""Find copies: nearness in features or in outline proposes pairs, and their pixels decide.
+"""Find copies of images, even if they were resized, cropped, recompressed, mirrored or turned.
 
-A pair whose edges agree is listed. It is a copy if its detail agrees too, and else only alike.
+Features alone cannot decide: photographs of two different shirts may be closer than a photograph
+and its thumbnail. So nearest neighbours only propose pairs, and the pixels decide.
+
+1. Pair each image with its nearest neighbours in the backbone's features, and in a 6 x 6 thumbnail
+   called its outline. Outlines are searched in all eight orientations.
+2. Align each pair (alignment.py).
+3. Correlate the two images' gradients, which gives the pair's similarity (pixels.py). The pair is
+   listed if that reaches a threshold, which adapts to the data set.
+4. Correlate their fine detail. A listed pair is a "copy" if that agrees too, and otherwise it is
+   only "alike". A second shot of the same scene counts as a copy, since it leaks as one does.
+
+Copies that are recoloured, heavily cropped or rotated by other angles are missed. Images that
+differ only in detail too fine for 32 x 32 pixels may be reported as copies, and a second shot or a
+heavily compressed copy of a mostly plain image may be reported as alike. For an image with over 100
+copies, every copy is listed, but not every pair. Memory is linear in the number of images, and the
+neighbour search takes quadratic time.
 """
 
 from __future__ import annotations
@@ -12,13 +27,15 @@ from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
 from .neighbours import nearest
-from .pixels import LOWEST_BAR, Miniatures
+from .pixels import MIN_THRESHOLD, Miniatures
 
-NEIGHBOURS = (5, 25, 100)  # an image gets the next number if most of these were its copies
-MARGIN = 4  # a copy differs this many times less than distinct images that look alike
-USUAL_BAR, HIGHEST_BAR = 0.95, 0.999
-DETAIL_BAR = 0.8
-FEW_PAIRS = 30  # fewer say nothing of how alike distinct images are
+# Neighbours per image in each round. An image enters the next round if half or more were copies.
+NEIGHBOURS = (5, 25, 100)
+# For a listed pair, 1 - similarity must be this many times smaller than for distinct look-alikes.
+MARGIN = 4
+DEFAULT_THRESHOLD, MAX_THRESHOLD = 0.95, 0.999
+DETAIL_THRESHOLD = 0.8  # the correlation of fine detail from which a listed pair is a copy
+FEW_PAIRS = 30  # with fewer pairs, the threshold cannot be estimated from the data
 SAMPLE = 500  # pairs that are enough for a quantile
 
 
@@ -30,56 +47,69 @@ class Duplicates(NamedTuple):
 
 
 def find_duplicates(points: np.ndarray, miniatures: Miniatures) -> Duplicates:
-    """Features are the better guide after a trim, and outlines for a tiny or a turned image."""
+    """Find the pairs that are copies or alike. `points` are the (N, width) embedded features.
+
+    Both searches are needed: features find cropped copies better, and outlines tiny or turned ones.
+    """
     count, spaces = len(points), (points, miniatures.outlines())
     # A pair (i, j) with i < j is kept as the one number i * count + j.
     compared, scores = np.empty(0, np.int64), np.empty((2, 0))
-    asking, bar = np.arange(count), 0.0
+    queries, threshold = np.arange(count), 0.0
     for neighbours in NEIGHBOURS:
-        others = np.hstack([nearest(space, asking, neighbours) for space in spaces])
-        proposed = np.minimum(asking[:, None], others) * count + np.maximum(asking[:, None], others)
+        others = np.hstack([nearest(space, queries, neighbours) for space in spaces])
+        proposed = np.minimum(queries[:, None], others) * count + np.maximum(
+            queries[:, None], others
+        )
         new = np.setdiff1d(proposed, compared)
         new_pairs = np.column_stack(divmod(new, count))
         compared = np.append(compared, new)
         scores = np.hstack([scores, miniatures.compare(new_pairs)])
         similarity, detail = scores
-        bar = raise_bar(bar or first_bar(new_pairs, miniatures), similarity)
-        is_copy = (similarity >= bar) & (detail >= DETAIL_BAR)
-        asking = asking[np.isin(proposed, compared[is_copy]).mean(axis=1) >= 0.5]
-        if len(asking) == 0:
+        threshold = raise_threshold(
+            threshold or initial_threshold(new_pairs, miniatures), similarity
+        )
+        is_copy = (similarity >= threshold) & (detail >= DETAIL_THRESHOLD)
+        queries = queries[np.isin(proposed, compared[is_copy]).mean(axis=1) >= 0.5]
+        if len(queries) == 0:
             break
-    pairs, listed = np.column_stack(divmod(compared, count)), similarity >= bar
+    pairs, listed = np.column_stack(divmod(compared, count)), similarity >= threshold
     links = coo_matrix((np.ones(is_copy.sum()), pairs[is_copy].T), shape=(count, count))
     _, groups = connected_components(links, directed=False)
     first, second = pairs[listed].T  # two copies of a third image are copies of each other
     return Duplicates(pairs[listed], similarity[listed], groups[first] == groups[second], groups)
 
 
-def bar_above(distinct: float) -> float:
-    """The least similarity of a listed pair, if distinct images reach `distinct`."""
-    return float(np.clip(1 - (1 - distinct) / MARGIN, LOWEST_BAR, HIGHEST_BAR))
+def threshold_above(distinct: float) -> float:
+    """The threshold for listing a pair, given the similarity that distinct images reach."""
+    return float(np.clip(1 - (1 - distinct) / MARGIN, MIN_THRESHOLD, MAX_THRESHOLD))
 
 
-def first_bar(pairs: np.ndarray, miniatures: Miniatures) -> float:
-    """Under a fixed camera, nearly every pair is above the lowest bar. Some must be distinct.
+def initial_threshold(pairs: np.ndarray, miniatures: Miniatures) -> float:
+    """A starting threshold, from the least similar 5% of the pairs, which are assumed distinct.
 
-    No turn is undone here, or a folder that holds every turn of its images would look the same.
+    A constant would be too low for a fixed camera, where nearly all pairs are very similar.
+    Orientation is not corrected here. If it were, a folder that contains every rotation of its
+    images would have no distinct pairs among the neighbours.
     """
     if len(pairs) < FEW_PAIRS:
-        return USUAL_BAR
+        return DEFAULT_THRESHOLD
     similarity, _ = miniatures.compare(pairs[:: 1 + len(pairs) // SAMPLE], may_turn=False)
-    return bar_above(np.quantile(similarity, 0.05))
+    return threshold_above(np.quantile(similarity, 0.05))
 
 
-def raise_bar(bar: float, similarity: np.ndarray) -> float:
-    """Raise the bar until it is clear of the most alike tenth of the pairs below it.
+def raise_threshold(threshold: float, similarity: np.ndarray) -> float:
+    """Raise the threshold until it is a MARGIN above the 90th percentile of the pairs below it.
 
-    No one number will do: two handwritten ones are more alike than a photograph and its thumbnail.
+    No constant suits every data set: two handwritten 1s are more similar than a photograph and its
+    thumbnail. The result is about 0.89 for rubbish on a plain background, 0.93 for clothes on a
+    floor, and 0.98 for handwritten digits.
     """
     while len(similarity) >= FEW_PAIRS:
-        distinct = similarity[(similarity < bar) & (similarity != 0)]  # 0: they differ in colour
-        higher = bar_above(np.quantile(distinct, 0.9) if len(distinct) else 0)
-        if higher <= bar:
+        distinct = similarity[
+            (similarity < threshold) & (similarity != 0)
+        ]  # 0: they differ in colour
+        higher = threshold_above(np.quantile(distinct, 0.9) if len(distinct) else 0)
+        if higher <= threshold:
             break
-        bar = higher
-    return bar
+        threshold = higher
+    return threshold

@@ -1,4 +1,4 @@
-"""What an audit finds, from a folder's features, and in the order in which it is shown."""
+"""Compute an audit's findings from the images' features, and rank them with the worst first."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Doubt(NamedTuple):
     image: Entry
     suggested: str
     score: float
-    group: int  # which its copies share
+    group: int  # the same for all copies of one image
 
 
 class Pair(NamedTuple):
@@ -31,8 +31,8 @@ class Pair(NamedTuple):
 
 
 class Group(NamedTuple):
-    images: list[Entry]  # that a chain of copies joins, those of the earliest split first
-    similarities: list[float]  # of the pairs in that chain
+    images: list[Entry]  # copies of one image, in the order train, val, test
+    similarities: list[float]  # of the pairs that link them
 
 
 def crosses_splits(images: Sequence[Entry]) -> bool:
@@ -44,7 +44,7 @@ def crosses_classes(images: Sequence[Entry]) -> bool:
 
 
 def harm(images: Sequence[Entry]) -> tuple[bool, bool]:
-    """Copies in two splits flatter the score, and copies in two classes contradict each other."""
+    """A sort key: copies across splits inflate the score, and those across classes conflict."""
     return crosses_splits(images), crosses_classes(images)
 
 
@@ -103,7 +103,7 @@ class Findings:
         return [each for each in self.doubts if each.image.label not in ("", each.suggested)]
 
     def leaked(self) -> Counter[str]:
-        """For each split but the first, its images that have a copy in an earlier split."""
+        """Count, by split, the images that have a copy in an earlier split."""
         return Counter(
             image.split
             for (first, *others), _ in self.groups

@@ -1,4 +1,4 @@
-"""Every image of every split, with its label if it has one, and the hold-out of training."""
+"""List the images of every split with their labels, and mark those that training holds out."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ class Entry(NamedTuple):
 def list_entries(root: Path) -> list[Entry]:
     if not root.is_dir():
         raise FileNotFoundError(f"there is no folder at {root}")
-    if not find_splits(root, quiet):  # its notes are on what training leaves out
+    if not find_splits(root, quiet):  # its notes apply only to training
         return [Entry(name, "", first_folder(name)) for name in images.find_images(root, print)]
 
     folders = subfolders(root)
     for folder in folders:
         if not split_named(folder.name) and images.find_images(folder, quiet):
-            print(f"note: {folder} is no split, so its images are left out")
+            print(f"note: {folder} is not a split, so its images are left out")
     entries: list[Entry] = []
     for split in SPLITS:
         for folder in (each for each in folders if split_named(each.name) == split):
@@ -43,7 +43,7 @@ def list_entries(root: Path) -> list[Entry]:
 
 
 def with_hold_out(root: Path, entries: list[Entry], fraction: float) -> list[Entry]:
-    """Where training has no split to validate on, divide the entries as it would."""
+    """If there is no split to validate on, mark the images that training would hold out."""
     splits = find_splits(root, quiet)
     if splits.keys() - {"train"}:
         return entries
@@ -65,7 +65,7 @@ def with_hold_out(root: Path, entries: list[Entry], fraction: float) -> list[Ent
 
 
 def list_split(folder: Path, classes: set[str]) -> list[Entry]:
-    """`classes` are those of the splits before it, whose spelling it takes."""
+    """List one split. Labels take the spelling of `classes`, which come from earlier splits."""
     names = images.find_images(folder, print)
     known = {fold(name): name for name in sorted(classes)}
     labels = [first_folder(name) for name in names]
@@ -79,12 +79,12 @@ def list_split(folder: Path, classes: set[str]) -> list[Entry]:
 
 
 def labels_from_file(folder: Path, names: list[str]) -> list[str]:
-    """By Kaggle's or Tiny ImageNet's file. Where training would take none, neither do we."""
+    """Read labels from Kaggle's or Tiny ImageNet's file, as training does, or return blanks."""
     if table := find_label_file(folder):
         try:
             return [file.class_name for file in label_by_table(names, table)]
         except images.DataError as error:
-            if split_named(folder.name) == "val":  # a test/ beside it was never in the file
+            if split_named(folder.name) == "val":  # the file is not expected to cover test/
                 print(f"note: the images in {folder} get no labels: {error}")
     return [""] * len(names)
 

@@ -1,4 +1,4 @@
-"""Images as points on a sphere, and each one's nearest others."""
+"""Embed the features as unit vectors, and find each image's nearest neighbours."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from sklearn.decomposition import PCA
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
-DIMENSIONS = 256  # more cost time, and find no more
-COMPANY = 3  # neighbours that make an image ordinary, so that two odd ones cannot hide each other
+DIMENSIONS = 256  # principal components; more take longer and find no more faults
+# Typicality averages over several neighbours, so that two similar outliers cannot hide each other.
+TYPICALITY_NEIGHBOURS = 3
 
 
 def embed(features: np.ndarray) -> np.ndarray:
-    """Centred, reduced and of length 1, so that one regularisation suits every backbone."""
+    """Centre, reduce by PCA and scale to length 1, so that one penalty suits every backbone."""
     reduction = PCA(min(DIMENSIONS, *features.shape), random_state=0)
     with np.errstate(invalid="ignore"):  # identical images have no variance to explain
         return normalize(reduction.fit_transform(features))
@@ -21,8 +22,8 @@ def embed(features: np.ndarray) -> np.ndarray:
 def nearest(points: np.ndarray, indices: np.ndarray, count: int) -> np.ndarray:
     """For each of `indices`, its `count` nearest images, nearest first, and never itself.
 
-    `points` is (N, width), or (V, N, width) for V versions of each image. The first version then
-    looks among them all, and may find an image more than once.
+    `points` is (N, width), or (V, N, width) for V versions of each image. The first version
+    is the query and all versions are searched, so an image may be found more than once.
     """
     images, width = points.shape[-2:]
     points, count = points.reshape(-1, width), min(count, images - 1)
@@ -35,6 +36,6 @@ def nearest(points: np.ndarray, indices: np.ndarray, count: int) -> np.ndarray:
 
 
 def typicality(points: np.ndarray) -> np.ndarray:
-    """Each image's mean cosine with its nearest few. Images unlike any other have the lowest."""
-    neighbours = nearest(points, np.arange(len(points)), COMPANY)
+    """Each image's mean cosine similarity to its nearest neighbours. Outliers have the lowest."""
+    neighbours = nearest(points, np.arange(len(points)), TYPICALITY_NEIGHBOURS)
     return np.mean([(points * points[column]).sum(axis=1) for column in neighbours.T], axis=0)

@@ -1,6 +1,7 @@
-"""Write the findings as two tables and a page, and never over anything that a user has edited.
+"""Write the findings as two tables and a page, without overwriting a file that a user edited.
 
-A table has no room for a signature, so the signed page holds a digest of each.
+The page carries a signature that shows whether it was changed. A CSV file has no place for one, so
+the page also records a hash of each table.
 """
 
 from __future__ import annotations
@@ -33,8 +34,8 @@ def write_findings(
     page = draw_page(findings, unreadable, revise_command(findings.root, val_fraction))
     tables = {LABELS: labels_table(findings), DUPLICATES: duplicates_table(findings)}
     check_unedited(output)  # again, for an edit that was saved while the audit ran
-    # The page goes first, and vouches for the old tables too. So wherever the writing is
-    # interrupted, the next audit knows every file.
+    # Write the page first, with the hashes of both the old and the new tables. Wherever writing is
+    # interrupted, the next audit then recognises every file.
     known = {digest_line(*table) for table in [*read_tables(output).items(), *tables.items()]}
     write_signed(output / PAGE, page + b"".join(sorted(known)), COMMAND)
     for name, content in tables.items():
@@ -49,7 +50,7 @@ def revise_command(root: Path, val_fraction: float) -> str:
 
 
 def check_unedited(output: Path) -> None:
-    """Stop if `output` has a file of one of our names that is not just as an audit wrote it."""
+    """Stop if the audit would replace a file that it did not write, or that was edited since."""
     page, unknown = b"", []
     if (output / PAGE).exists():
         try:
@@ -62,8 +63,8 @@ def check_unedited(output: Path) -> None:
             unknown.append(name)
     if unknown:
         raise FileExistsError(
-            f"{output} holds {' and '.join(unknown)}, which may be your own work, and would be "
-            "replaced.\nChoose another --output, or move away or delete what is named here."
+            f"{output} contains {' and '.join(unknown)}, which may be your own work, and would be "
+            "replaced.\nChoose another --output, or move or delete those files."
         )
 
 
@@ -77,6 +78,7 @@ def digest_line(name: str, content: bytes) -> bytes:
 
 
 def labels_table(findings: Findings) -> bytes:
+    """labels.csv, version 1: each image, the most doubtful first."""
     rows = (
         (findings.root / image.name, image.label, suggested, f"{score:.6f}")
         for image, suggested, score, _ in findings.doubts
@@ -85,6 +87,7 @@ def labels_table(findings: Findings) -> bytes:
 
 
 def duplicates_table(findings: Findings) -> bytes:
+    """duplicates.csv, version 2: each pair, copies first. Version 1 had no `kind` column."""
     rows = (
         (findings.root / image.name, findings.root / other.name, f"{similarity:.4f}", kind)
         for image, other, similarity, kind in findings.copies + findings.alike

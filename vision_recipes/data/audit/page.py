@@ -1,4 +1,4 @@
-"""Draw audit.html: one file that holds its own images and script, and that stays under 30 MB."""
+"""Render audit.html: a single file under 30 MB that contains its own images and script."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .findings import Findings
 from .listing import HELD_OUT, Entry
 
 MAX_BYTES = 29_000_000  # which leaves room for the notes on what is not shown, and the signature
-CLASS_BYTES = 6_000_000  # of those, for the classes that one can choose from
+CLASS_BYTES = 6_000_000  # the part of MAX_BYTES for the list of classes to relabel with
 COUNTED_CLASSES = 2_000  # rows of the table of counts; one with the longest name takes 3 kB
 SCRIPT = Path(__file__).with_name("review.js")
 
@@ -46,9 +46,9 @@ def draw_page(findings: Findings, unreadable: Sequence[Entry], next_command: str
 
 
 def fingerprint(findings: Findings) -> str:
-    """The name under which a browser keeps the decisions, since all local files share one storage.
+    """The key under which the browser stores decisions, since all local pages share one storage.
 
-    A second audit of the same files has the same one. Other files at the same path do not.
+    It is the same for a second audit of the same files, and changes if any image does.
     """
     digest = hashlib.sha256(bytes(findings.root.absolute()))
     for name, label in sorted((image.name, image.label) for image in findings.images):

@@ -16,16 +16,16 @@ from .alignment import align, choose_turns, every_turn, flatten, turned, view
 
 SIDE, COLOUR_SIDE = 48, 12  # pixels kept of each image, in grey and in colour: 2.7 kB in all
 COMPARING_SIDE = 32
-TOLERANCES = (60, 20, 20)  # levels of Y, Cb and Cr by which a part of a copy may differ
-LOWEST_BAR = 0.85  # no pair with a lower similarity is listed
-FINEST_DETAIL = 0.045  # as a fraction of the side
-FINEST_PIXELS = 2  # in the smaller image of a pair; what is finer is mostly compression's noise
+TOLERANCES = (60, 20, 20)  # the most that a region of a copy may differ in Y, Cb and Cr
+MIN_THRESHOLD = 0.85  # no pair with a lower similarity is listed
+FINEST_DETAIL = 0.045  # the smallest blur radius, as a fraction of the side
+FINEST_PIXELS = 2  # the same, in pixels of the smaller image; finer detail is mostly noise
 FAINT = 1.2  # grey levels; detail counts about the same at any contrast above this
 BATCH = 256
 
 
 class Miniatures:
-    """Each image, squashed to a small square."""
+    """Small square versions of all images, in grey and in colour, kept in memory."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.grey = np.empty((len(paths), SIDE, SIDE), np.uint8)
@@ -40,11 +40,14 @@ class Miniatures:
             self.short_sides[index] = min(image.size)
 
     def outlines(self) -> np.ndarray:
-        """(TURNS, N, width) points, which are close for the same layout of light and colour."""
+        """A coarse thumbnail of each image in each orientation, as (TURNS, N, width) unit vectors.
+
+        It has 6 x 6 cells of brightness and 4 x 4 of colour.
+        """
         grey = self.grey.reshape(-1, 6, 8, 6, 8).mean(axis=(2, 4), dtype=np.float32)
         colour = self.colour[:, 1:].reshape(-1, 2, 4, 3, 4, 3).mean(axis=(3, 5), dtype=np.float32)
         grey -= grey.mean(axis=(1, 2), keepdims=True)
-        colour = 3 * (colour - 128)  # it varies less than light does, and tells as much
+        colour = 3 * (colour - 128)  # colour varies less than brightness, so weight it up
         layouts = zip(every_turn(grey), every_turn(colour))
         return np.stack([normalize(np.hstack([*map(flatten, layout)])) for layout in layouts])
 
@@ -66,11 +69,12 @@ class Miniatures:
         ours = self.grey[first].astype(np.float32)
         theirs = turned(self.grey[second], turns).astype(np.float32)
         trims = align(ours, theirs)
-        # Edges tell images apart: the brightness of any two shirts on a white bed is much alike.
+        # Compare gradients, not brightness: any two shirts on a white bed have similar brightness.
         similarity = correlation(edges(ours, trims), edges(theirs, -trims))
 
-        # Two lids on a table have the same strong edges, and differ only in what is faint.
-        detail, near = np.zeros(len(first)), similarity >= LOWEST_BAR
+        # An object's strong outline dominates the similarity. Two different lids on one table
+        # differ only in faint marks, so those are compared separately.
+        detail, near = np.zeros(len(first)), similarity >= MIN_THRESHOLD
         short_side = np.minimum(self.short_sides[first], self.short_sides[second])[near]
         blur = np.maximum(FINEST_DETAIL, FINEST_PIXELS / short_side)
         detail[near] = correlation(
@@ -79,6 +83,7 @@ class Miniatures:
 
         scores = np.stack([similarity, detail])
         scores[:, (ours == theirs).all(axis=(1, 2))] = 1  # also blank images, which have no edge
+        # A pair scores 0 if any cell of a 4 x 4 grid differs too much in brightness or colour.
         our_colour, their_colour = self.colour[first], turned(self.colour[second], turns)
         for plane, tolerance in enumerate(TOLERANCES):
             shift = view(our_colour[:, plane], trims, 4) - view(their_colour[:, plane], -trims, 4)
@@ -92,13 +97,13 @@ def edges(images: np.ndarray, trims: np.ndarray) -> np.ndarray:
 
 
 def details(images: np.ndarray, trims: np.ndarray, blur: np.ndarray) -> np.ndarray:
-    """What a little more blur would remove, scaled so that faint marks weigh as strong ones do."""
+    """Band-pass filter the images, and rescale so that faint marks count as much as strong ones."""
     sharp, soft = (view(images, trims, COMPARING_SIDE, each) for each in (blur, 1.6 * blur))
     return (sharp - soft) / np.hypot(sharp - soft, FAINT)
 
 
 def correlation(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     first, second = flatten(first), flatten(second)
-    # A length below 1 is only rounding.
+    # A norm below 1 is only rounding noise, which must not be scaled up.
     lengths = np.maximum(1, [np.linalg.norm(first, axis=1), np.linalg.norm(second, axis=1)])
     return (first * second).sum(axis=1) / lengths.prod(axis=0)

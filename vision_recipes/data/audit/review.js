@@ -1,5 +1,5 @@
-// The script of audit.html. It shows the records of cases.py, and keeps what a user decides.
-// A name enters the page only as textContent or as an attribute's value, so it stays text.
+// The script of audit.html. It shows the records of cases.py, and stores the user's decisions.
+// A name enters the page only as textContent or as an attribute, so it is never parsed as HTML.
 "use strict";
 
 const byId = (id) => document.getElementById(id);
@@ -67,7 +67,7 @@ function decisionsCsv() {
     .map(({ path, label }) => [path, label.cell]);
   const quote = (cell) => (/[",;\t\r\n]/.test(cell) ? `"${cell.replaceAll('"', '""')}"` : cell);
   const lines = [["path", "label"], ...rows].map((row) => `${row.map(quote).join(",")}\r\n`);
-  return `\ufeff${lines.join("")}`; // by the byte order mark, a spreadsheet knows UTF-8
+  return `\ufeff${lines.join("")}`; // the byte order mark tells a spreadsheet that it is UTF-8
 }
 
 // Sections, pages and cards
@@ -140,7 +140,7 @@ function showTabs() {
     const decided = images.filter((image) => decisions.has(image.cell));
     tab.querySelector("span").textContent = `${commas(decided.length)}/${commas(images.length)}`;
     tab.setAttribute("aria-pressed", name === sectionName);
-    byId(`about-${name}`).hidden = name !== sectionName;
+    byId(`intro-${name}`).hidden = name !== sectionName;
   }
 }
 
@@ -152,7 +152,7 @@ function showTally() {
   byId("undo").disabled = byId("save").disabled = !steps.length;
 }
 
-// Bring the page up to date. Cards are drawn anew only for another page, so the focus stays put.
+// Bring the page up to date. Cards are redrawn only when the page changes, to keep the focus.
 function show() {
   const { pages } = section();
   const page = selected()?.page ?? 0;
@@ -195,7 +195,7 @@ function openSection(name) {
   moveTo(section().index);
 }
 
-// A later audit of the same files may have put another image in a step's place.
+// Select the image that a step decided on, unless a later audit has put another in its place.
 function returnTo({ place, changes }) {
   if (sections[place.section]?.cards[place.index]?.image.cell !== changes[0].path) return;
   sectionName = place.section;
@@ -206,7 +206,7 @@ function returnTo({ place, changes }) {
 
 function listMatches() {
   const wanted = byId("search").value.trim().toLowerCase();
-  // The whole name comes first, and then the names in which the text is nearest to the start.
+  // An exact match comes first, and then the names in which the text occurs earliest.
   const rank = (name) => (name === wanted ? -1 : name.indexOf(wanted));
   const matches = data.classes
     .filter(({ name }) => name.toLowerCase().includes(wanted))
@@ -246,12 +246,12 @@ function decide(changes, event) {
   storeSteps();
   const others = changes.length > 1 ? `; copies removed: ${commas(changes.length - 1)}` : "";
   byId("status").textContent = `${image.name}: ${describe(changes[0])}${others}`;
-  // `detail` counts a mouse's clicks. Keys move on, but nothing may move under the mouse.
+  // `detail` is 0 for a key, which advances the selection. After a click, the page must not move.
   if (event.detail) show();
   else moveTo(nextUndecided(index));
 }
 
-// Moving on to an image that is decided, as in a second pair, would invite a contradiction.
+// An image may be in several pairs. Skip it once it is decided, to avoid conflicting decisions.
 function nextUndecided(index) {
   const later = section().cards.slice(index + 1);
   return later.find((card) => !decisions.has(card.image.cell))?.index ?? index;
@@ -363,7 +363,7 @@ byId("viewer").addEventListener("click", () => byId("viewer").close());
 byId("page").addEventListener("change", (event) => turnTo(event.target.valueAsNumber - 1));
 window.addEventListener("storage", (event) => {
   if (event.key !== STORAGE_KEY) return;
-  loadSteps(); // this page is open twice, and neither may write over the other's steps
+  loadSteps(); // another tab has changed the steps, and this one must not overwrite them
   show();
 });
 window.addEventListener("beforeunload", (event) => {

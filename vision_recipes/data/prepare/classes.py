@@ -1,4 +1,4 @@
-"""From labels as they are written to classes: one spelling each, and one for each image."""
+"""Turn labels as they are written into classes, with one spelling for each class."""
 
 import re
 from collections import Counter, defaultdict
@@ -9,6 +9,7 @@ from .dataset import Dataset
 from .flags import Options
 from .messages import flags, listed, stop
 
+# How pandas, R, databases and spreadsheets write a missing value.
 NO_VALUE = re.compile(
     r"(?i:#?n/a|<?na>?|nan|null|nat|\\n|undefined|unlabell?ed)|None|[-?]+|\.|#[A-Z/0]+[!?]"
 )
@@ -17,19 +18,23 @@ AS_WRITTEN = "--labels-as-written"
 
 
 def settle_classes(data: Dataset, options: Options, are_names: bool) -> None:
-    """Unless labels `are_names` of classes, one may be a number, a list or a missing value."""
+    """Apply --label-value, unify spellings, and stop at labels that may not be classes.
+
+    `are_names` is true if the labels are known to be class names, as folder names are. Otherwise
+    they are table cells, which may also be numbers, lists of labels or missing values.
+    """
     numbers = {row.label for row in data.kept() if re.fullmatch(r"-?\d+([.,]\d+)?", row.label)}
-    whole = {label: re.sub("[.,]0+$", "", label) for label in numbers}  # pandas writes 1 as 1.0
-    if are_names or not all(re.fullmatch(r"-?\d+", label) for label in whole.values()):
-        whole = {}
-    labels, renamed = {whole.get(row.label, row.label) for row in data.kept()}, {}
-    for value in options.label_value:  # OLD and NEW may each hold an = of their own
+    integers = {label: re.sub("[.,]0+$", "", label) for label in numbers}  # pandas writes 1 as 1.0
+    if are_names or not all(re.fullmatch(r"-?\d+", label) for label in integers.values()):
+        integers = {}
+    labels, renamed = {integers.get(row.label, row.label) for row in data.kept()}, {}
+    for value in options.label_value:  # OLD and NEW may themselves contain an =
         if "=" not in value:
             raise ValueError(f"--label-value {value} must be OLD=NEW, or OLD=")
         old = max((x for x in labels if value.startswith(f"{x}=")), key=len, default="")
         renamed[old] = value.removeprefix(f"{old}=")
     for row in data.kept():
-        row.label = whole.get(row.label, row.label)
+        row.label = integers.get(row.label, row.label)
         row.label = renamed.get(row.label, row.label)
         row.left_out = "" if row.label else "no label"
 
@@ -37,7 +42,7 @@ def settle_classes(data: Dataset, options: Options, are_names: bool) -> None:
     spellings = defaultdict(list)
     for label, _ in counts.most_common():
         spellings[plain_spelling(label)].append(label)
-    for row in data.kept():  # val/Dog/ goes with train/dog/
+    for row in data.kept():  # val/Dog/ takes the spelling of train/dog/
         if row.label not in counts and len(spellings.get(plain_spelling(row.label), ())) == 1:
             row.label = spellings[plain_spelling(row.label)][0]
     if options.labels_as_written:
@@ -45,21 +50,23 @@ def settle_classes(data: Dataset, options: Options, are_names: bool) -> None:
     if not are_names:
         _require_one_label_each(counts)
         _require_values(counts)
-    # A and a may be classes of letters.
-    slips = {x: first for first, *rest in spellings.values() for x in rest if len(x) > 1}
-    if slips:
-        cause = "{!r} and {!r} could be one class or two".format(*next(iter(slips.items())))
-        advice = flags("label-value", map("=".join, slips.items()))
+    # Map each rarer spelling to the most common one. Single letters are exempt, because A and a may
+    # really be two classes.
+    variants = {x: first for first, *rest in spellings.values() for x in rest if len(x) > 1}
+    if variants:
+        cause = "{!r} and {!r} could be one class or two".format(*next(iter(variants.items())))
+        advice = flags("label-value", map("=".join, variants.items()))
         stop(cause, f"Pass {advice} to merge them, or {AS_WRITTEN}")
 
 
 def plain_spelling(label: str) -> str:
-    """Without what typists vary: case, kinds of space, a final dot, a number's zeros."""
+    """The label, ignoring case, underscores, extra spaces, a final dot and zero padding."""
     label = re.sub(r"[\s_]+", " ", normalize("NFKC", label).casefold()).strip().rstrip(".")
     return re.sub(r"^0*(\d+)(\.0+)?$", r"\1", label)
 
 
 def _require_values(labels: Collection[str]) -> None:
+    """Stop at labels such as NA, which usually mean that the label is missing."""
     if blanks := [x for x in labels if NO_VALUE.fullmatch(x) or (x == "-1" and "0" in labels)]:
         advice = flags("label-value", (f"{label}=" for label in blanks))
         stop(
@@ -69,7 +76,15 @@ def _require_values(labels: Collection[str]) -> None:
 
 
 def _require_one_label_each(labels: Collection[str]) -> None:
-    """A cell is a list if it is written as one, or its parts are labels or are in other lists."""
+    """Stop if the labels look like a multi-label data set, which is not supported.
+
+    A label is taken to be a list in any of these cases:
+
+    - It is written as one, like "a|b" or "[a, b]".
+    - Its parts, separated by commas or semicolons, also occur in other labels.
+    - Each of its words is a number or a label on its own, like "cat dog".
+    - Over a third of the labels are another label plus one word, as happens with tags.
+    """
     items = {x: set(re.split(r"\s*[;,]\s*", x)) for x in labels}
     words = {x: frozenset(re.split(r"[\s/+&]+", x)) for x in labels}
     uses, word_sets = Counter(item for each in items.values() for item in each), set(words.values())

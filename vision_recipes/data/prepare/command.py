@@ -1,4 +1,9 @@
-"""The steps: read SRC into rows, decide each row's label, split and group, and write."""
+"""Run `prepare`: list the images, decide each one's label, split and group, and write DEST.
+
+`prepare` never guesses a label or a split. If SRC can be read in two ways, or labelled images would
+be lost, it writes nothing and names the flag that resolves the question. In this package, "to ask"
+means to stop with such a message. dataset.py defines the data that the steps share.
+"""
 
 import shutil
 
@@ -26,6 +31,8 @@ def prepare(options: Options) -> None:
         settle_roles(data)
         assign_groups(data, folders, options)
 
+        # Images are first stored under serial numbers. Their final paths depend on the split, which
+        # cannot be made until the unreadable and the identical files are known.
         numbered, labelled = folder / "numbered", data.kept()
         numbered.mkdir()
         store_all(labelled, root, numbered, options)

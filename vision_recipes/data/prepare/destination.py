@@ -1,4 +1,4 @@
-"""Build DEST out of sight, so that it appears whole, with names that are safe on any disk."""
+"""Build DEST in a hidden folder, and choose file names that are valid on any file system."""
 
 import re
 import shutil
@@ -22,24 +22,32 @@ WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNORE
 
 @contextmanager
 def building(destination: Path, source: Path) -> Iterator[Path]:
-    """Give a hidden folder to fill. Its content becomes DEST's if the block ends without error."""
+    """Yield a hidden folder to fill, which becomes DEST if the block ends without an error.
+
+    So an incomplete DEST never appears. A lock keeps out a second job, and whatever a killed job
+    left in the hidden .partial folder is deleted by the next one.
+    """
     real = destination.resolve()
     if real.is_relative_to(source.resolve()):
-        raise ValueError(f"{destination} is inside {source}, which must not change; name another")
-    # An existing DEST may be a mount point, which nothing can be renamed onto or into.
+        raise ValueError(
+            f"{destination} is inside {source}, which must not change; choose a DEST outside it"
+        )
+    # An existing DEST may be a mount point, and a rename cannot cross file systems. In that case
+    # the hidden folder must be inside DEST.
     existed = real.is_dir()
-    workshop = (real if existed else real.parent) / f".{real.name}.partial"
-    _refuse_if_taken(destination, workshop)
-    lock, built = FileLock(workshop / "lock"), workshop / "data"
+    staging = (real if existed else real.parent) / f".{real.name}.partial"
+    _refuse_if_taken(destination, staging)
+    lock, built = FileLock(staging / "lock"), staging / "data"
     try:
-        workshop.mkdir(parents=True, exist_ok=True)
+        staging.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
         shutil.rmtree(built, ignore_errors=True)  # what a killed run left
         built.mkdir()
         yield built
-        _refuse_if_taken(destination, workshop)
+        _refuse_if_taken(destination, staging)
         if existed:
-            # train/ goes last: the examples would accept it alone.
+            # Move train/ last. The examples accept a folder that has only train/, so an interrupted
+            # move would otherwise look like a complete data set.
             for path in sorted(built.iterdir(), key=lambda path: path.name == "train"):
                 path.rename(real / path.name)
         else:
@@ -54,16 +62,16 @@ def building(destination: Path, source: Path) -> Iterator[Path]:
         if lock.is_locked:
             shutil.rmtree(built, ignore_errors=True)
             lock.release()
-            shutil.rmtree(workshop, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
 
 
-def _refuse_if_taken(destination: Path, workshop: Path) -> None:
-    if destination.is_file() or any(path.name != workshop.name for path in destination.glob("*")):
+def _refuse_if_taken(destination: Path, staging: Path) -> None:
+    if destination.is_file() or any(path.name != staging.name for path in destination.glob("*")):
         raise FileExistsError(f"{destination} is not empty; name a new folder")
 
 
 def sort_into(folder: Path, data: Dataset, numbered: Path) -> dict[str, str]:
-    """Move each stored image to its split and class. Gives each label's folder."""
+    """Move each stored image to its split and class. Return the folder name of each label."""
     classes = class_folders(row.label for row in data.kept())
     uses: dict[str, Counter[str]] = defaultdict(Counter)
     for row in data.kept():
@@ -77,7 +85,7 @@ def sort_into(folder: Path, data: Dataset, numbered: Path) -> dict[str, str]:
 
 
 def safe_name(text: str) -> str:
-    """One part of a path, which the examples' reader does not take for junk."""
+    """Turn any text into a valid file name that the examples do not skip as hidden or junk."""
     name = FORBIDDEN.sub("_", text)
     name = name.encode()[:MAX_BYTES].decode(errors="ignore").strip()
     if not name or name.startswith(".") or WINDOWS_DEVICE.fullmatch(name):
@@ -88,7 +96,10 @@ def safe_name(text: str) -> str:
 
 
 def unique_name(text: str, suffix: str, uses: Counter[str]) -> str:
-    """A safe name unlike those in `uses`, even to a disk that ignores case. It is added there."""
+    """Return a safe name that is not in `uses`, and add it there.
+
+    Case is ignored, as on some file systems. A name that is taken gets a number: "7 (2).jpg".
+    """
     stem = safe_name(text)
     name = wanted = stem + suffix
     while uses[fold(name)]:
@@ -99,7 +110,7 @@ def unique_name(text: str, suffix: str, uses: Counter[str]) -> str:
 
 
 def class_folders(labels: Iterable[str]) -> dict[str, str]:
-    """A folder name for each label. Labels that need no change get the first pick."""
+    """A folder name for each label. Labels that need no change keep their own names."""
     uses: Counter[str] = Counter()
     ordered = sorted(set(labels), key=lambda label: (safe_name(label) != label, label))
     return {label: unique_name(label, "", uses) for label in ordered}

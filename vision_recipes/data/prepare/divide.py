@@ -1,4 +1,7 @@
-"""Keep SRC's split, or make one as the examples would. Copies and groups stay on one side."""
+"""Keep SRC's split, or hold out validation images in the same way as the examples.
+
+Identical files always end up in the same split, and so do the images of one group.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,20 +11,26 @@ from vision_recipes import images
 from .dataset import Dataset, Row, sets_of
 from .messages import listed, say, stop
 from .names import matches
-from .splits import POOL
+from .splits import MERGE_SPLITS
 
-PLACEHOLDER = r"|\d+|un(known|labell?ed)|n ?a|nan|none|null|test"  # as the words of a label
-NEVER_LISTED = ("unreadable: empty", "unreadable: a broken link")  # by the examples
+# Labels that stand in for the hidden labels of a test set. See names.matches().
+PLACEHOLDER = r"|\d+|un(known|labell?ed)|n ?a|nan|none|null|test"
+# The examples do not list such files, so these must not affect which images are held out.
+NEVER_LISTED = ("unreadable: empty", "unreadable: a broken link")
 VAL_FRACTION = 0.2  # the examples' default
 
 
 def divide(data: Dataset, labelled: Sequence[Row], fraction: float | None) -> None:
-    """`labelled` has the unreadable images too: they count in the examples' hold-out."""
+    """Remove copies across splits, and hold out a validation split if SRC has none.
+
+    `labelled` includes the unreadable images. The examples count those when they hold out images,
+    so they must be counted here to arrive at the same split.
+    """
     classes = {row.label for row in data.kept("train")}
     leave_out_leaks(data.kept())
     if gone := classes - {row.label for row in data.kept("train")}:
         cause = f"every training image of {listed(sorted(gone))} is also in validation or test"
-        stop(cause, f"Mend the split, or make a new one with {POOL}")
+        stop(cause, f"Fix the split, or make a new one with {MERGE_SPLITS}")
     if not any(row.split == "val" for row in labelled):
         fraction = fraction or VAL_FRACTION
         hold_out(labelled, fraction)
@@ -44,9 +53,12 @@ def settle_roles(data: Dataset) -> None:
     train, val, test = data.kept("train"), data.kept("val"), data.kept("test")
     if not train and val and test:
         cause = "SRC has validation and test images, but no training images"
-        stop(cause, "Pass --split-value val=train to train on the first")
+        stop(cause, "Pass --split-value val=train to train on the validation images")
     if not train:
-        say(f"note: SRC has only {'validation' if val else 'test'} images; dividing those")
+        say(
+            f"note: SRC has only {'validation' if val else 'test'} images, so those are split "
+            "into train and val"
+        )
         for row in val or test:
             row.split = "train"
     _leave_out_other_classes(data)
@@ -58,16 +70,16 @@ def settle_roles(data: Dataset) -> None:
                 f"the {split} images are of {listed(labels)}, "
                 f"but the training images are of {listed(row.label for row in train)}",
                 f"Match them with --label-value OLD=NEW, or pass --split-value {split}=skip, "
-                f"or --split-value {split}=none if they are no split",
+                f"or --split-value {split}=none if that name is not a split",
             )
     if data.kept("test") and not data.kept("val"):
-        say("note: the test split becomes val/, so whatever it chooses is chosen on test data")
+        say("note: the test split becomes val/, so the best model will be selected on test data")
         for row in data.kept("test"):
             row.split = "val"
 
 
 def leave_out_leaks(rows: Sequence[Row]) -> None:
-    """Of copies in several splits, only those in validation stay, or else those in test."""
+    """Keep identical files in one split only: val if they occur there, and otherwise test."""
     for copies in sets_of(rows, lambda row: row.digest):
         last = max(copies, key=lambda row: ("train", "test", "val").index(row.split))
         for row in copies:
@@ -83,7 +95,9 @@ def _leave_out_other_classes(data: Dataset) -> None:
 
 
 def hold_out(rows: Sequence[Row], fraction: float) -> None:
-    files = {  # the last part decides the side; the others tell apart files of one name
+    """Move `fraction` of each class to val, choosing by a hash of each file's name."""
+    # Only the last part of the path is hashed. The origin keeps files of the same name distinct.
+    files = {
         images.File(f"{row.origin}/{row.base_name}", row.label): row
         for row in rows
         if row.left_out not in NEVER_LISTED
@@ -94,7 +108,13 @@ def hold_out(rows: Sequence[Row], fraction: float) -> None:
 
 
 def _place_clusters(rows: Sequence[Row]) -> None:
-    """Images that must stay together fill, in the order of a hash, what is left of each share."""
+    """Redo the split for clusters, which are sets of images that must stay together.
+
+    Every cluster starts in train, and `wanted` counts the validation images that each class then
+    lacks. The first pass visits the clusters in a fixed pseudo-random order, and moves one to val
+    if that brings the classes closer to their targets. The second pass gives the smallest clusters
+    to classes that still have no validation image. No class loses its last training image.
+    """
     clusters = _clusters(rows)
     wanted: Counter[str] = Counter()
     for row in (row for cluster in clusters for row in cluster):
@@ -118,11 +138,11 @@ def _place_clusters(rows: Sequence[Row]) -> None:
 
 
 def _clusters(rows: Sequence[Row]) -> list[list[Row]]:
-    """The images that are joined, in any number of steps, by their bytes or their group."""
+    """The sets of images that are connected through identical bytes or a shared group."""
     sets = sets_of(rows, lambda row: row.digest) + sets_of(rows, lambda row: row.group)
     if not sets:
         return []
-    from scipy.cluster.hierarchy import DisjointSet  # which takes half a second
+    from scipy.cluster.hierarchy import DisjointSet  # imported late: it takes half a second
 
     joined = DisjointSet(rows)
     for first, *others in sets:

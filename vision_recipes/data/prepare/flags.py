@@ -1,4 +1,4 @@
-"""The command's flags. This module imports no library, so that --help answers at once."""
+"""The command's flags. This module imports no heavy library, so that --help is fast."""
 
 import argparse
 from pathlib import Path
@@ -16,38 +16,91 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("what to write").add_argument
     flag("source", type=Path, metavar="SRC", help="a folder, or one table, parquet or tar file")
     flag("destination", type=Path, metavar="DEST", help="a new or empty folder outside SRC")
-    flag("--size", type=at_least(1), metavar="N", help="shrink larger images to a short side of N")
-    about = "scale N-bit levels in 16-bit files to 8-bit files"
-    flag("--bit-depth", type=int, choices=range(8, 33), metavar="N", help=about)
-    about = "fraction of each class to hold out if SRC has no validation split (default: 0.2)"
-    flag("--val-fraction", type=fraction, metavar="F", help=about)
-    about = "keep images on one side if they share a value in this column, such as a patient's id"
-    flag("--group-column", metavar="NAME", help=f"{about}; folder, folder1, folder2...; or none")
-    about = r"the same, if they share what this regular expression finds in the path: 'patient\d+'"
-    flag("--group-pattern", metavar="REGEX", help=about)
-    flag("--link", action="store_true", help="make hard links, which share their bytes with SRC")
+    flag(
+        "--size",
+        type=at_least(1),
+        metavar="N",
+        help="shrink larger images so that their short side is N pixels",
+    )
+    help_text = (
+        "convert 16-bit images to 8 bits, given that their pixel values use N bits (8 to 32)"
+    )
+    flag("--bit-depth", type=int, choices=range(8, 33), metavar="N", help=help_text)
+    help_text = "fraction of each class to hold out if SRC has no validation split (default: 0.2)"
+    flag("--val-fraction", type=fraction, metavar="F", help=help_text)
+    help_text = (
+        "keep images in the same split if they share a value in this column, such as a patient "
+        "id. Also accepts 'folder' (the image's own folder), 'folder1', 'folder2'... (its folder "
+        "at that depth), or 'none' (no groups)"
+    )
+    flag("--group-column", metavar="NAME", help=help_text)
+    help_text = (
+        "keep images in the same split if this regular expression finds the same text in their "
+        r"paths, such as 'patient\d+'"
+    )
+    flag("--group-pattern", metavar="REGEX", help=help_text)
+    flag(
+        "--link",
+        action="store_true",
+        help="make hard links instead of copies; editing one then changes the original too",
+    )
 
-    flag = parser.add_argument_group("where SRC can be read in two ways").add_argument
+    flag = parser.add_argument_group("how to read SRC, if it is ambiguous").add_argument
     layouts = ("folders", "csv", "parquet", "webdataset")
     flag("--layout", choices=layouts, help="where the labels are; csv stands for any table")
-    about = "read this table and no other; repeat the flag for several"
-    flag("--labels", type=Path, action="append", default=[], metavar="FILE", help=about)
-    about = "pass over this file, folder or pattern, relative to SRC; may be repeated"
-    flag("--ignore", action="append", default=[], metavar="PATH", help=about)
-    about = "of tables and sidecar files, such as cp1251 (default: UTF-8, UTF-16 or Windows-1252)"
-    flag("--encoding", metavar="NAME", help=about)
-    flag("--file-column", metavar="NAME", help="the column of images; in tar shards, their suffix")
-    about = "the column of labels, a suffix or a JSON key; A,B,C for one-hot columns"
-    flag("--label-column", metavar="NAME", help=about)
-    flag("--split-column", metavar="NAME", help="the column that says train, val or test; or none")
-    flag("--class-level", type=at_least(1), metavar="N", help="the level of the class folders")
-    about = "what a cell or a name means: train, val, test, skip, or none if it is no split"
-    flag("--split-value", type=split, action="append", default=[], metavar="NAME=SPLIT", help=about)
-    about = "rename a label; OLD= leaves its images out"
-    flag("--label-value", action="append", default=[], metavar="OLD=NEW", help=about)
-    about = "take labels such as NA, a|b, or Dog beside dog, as classes"
-    flag("--labels-as-written", action="store_true", help=about)
-    flag("--skip-missing", action="store_true", help="go on without missing images or labels")
+    help_text = (
+        "read the labels from this table and ignore other tables; repeat the flag for several"
+    )
+    flag("--labels", type=Path, action="append", default=[], metavar="FILE", help=help_text)
+    help_text = "skip this file, folder or pattern, relative to SRC; may be repeated"
+    flag("--ignore", action="append", default=[], metavar="PATH", help=help_text)
+    help_text = (
+        "text encoding of tables and sidecar files, such as cp1251 (default: UTF-8, UTF-16 or "
+        "Windows-1252)"
+    )
+    flag("--encoding", metavar="NAME", help=help_text)
+    flag(
+        "--file-column",
+        metavar="NAME",
+        help="the column that names or contains the images; for tar shards, the images' suffix",
+    )
+    help_text = (
+        "the column, sidecar file suffix or JSON key that contains the labels; A,B,C for one-hot "
+        "columns"
+    )
+    flag("--label-column", metavar="NAME", help=help_text)
+    flag(
+        "--split-column",
+        metavar="NAME",
+        help="the column that says train, val or test; 'none' if no column does",
+    )
+    flag(
+        "--class-level",
+        type=at_least(1),
+        metavar="N",
+        help="which level of nested folders gives the classes; 1 is the outermost",
+    )
+    help_text = (
+        "treat the folder, file or cell NAME as train, val or test; 'skip' leaves its images "
+        "out, and 'none' says that it is not a split; may be repeated"
+    )
+    flag(
+        "--split-value",
+        type=split,
+        action="append",
+        default=[],
+        metavar="NAME=SPLIT",
+        help=help_text,
+    )
+    help_text = "rename a label; OLD= with no new name leaves its images out; may be repeated"
+    flag("--label-value", action="append", default=[], metavar="OLD=NEW", help=help_text)
+    help_text = "make every distinct label a class, even NA, a|b, or both Dog and dog"
+    flag("--labels-as-written", action="store_true", help=help_text)
+    flag(
+        "--skip-missing",
+        action="store_true",
+        help="continue even if listed images are missing or most labels are blank",
+    )
 
 
 def fraction(text: str) -> float:

@@ -1,4 +1,4 @@
-"""What the folders say: which of them are splits, and which could be the classes."""
+"""Work out which of SRC's folders are splits, and which could be the classes."""
 
 import os
 from collections import Counter, defaultdict
@@ -13,6 +13,7 @@ from .messages import flags, listed, stop
 from .names import SPLITS, is_subject, matches, split_in
 
 Folder = tuple[str, ...]  # the names on its path
+# Folder names that say how the files are stored rather than what they show: images/, batch_3/.
 STORAGE = (
     r"(jpeg )?(images?|imgs?|annotations?|labels|thumb(nail)?s|un(labell?ed|sorted))( \d+)?"
     r"|(.* )?(part|batch|shard|chunk|fold|folder|disk|volume|images) \d+|0000\d+"
@@ -20,7 +21,11 @@ STORAGE = (
 
 
 class Folders:
-    """Gives each row the split of its folder, and offers the folder's class in `labels`."""
+    """The folder tree of SRC. Creating it sets each row's split from the row's folders.
+
+    `labels` maps each row to the class that its folder suggests. labels.py decides whether to use
+    it.
+    """
 
     def __init__(self, rows: Sequence[Row], options: Options) -> None:
         self._options = options
@@ -31,9 +36,10 @@ class Folders:
         for folder in self._rows:
             for depth, name in enumerate(folder):
                 self._inner[folder[:depth]].add(name)
-        # What holds every image divides nothing, whatever it is called.
+        # The number of outer folders that contain every image. They are never splits, even if one
+        # is called test.
         self._wrappers = len(os.path.commonprefix(list(self._rows)))  # noqa: RUF071
-        self._doubtful: list[Folder] = []  # splits that could as well be classes
+        self._ambiguous: list[Folder] = []  # splits that could as well be classes
         self._splits = {parent: self._splits_in(parent) for parent in self._inner}
 
         parts: dict[str, dict[Folder, Folder]] = defaultdict(dict)
@@ -44,37 +50,41 @@ class Folders:
                 row.split = split
         level = (options.class_level or 1) - 1
         self._below = _unwrapped(parts, level)
+        # Paths in a parquet file are left over from its author's disk, so they give no class.
         self.labels = {
             row: below[level]
             for folder, below in self._below.items()
             for row in self._rows[folder]
-            if len(below) > level and not row.shard.endswith(".parquet")  # its paths are leftovers
+            if len(below) > level and not row.shard.endswith(".parquet")
         }
         classes = sorted(set(self.labels.values()))
         self._storage = [name for name in classes if matches(STORAGE, name)]
         masks = [name for name in classes if "mask" in fold(name)]
-        if list(map(fold, masks)) == ["masks"]:  # beside no_masks, it is a class
+        if list(map(fold, masks)) == ["masks"]:  # masks/ is a class only beside one like no_masks/
             self._storage += masks
         self.could_be_classes = len(classes) - len(self._storage) > 1 or bool(options.class_level)
 
-    def take_for_a_class(self, row: Row, label: str) -> None:
-        """A folder such as test/ is no split for an image whose label says the same."""
+    def treat_as_class(self, row: Row, label: str) -> None:
+        """If an image in test/ is also labelled "test", treat that folder as a class."""
         path = _folder_of(row)
         if row.split and path and fold(path[-1]) == fold(label):
             row.split = self._without_split(path[:-1])[0]
 
     def group_of(self, row: Row, level: int | None) -> str:
-        """The path down to that level, the same under any split's folder or class's folder."""
+        """The image's group for --group-column folder: its path down to `level`.
+
+        Split and class folders are dropped, so train/cat/p7/ and val/dog/p7/ are one group.
+        """
         names = [*map(fold, self._without_split(_folder_of(row))[1][:level])]
         return "/".join([name for name in names[:-1] if name != fold(row.label)] + names[-1:])
 
     def check(self, labels: Mapping[Row, str], as_classes: bool) -> None:
         """Stop if the folders can be read another way, and that would change the result."""
-        for *parent, name in self._doubtful:
+        for *parent, name in self._ambiguous:
             within = [row for row in self._rows.get((*parent, name), ()) if row.split]
             if as_classes or len({labels[row] for row in within if row in labels}) == 1:
                 meanings = [f"{name}=none", f"{name}={self._splits[tuple(parent)][name]}"]
-                advice = f"Say which, with {flags('split-value', meanings, ' or ')}"
+                advice = f"Choose with {flags('split-value', meanings, ' or ')}"
                 stop(f"the folder {name} could be a class or a split", advice)
         if not as_classes or self._options.class_level:
             return
@@ -88,11 +98,18 @@ class Folders:
         count = sum(len(self._rows[folder]) for folder in loose)
         if count > len(self.labels) > 0 and self._options.layout != "folders":
             cause = f"most images are in no class folder, such as {self._rows[loose[0]][0].origin}"
-            stop(cause, "Name their table with --labels, or pass --layout folders to omit them")
+            stop(
+                cause,
+                "Name a table of their labels with --labels, or pass --layout folders to omit them",
+            )
         self._require_one_level()
 
     def _require_one_level(self) -> None:
-        """One name, such as images/, is no level of classes. Nor are subjects within classes."""
+        """Stop if more than one level of folders could be the classes, as in Birds/216/.
+
+        An inner level does not count if it has only one name, such as images/, if its folders are
+        subjects, such as video3/, or if most images are not in it.
+        """
         paths = zip_longest(*self._below.values(), fillvalue="")
         levels = {number: {*names} - {""} for number, names in enumerate(paths, 1)}
         inner = [n for n, names in levels.items() if n > 1 and len({*map(fold, names)}) > 1]
@@ -114,8 +131,12 @@ class Folders:
             )
 
     def _splits_in(self, parent: Folder) -> dict[str, str]:
-        """The split of each folder in `parent` that has one. test_tube has none, seg_test may."""
-        names, told = self._inner[parent], dict(self._options.split_value)
+        """Map each subfolder of `parent` that is a split to that split.
+
+        A name with extra words counts only if a sibling has the same extra words. So seg_test
+        beside seg_train is a split, but test_tube is not.
+        """
+        names, overrides = self._inner[parent], dict(self._options.split_value)
         if len(parent) < self._wrappers:
             return {}
         found = {name: split_in(name) for name in names if split_in(name)[0]}
@@ -123,22 +144,28 @@ class Folders:
         splits = {
             name: split for name, (split, rest) in found.items() if not rest or kinds[rest] > 1
         }
-        splits |= {name: told[name] for name in names & told.keys() if name not in SPLITS}
-        splits = {name: split for name, split in splits.items() if told.get(name) != "none"}
+        splits |= {name: overrides[name] for name in names & overrides.keys() if name not in SPLITS}
+        splits = {name: split for name, split in splits.items() if overrides.get(name) != "none"}
         others = names - splits.keys()
-        if "train" in splits.values() and (len(set(splits.values())) > 1 or told.keys() & splits):
-            # The others' names stand for their splits, to be asked about if they hold labels.
+        if "train" in splits.values() and (
+            len(set(splits.values())) > 1 or overrides.keys() & splits
+        ):
+            # Beside real splits, a folder such as extra/ is an unknown split. check_splits() asks
+            # about it if its images have labels.
             return splits | {name: name for name in others}
-        for name in sorted(splits.keys() - told.keys()) if others else ():
+        for name in sorted(splits.keys() - overrides.keys()) if others else ():
             inner = self._inner.get((*parent, name), set())
             if not inner and (splits[name] == "train" or f"in{fold(name)}" in map(fold, others)):
-                del splits[name]  # as beside bus, or beside invalid
-            elif not (inner and inner <= others):  # as test/cat/ is beside cat/
-                self._doubtful.append((*parent, name))
+                del splits[name]  # a class: train/ beside bus/, or valid/ beside invalid/
+            elif not (inner and inner <= others):  # test/cat/ beside cat/ is clearly a split
+                self._ambiguous.append((*parent, name))
         return splits
 
     def _without_split(self, folder: Folder) -> tuple[str, Folder]:
-        """Within a split, train and val are classes, unless they hold folders in turn."""
+        """Return the folder's split, and its path without the split's name.
+
+        Inside a split, another folder called train or val is a class, unless it has subfolders.
+        """
         split, rest = "", []
         for depth, name in enumerate(folder):
             own = self._splits[folder[:depth]].get(name, "")
@@ -155,9 +182,13 @@ def _folder_of(row: Row) -> Folder:
 
 
 def _unwrapped(parts: Mapping[str, Mapping[Folder, Folder]], level: int) -> dict[Folder, Folder]:
-    """Without the levels that all of a split share: flowers/, or the unknown/ of test/."""
+    """Drop the outer folders that all images of a split share, such as flowers/.
+
+    `parts` maps each split to its folders and their paths without the split's name.
+    """
     below: dict[Folder, Folder] = {}
-    known: Collection[str] = ()  # val/cat/ may be all of val/
+    # The folder names seen in training. These are never dropped, since val/ may contain only cat/.
+    known: Collection[str] = ()
     for split in sorted(parts, key=lambda split: (split != "train", split != "")):
         paths = [path for path in parts[split].values() if path]
         shared = list(os.path.commonprefix(paths))  # noqa: RUF071  (it compares whole names)

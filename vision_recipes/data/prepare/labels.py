@@ -1,4 +1,10 @@
-"""Decide where the labels are. It goes ahead on one reading only, and otherwise names them all."""
+"""Decide where the labels are: in the folder names, or in a column of some sheet.
+
+Flags decide first. Otherwise a "declared" column is used: one that is named label, class or
+category, that its format marks as the labels, or that is alone in a file such as labels.csv.
+Failing that, the folders are used, or else the only column there is. Any other table that describes
+the images must repeat the labels or clearly be something else, or the user is asked.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +22,9 @@ from .names import LABEL_WORDS, SUBJECT, TRUTH, is_label_heading, matches
 FOLDERS = "the folders"
 LABELS_FILE = rf"(.* )?({'|'.join(LABEL_WORDS)})( (train|val|test)\w*| v| \d+)*"
 SUBJECT_ID = rf"(.* )?({SUBJECT}) ?(id|uid|no|number)|patient"  # groups.py asks about these
-NEVER_LABELS = r"(.* )?(width|height|url|sha \d*|md 5|hash)|exif.*|key"  # unless nothing else is
+# Headings that are considered only if there is no other column.
+NEVER_LABELS = r"(.* )?(width|height|url|sha \d*|md 5|hash)|exif.*|key"
+# Headings of metadata. Such a column is not used as the labels without asking.
 SELDOM_LABELS = (
     r".*\b(licen[cs]e|copyright|rights|source|author|photographer|annotator|camera|date|time"
     r"|timestamp|year|caption|text|title|alt|prompt|description|comment|note|size|format|pred\w*)"
@@ -31,14 +39,17 @@ class Candidate:
     heading: str
     sheet: str
     cells: list[tuple[Row, str]]  # without the empty ones
-    declared: bool = False  # it calls itself the labels
+    declared: bool = False  # whether its name or its format says that it contains the labels
 
     def __str__(self) -> str:
         return FOLDERS if self.heading == FOLDERS else f"{self.heading!r} of {self.sheet}"
 
 
 def assign_labels(data: Dataset, folders: Folders, options: Options) -> bool:
-    """Gives whether the labels are the names of classes: folders, or a ClassLabel's names."""
+    """Set each row's label, and return whether the labels are known to be class names.
+
+    That is so for folder names, and for the names of a Hugging Face ClassLabel column.
+    """
     wanted = options.label_column or ""
     if not any(wanted in sheet.columns for sheet in data.sheets):
         wanted = wanted.removeprefix(".")  # as in .cls
@@ -59,18 +70,18 @@ def assign_labels(data: Dataset, folders: Folders, options: Options) -> bool:
     is_clear = is_declared and labels.keys() >= {*data.kept()}
     _require_all_read(data, options, is_clear)
 
-    is_told = bool(wanted or is_table_given or options.layout not in (None, "csv"))
+    is_explicit = bool(wanted or is_table_given or options.layout not in (None, "csv"))
     others = [each for each in in_folders + candidates if each not in chosen]
     for heading in dict.fromkeys(fold(each.heading) for each in others):
         same = [each for each in others if fold(each.heading) == heading]
         if labels and _labels_another_split(same, labels, wanted):
             chosen += same
             labels = _merge(same) | labels
-    # Whatever describes SRC's images gives the labels, or repeats them, or is asked about.
+    # A sheet that gave no labels must not contradict the chosen ones.
     read = {each.sheet for each in chosen}
     unused = [each for each in columns if each.sheet not in read]
     rivals = [each for each in unused if _is_rival(each, labels, is_declared)]
-    if labels and rivals and not is_told:
+    if labels and rivals and not is_explicit:
         _ask([chosen[0], *rivals])
     folders.check(labels, as_classes=by_folder in chosen or not chosen)
     if not labels and chosen and chosen[0] is not by_folder:
@@ -78,8 +89,9 @@ def assign_labels(data: Dataset, folders: Folders, options: Options) -> bool:
     if not labels:
         stop(
             f"SRC needs images of two classes or more, but nothing labels {data.kept()[0].origin}",
-            "Sort them into class folders, or name a table with --labels. For a class that has a "
-            "split's name, pass --split-value NAME=none",
+            "Sort them into class folders, or name a table with --labels. If a class is named "
+            "like a "
+            "split, pass --split-value NAME=none",
         )
 
     say(f"labels from {listed(chosen)}")
@@ -92,6 +104,7 @@ def assign_labels(data: Dataset, folders: Folders, options: Options) -> bool:
 
 
 def _candidates(sheet: Sheet, wanted: str, options: Options) -> Iterator[Candidate]:
+    """The sheet's columns that could be labels. One-hot columns are merged into one."""
     named = {fold(wanted), *map(fold, wanted.split(","))}
     columns = {
         heading: cells
@@ -116,6 +129,7 @@ def _candidates(sheet: Sheet, wanted: str, options: Options) -> Iterator[Candida
 
 
 def _named(candidates: Sequence[Candidate], wanted: str) -> list[Candidate]:
+    """The candidates that --label-column names. An exact match beats one in another case."""
     names = {*map(fold, wanted.split(","))}
     alike = [each for each in candidates if {*map(fold, each.heading.split(","))} <= names]
     if not alike:
@@ -125,7 +139,10 @@ def _named(candidates: Sequence[Candidate], wanted: str) -> list[Candidate]:
 
 
 def _only_column(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Where nothing calls itself the labels, and the folders are not the classes."""
+    """Choose the only remaining column, when none is declared and the folders are not classes.
+
+    Ask if there are several, or if it looks like captions or metadata, or its values rarely repeat.
+    """
     training = [x for x in candidates if any(row.split in ("", "train") for row, _ in x.cells)]
     headings = {fold(each.heading) for each in training or candidates}
     candidates = [each for each in candidates if fold(each.heading) in headings]
@@ -139,20 +156,28 @@ def _only_column(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 def _is_rival(column: Candidate, labels: dict[Row, str], are_declared: bool) -> bool:
-    """Whether it says more than the labels do, unless it is plainly something else."""
-    is_minor = matches(SELDOM_LABELS, column.heading)
-    cells = [pair for pair in column.cells if pair[0] in labels or not is_minor]
+    """Whether an unused column disagrees with the chosen labels and could be the real ones.
+
+    Metadata is no rival to declared labels. Sidecar files are taken to be captions, unless their
+    values repeat as labels do.
+    """
+    is_metadata = matches(SELDOM_LABELS, column.heading)
+    cells = [pair for pair in column.cells if pair[0] in labels or not is_metadata]
     values = {cell for _, cell in cells}
     if column.sheet == SIDECAR_SHEET:
         if are_declared or not 1 < len(values) <= 0.9 * len(cells):
             return False
-    elif are_declared and is_minor:
+    elif are_declared and is_metadata:
         return False
     return any(fold(cell) != fold(labels.get(row, "")) for row, cell in cells)
 
 
 def _labels_another_split(same: Sequence[Candidate], labels: dict[Row, str], wanted: str) -> bool:
-    """One split may have its labels in folders, and another in a table."""
+    """Whether the candidates in `same`, which share a heading, label images that have no label.
+
+    For example, training images may be in class folders while a table labels the validation images.
+    The candidates must agree with the known labels and share a class with them.
+    """
     first, cells = same[0], [pair for candidate in same for pair in candidate.cells]
     rest = {row: cell for row, cell in cells if row not in labels and row.split != "skip"}
     if not rest or matches(SELDOM_LABELS, first.heading):
@@ -166,7 +191,7 @@ def _labels_another_split(same: Sequence[Candidate], labels: dict[Row, str], wan
             f"such as {next(iter(rest)).origin}",
             "Pass --layout csv to leave them out, or --layout folders to label all by folder",
         )
-    # Any column of small numbers fits classes that are numbers.
+    # If the classes are numbers, any column of small numbers overlaps with them by accident.
     is_sure = first.heading == FOLDERS or first.declared or not "".join(rest.values()).isdecimal()
     if agrees and fits and is_sure:
         return True
@@ -180,6 +205,7 @@ def _labels_another_split(same: Sequence[Candidate], labels: dict[Row, str], wan
 
 
 def _merge(candidates: Sequence[Candidate]) -> dict[Row, str]:
+    """Combine the candidates into one label for each image. Stop if they disagree."""
     labels: dict[Row, tuple[str, Candidate]] = {}
     for candidate in candidates:
         for row, cell in candidate.cells:
@@ -197,7 +223,10 @@ def _merge(candidates: Sequence[Candidate]) -> dict[Row, str]:
 
 
 def _require_all_read(data: Dataset, options: Options, is_clear: bool) -> None:
-    """A file that cannot be used matters only if it could tell what is still open."""
+    """Stop if a file that could not be used may contain labels or a split that are still needed.
+
+    `is_clear` is true if declared or explicitly chosen labels cover every image.
+    """
     settled = {"labels"} if is_clear or options.layout else set()
     if settled and (options.layout or options.label_column):
         settled.add("names")
@@ -206,18 +235,22 @@ def _require_all_read(data: Dataset, options: Options, is_clear: bool) -> None:
     suffixes = {x: Path(x).suffix for x, content in data.unread.items() if content not in settled}
     if not suffixes:
         return
-    # Many files of one kind go by a pattern, unless that would also take a table that was read.
+    # Suggest a pattern such as *.xml for many files, unless it would also match a table in use.
     needed = {"", *(Path(sheet.name).suffix for sheet in data.sheets)}
     many = {*suffixes.values()} - needed if len(suffixes) > 8 else set()
     patterns = [f"*{suffix}" if suffix in many else name for name, suffix in suffixes.items()]
     stop(
         f"{listed(suffixes)} may hold labels or a split, but cannot be matched to the images",
-        f"Save that as a CSV of files and labels, or pass {flags('ignore', patterns)}",
+        f"Convert it to a CSV of files and labels, or pass {flags('ignore', patterns)}",
     )
 
 
 def _require_no_loss(data: Dataset, chosen: Sequence[Candidate], options: Options) -> None:
-    """A label without an image, beside an image without a label, may be one image lost."""
+    """Stop if labelled images may be lost without the user noticing.
+
+    For example, a line without an image together with an image without a line suggests a misspelt
+    file name.
+    """
     missing = [] if options.layout == "folders" else data.missing()
     unlabelled = [row for row in data.rows if row.left_out == "no label"]
     if len(unlabelled) > 2 * len(missing):  # a competition's test images have no labels anyway
@@ -226,7 +259,7 @@ def _require_no_loss(data: Dataset, chosen: Sequence[Candidate], options: Option
         beside = f", and {unlabelled[0].origin} has no label" if unlabelled else ""
         stop(
             f"{len(missing):,} of the listed images are missing, such as {missing[0]}{beside}",
-            "Mend their names, or pass --skip-missing to go on without them",
+            "Fix their names, or pass --skip-missing to continue without them",
         )
     names = {candidate.sheet for candidate in chosen}
     in_tables = {row for sheet in data.sheets if sheet.name in names for row in sheet.rows}
@@ -241,14 +274,16 @@ def _require_no_loss(data: Dataset, chosen: Sequence[Candidate], options: Option
         if lacking and not data.kept(split) and (split, "skip") not in options.split_value:
             stop(
                 f"no {split} image has a label, such as {lacking[0].origin}",
-                f"Name them with --labels or --label-column, or pass --split-value {split}=skip",
+                "Say where the labels are with --labels or --label-column, or pass --split-value "
+                f"{split}=skip",
             )
 
 
 def _ask(candidates: Sequence[Candidate]) -> NoReturn:
+    """Stop, and list the candidates with the flag that chooses each."""
     choices = dict.fromkeys(
         "--layout folders" if each.heading == FOLDERS else flag("label-column", each.heading)
         for each in candidates
     )
     shown = (f"{x} (such as {x.cells[0][1][:40]!r})" if x.cells else x for x in candidates)
-    stop(f"the labels could be any of {listed(shown)}", f"Say so with {' or '.join(choices)}")
+    stop(f"the labels could be any of {listed(shown)}", f"Choose with {' or '.join(choices)}")

@@ -1,4 +1,9 @@
-"""Account for every image of SRC: in DEST/manifest.csv, and in the lines that are printed last."""
+"""Report what happened to every image of SRC, in DEST/manifest.csv and in a printed summary.
+
+The manifest also has a row for each listed image that is missing. `destination` and `split` are
+empty for an image that was left out, and `note` says why. `label` is the class before any renaming
+for the file system. The `manifest_version` column identifies the file as ours.
+"""
 
 import csv
 from collections import Counter, defaultdict
@@ -13,13 +18,16 @@ from .messages import say
 from .names import SPLITS
 
 HEADINGS = ["source", "destination", "split", "label", "group", "note", "manifest_version"]
-VERSION, REVISED_VERSION = 1, 2  # the second has further columns, which `revise` fills
-SHOWN = 20  # of each kind of problem
+VERSION, REVISED_VERSION = 1, 2  # `revise` writes version 2, which has more columns
+SHOWN = 20  # examples that are printed for each kind of problem
 TWO_LABELS = "identical files under two labels"
 
 
 def is_unedited_manifest(lines: Sequence[Sequence[str]]) -> bool:
-    """Whether it is a manifest in which each label is still that of the image's destination."""
+    """Whether the table is our manifest, with labels that still match its destination folders.
+
+    Such a table adds nothing to the folders. One whose labels were edited must not be ignored.
+    """
     if not lines or HEADINGS[-1] not in lines[0]:
         return False
     for _, destination, split, label, *_ in (line for line in lines[1:] if len(line) > 3):
@@ -31,7 +39,7 @@ def is_unedited_manifest(lines: Sequence[Sequence[str]]) -> bool:
 
 
 def write_manifest(data: Dataset, folder: Path, further: Sequence[str] = ()) -> None:
-    """`further` names the attributes of a row that get a column after the usual ones."""
+    """Write manifest.csv. `further` names row attributes to write as additional columns."""
     version = REVISED_VERSION if further else VERSION
     doubled = {row for copies in _under_two_labels(data) for row in copies}
     # The byte order mark tells a spreadsheet that this is UTF-8.
@@ -50,6 +58,7 @@ def write_manifest(data: Dataset, folder: Path, further: Sequence[str] = ()) -> 
 
 
 def _under_two_labels(data: Dataset) -> list[list[Row]]:
+    """The sets of identical files whose labels differ."""
     copies = sets_of(data.rows, lambda row: row.digest)
     return [rows for rows in copies if len({row.label for row in rows}) > 1]
 

@@ -1,4 +1,4 @@
-"""How the command speaks: notes, refusals, and advice that can be pasted into a shell."""
+"""Helpers for notes and error messages. Suggested flags are quoted for pasting into a shell."""
 
 import os
 import shlex
@@ -15,6 +15,7 @@ def stop(cause: str, advice: str) -> NoReturn:
 
 
 def flag(name: str, value: str) -> str:
+    """Format `--name value` so that a shell passes the value on unchanged."""
     quoted = shlex.quote(value)
     if printable(value) != value:  # such as a file's name that is not UTF-8
         quoted = "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(value)) + "'"
@@ -33,5 +34,5 @@ def listed(names: Iterable[object]) -> str:
 def say(message: str) -> None:
     try:
         print(printable(message), flush=True)
-    except BrokenPipeError:  # as after `| head`, which must not cost the work
+    except BrokenPipeError:  # as after `| head`: discard further output, but finish the work
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -25,18 +25,19 @@ def image_columns(path: Path) -> list[str]:
 
 
 def read_columns(path: Path) -> dict[str, list[Any]]:
-    """All but the images. A struct's fields are columns of their own, such as meta.label."""
+    """Read every column except the images. A struct's fields become columns such as meta.label."""
     with _opened(path) as file:
         names = [field.name for field in file.schema_arrow if not IMAGE_TYPE.match(str(field.type))]
         return file.read(names).flatten().to_pydict()
 
 
 def read_parquet(root: Path, shards: Sequence[str], data: Dataset, options: Options) -> None:
+    """Add a row for each image in these shards, and a sheet for each shard's other columns."""
     folders = {Path(shard).parent for shard in shards}
     subsets = sorted({each.parent if split_in(each.name)[0] else each for each in folders})
     if len(subsets) > 1:
-        stop(f"{root} holds parquet files in each of {listed(subsets)}", "Name one as SRC")
-    class_names: dict[str, list[str]] = {}  # a file without any has those of the one before
+        stop(f"{root} has parquet files in each of {listed(subsets)}", "Pass one of them as SRC")
+    class_names: dict[str, list[str]] = {}  # carried over to files that have no class names
     for shard in shards:
         columns = read_columns(root / shard)
         with _opened(root / shard) as file:
@@ -54,6 +55,7 @@ def read_parquet(root: Path, shards: Sequence[str], data: Dataset, options: Opti
 
 
 def parquet_contents(path: Path, rows: Sequence[Row], options: Options) -> Iterator[bytes]:
+    """Yield the encoded image of each row, reading only a few at a time."""
     column, wanted = _image_column(path, options), {row.position for row in rows}
     with _opened(path) as file:
         batches = file.iter_batches(16, columns=[column], use_threads=False)
@@ -72,10 +74,13 @@ def _image_column(path: Path, options: Options) -> str:
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
-    """The names of each ClassLabel column. ImageNet has two cranes, which must stay apart."""
-    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    """The class names of each Hugging Face ClassLabel column.
+
+    A repeated name gets its index appended: ImageNet has two different classes called "crane".
+    """
+    metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     columns = {}
-    for column, feature in about.get("info", {}).get("features", {}).items():
+    for column, feature in metadata.get("info", {}).get("features", {}).items():
         if isinstance(feature, dict) and feature.get("names"):
             uses: Counter[str] = Counter(feature["names"])
             columns[column] = [

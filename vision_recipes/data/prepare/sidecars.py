@@ -1,6 +1,7 @@
-"""Sidecar files, as KEY.cls beside KEY.jpg: in WebDataset's tar shards, or on the disk.
+"""Read sidecar files, such as KEY.cls beside KEY.jpg, from WebDataset tar shards or from disk.
 
-Members are only ever read as bytes. Nothing is extracted under a member's own name.
+Tar members are only read as bytes. Nothing is extracted under a member's own name, so a name such
+as ../../x cannot write outside DEST.
 """
 
 import lzma
@@ -29,6 +30,11 @@ MAX_LABEL_BYTES = 1 << 20
 def read_tar(
     root: Path, shard: str, data: Dataset, options: Options, unpacked: Container[tuple[str, int]]
 ) -> None:
+    """Add a shard's images as rows, and its sidecars as a sheet.
+
+    `unpacked` has the name and size of each image on disk. A shard whose images are all there is an
+    archive that was already unpacked, and is skipped.
+    """
     rows, sidecars = [], {}
     with _opened(root / shard) as tar:
         for name, info in _members(tar):
@@ -48,12 +54,12 @@ def read_tar(
     for row in rows:
         if not 0 < row.size <= MAX_IMAGE_BYTES:
             row.left_out = f"unreadable: {'over 256 MiB' if row.size else 'empty, or a link'}"
-    sheet, strays = _pair(shard, chosen or rows, sidecars, options)
+    sheet, unmatched = _pair(shard, chosen or rows, sidecars, options)
     if not sheet.rows and split_of_file(shard) != "test":
-        cause = f"no image in {shard} has a .cls, .json or .txt file of its name"
+        cause = f"no image in {shard} has a .cls, .json or .txt file with the same name"
         advice = "Give another suffix with --label-column, or unpack the archive"
         stop(cause, f"{advice}, or pass {flag('ignore', shard)}")
-    sheet.missing = [f"{name} in {shard}" for name in strays if name.endswith(".cls")]
+    sheet.missing = [f"{name} in {shard}" for name in unmatched if name.endswith(".cls")]
     data.rows += rows
     data.sheets.append(sheet)
 
@@ -64,14 +70,14 @@ def tar_contents(path: Path, rows: Iterable[Row]) -> Iterator[bytes]:
 
 
 def disk_sidecars(root: Path, names: Sequence[str], data: Dataset, options: Options) -> list[str]:
-    """Add the sheet of the sidecars among these files, and give the other files."""
+    """Add a sheet for the sidecars among these files, and return the files that remain."""
     sidecars = {name: read_start(root / name) for name in names if _is_sidecar(name, options)}
     if len(sidecars) < 2 or options.labels:
         return list(names)
-    sheet, strays = _pair("", data.kept(), sidecars, options)
+    sheet, unmatched = _pair("", data.kept(), sidecars, options)
     if sheet.columns:
         data.sheets.append(sheet)
-    return sorted(set(names).difference(sidecars).union(strays))
+    return sorted(set(names).difference(sidecars).union(unmatched))
 
 
 def read_start(path: Path, size: int = MAX_LABEL_BYTES + 1) -> bytes:
@@ -82,17 +88,20 @@ def read_start(path: Path, size: int = MAX_LABEL_BYTES + 1) -> bytes:
 def _pair(
     shard: str, rows: Sequence[Row], sidecars: Mapping[str, bytes], options: Options
 ) -> tuple[Sheet, list[str]]:
-    """Gives the sheet, and the sidecars that have no image. A key may end at any dot."""
+    """Match sidecars to images. Return their sheet, and the sidecars that have no image.
+
+    A sidecar and its image share a key, which is the file's name up to any of its dots.
+    """
     images = defaultdict(list)
     for row in rows:
         for key in (row.name, *_keys(row.name)):
             images[key].append(row)
     records: dict[Row, dict[str, str]] = defaultdict(dict)
-    strays = []
+    unmatched = []
     for name, raw in sidecars.items():
         key = next((key for key in _keys(name) if key in images), "")
-        if not key or name[len(key) + 1].isdigit():  # a.2.cls is not of a.1.jpg
-            strays.append(name)
+        if not key or name[len(key) + 1].isdigit():  # a.2.cls does not describe a.1.jpg
+            unmatched.append(name)
             continue
         where, suffix = f"{name} in {shard}" if shard else name, name[len(key) + 1 :].lower()
         row, *rivals = sorted(images[key], key=lambda row: len(row.name))
@@ -100,15 +109,15 @@ def _pair(
             endings = [each.name[len(key) + 1 :] for each in (row, *rivals)]
             choices = flags("file-column", endings, " or ")
             choices = choices if shard else flags("ignore", (f"*.{x}" for x in endings), " or ")
-            advice = f"Choose with {choices}" if len(set(endings)) > 1 else "Keys must differ"
+            advice = f"Choose with {choices}" if len(set(endings)) > 1 else "Rename one"
             stop(f"{where} could describe {row.name} or {rivals[0].name}", advice)
         try:
             records[row] |= _cells(raw, suffix, where, options.encoding)
         except ValueError as error:
-            stop(str(error), "Mend it" + ("" if shard else f", or pass {flag('ignore', name)}"))
+            stop(str(error), "Fix it" + ("" if shard else f", or pass {flag('ignore', name)}"))
     headings = dict.fromkeys(heading for record in records.values() for heading in record)
     columns = {each: [record.get(each, "") for record in records.values()] for each in headings}
-    return Sheet(shard or SIDECAR_SHEET, list(records), columns), strays
+    return Sheet(shard or SIDECAR_SHEET, list(records), columns), unmatched
 
 
 def _cells(raw: bytes, suffix: str, where: str, encoding: str | None) -> dict[str, str]:
@@ -121,7 +130,7 @@ def _cells(raw: bytes, suffix: str, where: str, encoding: str | None) -> dict[st
 
 
 def _keys(name: str) -> list[str]:
-    """a/1.input.jpg gives a/1.input and a/1."""
+    """The keys that a file may have, longest first: a/1.input.jpg gives a/1.input and a/1."""
     dots = [n for n in range(name.rfind("/") + 2, len(name) - 1) if name[n] == "."]
     return [name[:dot] for dot in reversed(dots)]
 
@@ -138,10 +147,10 @@ def _members(tar: tarfile.TarFile) -> Iterator[tuple[str, tarfile.TarInfo]]:
         parts = [part for part in re.split(r"[/\\]", info.name) if part not in ("", ".", "..")]
         if not info.isdir() and not any(map(is_junk, parts)):
             yield "/".join(parts), info
-    # tarfile takes a damaged or missing header for the end. At the real end, zeros follow.
+    # tarfile stops silently at a damaged or missing header. An intact archive ends in zeros.
     assert tar.fileobj
     if not (block := tar.fileobj.read(1 << 20)):
-        raise tarfile.ReadError("it is cut short")
+        raise tarfile.ReadError("it is truncated")
     while block:
         if any(block):
             raise tarfile.ReadError("a header is damaged")

@@ -1,4 +1,7 @@
-"""The split that SRC gives each image: by a column, a file's name or a folder, in that order."""
+"""Find the split that SRC gives each image.
+
+A column takes precedence over the name of a table or shard, and that over the image's folder.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,58 +16,71 @@ from .messages import flags, listed, stop
 from .names import SPLITS, TRUTH, is_label_heading, matches, split_called, split_in, split_of_file
 
 SPLIT_HEADING = r"(.* )?(split|subset|partition|usage)( .*)?|(data )?set|(k ?)?fold"
-OTHER = "other"  # an image's split if it has none; in --split-value, also any unknown one
+# The split of an image that has none. In --split-value, it also stands for every unknown split.
+OTHER = "other"
 IS = ("is", "in", "for")  # as in is_valid
-NOT_TRAIN = "not train"  # what a false is_train says
-POOL = "--split-value val=train --split-value test=train"  # undoes SRC's own split
+NOT_TRAIN = "not train"  # the split of an image whose is_train column is false
+MERGE_SPLITS = "--split-value val=train --split-value test=train"  # discards SRC's own split
 
 
 def assign_splits(data: Dataset, folders: Folders, options: Options) -> bool:
-    """Takes any split columns out of the sheets, and gives whether there were some."""
-    told = {name: split for name, split in options.split_value if name not in SPLITS}
-    by_column: dict[Row, dict[str, str]] = defaultdict(dict)  # the split by heading
-    by_file: dict[Row, dict[str, str]] = defaultdict(dict)  # and by the file's name
+    """Set each row's split, and return whether any column gave one.
+
+    Split columns are removed from the sheets, so that they cannot be mistaken for labels.
+    """
+    overrides = {name: split for name, split in options.split_value if name not in SPLITS}
+    by_column: dict[Row, dict[str, str]] = defaultdict(dict)  # each row's split, by column
+    by_file: dict[Row, dict[str, str]] = defaultdict(dict)  # each row's split, by table name
     for sheet in data.sheets:
         is_list = not sheet.columns and not any(row.shard for row in sheet.rows)
         is_selection = is_list and len(set(sheet.rows)) < len(data.kept())
         for heading in _split_columns(sheet, options):
             for row, cell in zip(sheet.rows, sheet.columns.pop(heading)):
-                split = told.get(cell) or _meaning(heading, cell)
+                split = overrides.get(cell) or _meaning(heading, cell)
                 if by_column[row].setdefault(heading, split) != split:
                     by_column[row][f"{heading} of {sheet.name}"] = split
         for heading in filter(is_label_heading, sheet.columns):
             for row, label in zip(sheet.rows, sheet.columns[heading]):
-                folders.take_for_a_class(row, label)
-        own = told.get(sheet.name) or split_in(sheet.name.rpartition("/")[2])[0]
+                folders.treat_as_class(row, label)
+        own = overrides.get(sheet.name) or split_in(sheet.name.rpartition("/")[2])[0]
         of_its_folder = split_of_file(sheet.name)
         for row in sheet.rows:
             if row.shard != sheet.name:
                 by_file[row][sheet.name] = own or ("" if row.split else of_its_folder)
         if is_selection and not any(by_file[row][sheet.name] for row in sheet.rows):
-            data.unread[sheet.name] = "labels"  # as cats.txt may be
+            data.unread[sheet.name] = "labels"  # a list such as cats.txt may be a class
     if options.split_column not in (None, "none") and not by_column:
         headings = listed(each for sheet in data.sheets for each in sheet.columns)
-        raise ValueError(f"--split-column {options.split_column} is none of: {headings}")
+        raise ValueError(
+            f"--split-column {options.split_column} is not a column in SRC, which has {headings}"
+        )
 
     files_of = Counter(split_of_file(sheet.name) for sheet in data.sheets)
     for shard, members in groupby(data.rows, key=lambda row: row.shard):
-        rows, split = list(members), told.get(shard) or split_of_file(shard)
+        rows, split = list(members), overrides.get(shard) or split_of_file(shard)
         is_divided = len({row.split for row in rows} & {*SPLITS}) > 1  # as train_val.tar may be
         if split and (not is_divided or shard.endswith(".parquet")):
             for row in rows:
                 row.split = split
     for row in data.kept():
         lists = {name: split for name, split in by_file[row].items() if split}
-        if len(set(lists.values())) > 1 and files_of[max(lists.values(), key=_rank)] > 1:
-            cause = f"{row.origin} is in {listed(lists)}, which may be several ways to split"
-            stop(cause, "Name the files of one with --labels, or the others with --ignore")
+        if len(set(lists.values())) > 1 and files_of[max(lists.values(), key=_precedence)] > 1:
+            cause = (
+                f"{row.origin} is in {listed(lists)}, which may belong to different ways of "
+                "splitting the data"
+            )
+            stop(cause, "Name the files to use with --labels, or the others with --ignore")
         row.split = _one_split(row, by_column[row], [*lists.values(), row.split], options)
     return any(by_column.values())
 
 
 def _one_split(row: Row, columns: Mapping[str, str], names: Sequence[str], options: Options) -> str:
-    """A competition's train.csv or train/ is often divided further. The reverse is a clash."""
-    named = max(names, key=_rank)
+    """Combine the splits that the columns give a row with those that file and folder names give.
+
+    A column may move an image from train.csv or train/ to validation, since a competition's
+    training set is often divided further. Moving a held-out image to training is a conflict.
+    """
+    named = max(names, key=_precedence)
     said = set(columns.values()) - {""}
     said = said - {OTHER, NOT_TRAIN} or said
     overrules = said == {"train"} and named in ("val", "test") and not options.split_column
@@ -81,23 +97,27 @@ def _one_split(row: Row, columns: Mapping[str, str], names: Sequence[str], optio
     return split
 
 
-def _rank(split: str) -> int:
+def _precedence(split: str) -> int:
+    """Which split wins when names disagree: val, then test, an unknown split, and train."""
     return {"": 0, "none": 0, "train": 1, "test": 3, "val": 4}.get(split, 2)
 
 
 def check_splits(data: Dataset, options: Options, has_column: bool) -> None:
-    """Once labels are known: every labelled image needs a split, if any image has one."""
-    told = dict(options.split_value)
-    _suspect_names([row for row in data.kept() if row.name and not row.split])
+    """Apply --split-value, and stop unless every labelled image is in train, val or test.
+
+    This runs after labelling, so that it does not ask about images that are left out anyway.
+    """
+    overrides = dict(options.split_value)
+    _mark_possible_splits([row for row in data.kept() if row.name and not row.split])
     for row in data.kept():
-        meaning = row.split if row.split in SPLITS else told.get(row.split, row.split)
-        row.split = told.get(meaning, meaning)  # holdout=test, and then test=train
+        meaning = row.split if row.split in SPLITS else overrides.get(row.split, row.split)
+        row.split = overrides.get(meaning, meaning)  # holdout=test, and then test=train
     unmarked = OTHER if data.kept("train") else "train"
     for row in data.kept():
         if row.split in ("", "none"):
             row.split = unmarked
         if row.split not in (*SPLITS, "skip"):
-            row.split = told.get(OTHER, row.split)
+            row.split = overrides.get(OTHER, row.split)
         if row.split == "skip":
             row.left_out = "passed over by --split-value"
 
@@ -117,15 +137,24 @@ def check_splits(data: Dataset, options: Options, has_column: bool) -> None:
         )
     labels = [row.label for row in data.kept("test")]
     classes = {row.label for row in data.kept("train")}
-    if len(labels) > 2 and len(set(labels)) == 1 and labels[0] in classes and "test" not in told:
+    if (
+        len(labels) > 2
+        and len(set(labels)) == 1
+        and labels[0] in classes
+        and "test" not in overrides
+    ):
         stop(
             f"every test image has the label {labels[0]!r}, which may be a placeholder",
-            "Pass --split-value test=skip to leave them out, or --split-value test=test if true",
+            "Pass --split-value test=skip to leave them out, or --split-value test=test if that "
+            "label is real",
         )
 
 
-def _suspect_names(rows: Sequence[Row]) -> None:
-    """final_test/ and test_07.jpg may be a split if, unlike test_tube/, they mix classes."""
+def _mark_possible_splits(rows: Sequence[Row]) -> None:
+    """Mark names such as final_test/ or test_07.jpg as unknown splits, so that the user is asked.
+
+    This applies only if their images have several classes, which those in test_tube/ do not.
+    """
     suspects = defaultdict(list)
     for row in rows:
         *folders, name = row.name.split("/")
@@ -148,12 +177,16 @@ def _split_columns(sheet: Sheet, options: Options) -> list[str]:
     return [
         heading
         for heading, cells in sheet.columns.items()
-        if fold(heading) not in taken and _says_split(heading, set(cells) - {""}, has_labels)
+        if fold(heading) not in taken and _is_split_column(heading, set(cells) - {""}, has_labels)
     ]
 
 
-def _says_split(heading: str, values: set[str], beside_labels: bool) -> bool:
-    """Unless the labels are elsewhere, a column of bus, car and train may be the labels."""
+def _is_split_column(heading: str, values: set[str], beside_labels: bool) -> bool:
+    """Whether a column gives the split, judging by its heading and its distinct values.
+
+    `beside_labels` is true if the labels are known to be elsewhere. Weaker evidence is then enough.
+    Otherwise, a column of bus, car and train may well be the labels.
+    """
     if not values or is_label_heading(heading):
         return len(values) > 1 and all(map(split_called, values))
     split, rest = split_in(heading)
@@ -168,7 +201,10 @@ def _says_split(heading: str, values: set[str], beside_labels: bool) -> bool:
 
 
 def _meaning(heading: str, cell: str) -> str:
-    """A split, or else the cell itself. A false is_valid gives "", which others may refine."""
+    """The split that a cell stands for, or the cell itself if that is unknown.
+
+    A false cell in a column such as is_valid gives "", so that another column can decide.
+    """
     split, rest = split_in(heading)
     if not (split and rest in IS and fold(cell) in TRUTH):
         return split_called(cell) or cell or OTHER

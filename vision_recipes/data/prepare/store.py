@@ -34,11 +34,14 @@ FICLONE = 0x40049409  # Linux's request for a reflink: a copy that shares blocks
 
 
 def store_all(rows: Sequence[Row], root: Path, folder: Path, options: Options) -> None:
-    """Only a few images are in memory at once. Threads suffice, as Pillow releases the GIL."""
+    """Store each image in `folder` under a serial number, with only a few in memory at once.
+
+    Threads are enough to use all cores, because Pillow releases the GIL.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     pending: deque[Future[None]] = deque()
-    # The decoder saves and restores the warning filters. Across threads, that is only safe if
-    # they already are what it sets.
+    # The decoder changes the warning filters and restores them, which is not thread-safe. Setting
+    # the same filters here first makes that harmless.
     with warnings.catch_warnings(), ThreadPoolExecutor(cores) as pool:
         warnings.simplefilter("ignore")
         counted = tqdm(rows, unit=" images", delay=1, mininterval=1)
@@ -55,13 +58,14 @@ def check_levels(rows: Sequence[Row], options: Options) -> None:
     levels = [row.brightest for row in rows if row.brightest is not None]
     bits = min(bits for bits in (8, 10, 12, 14, 16, 32) if max(levels, default=0) < 2**bits)
     if bits > (options.bit_depth or 32):
-        stop(f"SRC has levels up to {max(levels):,}", f"Pass --bit-depth {bits}")
+        stop(f"SRC has pixel values up to {max(levels):,}", f"Pass --bit-depth {bits}")
     if not options.bit_depth and len(levels) > 2 and bits < 16:
-        cause = f"the 16-bit images hold only {bits}-bit levels, so they would be read too dark"
+        cause = f"the 16-bit images use only {bits} bits, so they would be read too dark"
         stop(cause, f"Pass --bit-depth {bits}, or --bit-depth 16 if they really are that dark")
 
 
 def _contents(rows: Sequence[Row], root: Path, options: Options) -> Iterator[Path | bytes]:
+    """Yield each row's image: a path if it is on disk, or its bytes if it is in a shard."""
     for shard, members in groupby(rows, key=lambda row: row.shard):
         if not shard:
             yield from (root / row.name for row in members)
@@ -72,7 +76,12 @@ def _contents(rows: Sequence[Row], root: Path, options: Options) -> Iterator[Pat
 
 
 def store(row: Row, content: Path | bytes, target: Path, options: Options) -> None:
-    """Write `target`, unless the image is unreadable. It is decoded whole, to find a cut file."""
+    """Write the image to `target`, or mark its row as unreadable.
+
+    Every image is decoded, because only that detects a truncated file. It keeps its bytes unless
+    --size or --bit-depth changes it. A changed image is turned upright, and saved as PNG if it was
+    lossless or is rescaled to 8 bits, and otherwise as JPEG.
+    """
     original = target if isinstance(content, bytes) else content
     if isinstance(content, bytes):
         target.write_bytes(content)
@@ -90,7 +99,7 @@ def store(row: Row, content: Path | bytes, target: Path, options: Options) -> No
         if isinstance(error.__cause__, OSError) and error.__cause__.errno in EXHAUSTED:
             raise error.__cause__ from None
         cause = str(error).removeprefix(f"cannot read {original}: ")
-        if cause == "not an image":  # the file of an image from a shard has no suffix
+        if cause == "not an image":  # a shard's image is stored without the suffix that shows HEIC
             cause += heic_hint([Path(row.name)])
         row.left_out = f"unreadable: {cause}"
         return
@@ -126,10 +135,15 @@ def _brightest_level(file: Image.Image) -> int | None:
 
 
 def _scaled(path: Path, bits: int) -> Image.Image:
-    """An upright 8-bit image, in which the largest number of `bits` bits is white."""
+    """Convert to an upright 8-bit image, in which the value 2**bits - 1 becomes white.
+
+    One scale is used for the whole data set, so a dark image stays darker than a bright one.
+    """
     with open_image(path) as file:
         levels, exif = np.asarray(file).astype(np.int64), file.getexif()
-    if levels.ndim == 3:  # Pillow gives the upper byte of colour; in swapped order, the lower one
+    # Pillow reads only the upper byte of 16-bit colour. Decoding again with the byte order swapped
+    # gives the lower byte.
+    if levels.ndim == 3:
         with open_image(path) as file:
             file.tile = [tile._replace(args=_swapped(tile.args)) for tile in file.tile]
             levels = 256 * levels + np.asarray(file)
@@ -149,6 +163,7 @@ def _swapped(decoding: str | tuple[object, ...]) -> object:
 
 
 def _copy(original: Path, target: Path, link: bool) -> str:
+    """Hard-link if asked to, or else reflink, or else copy. Return which of these worked."""
     with suppress(OSError):  # a hard link cannot cross disks, and some disks have none
         if link:
             os.link(original.resolve(), target)

@@ -15,21 +15,25 @@ from .names import IMAGE_NAME, text
 from .parquet import read_columns
 
 TABLES = (".csv", ".tsv", ".xlsx", ".xlsm", ".jsonl", ".ndjson", ".parquet")
-MAYBE_TABLES = (".txt", ".lst", ".list", ".tab", ".json")  # as often something else
+MAYBE_TABLES = (".txt", ".lst", ".list", ".tab", ".json")  # these are often not tables
 # Tiny ImageNet's and Kaggle's ImageNet files: an image, its class, and then boxes.
 BOX_FILES = ("val_annotations.txt", "LOC_val_solution.csv", "LOC_train_solution.csv")
-# Other code pages cannot be told from Windows-1252 in as little text as a table's labels.
+# The encodings that are detected. A table has too little text to tell other code pages from
+# Windows-1252, so those need --encoding.
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252")
 DELIMITERS = "\t;,|"  # the first wins a tie: a file with semicolons may have decimal commas
 
 
 class Grid(NamedTuple):
+    """A table as it was read, before its lines are matched to images."""
+
     name: str
-    lines: dict[int, list[str]]  # by number, without the blank ones
-    headings: list[str] | None = None  # None where a header is just a line, if there is one
+    lines: dict[int, list[str]]  # the cells of each line that is not blank, by line number
+    headings: list[str] | None = None  # None for formats such as CSV, whose header is in `lines`
 
 
 def read_grids(path: Path, name: str, encoding: str | None) -> list[Grid]:
+    """Read a table file. A workbook gives a grid for each sheet, and other formats give one."""
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".xlsm"):
         return _read_workbook(path, name)
@@ -93,7 +97,7 @@ def _read_workbook(path: Path, name: str) -> list[Grid]:
 
     try:
         with warnings.catch_warnings(), path.open("rb") as file:
-            warnings.simplefilter("ignore")  # about styles
+            warnings.simplefilter("ignore")  # openpyxl warns of styles that it cannot read
             pages = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
             for page in pages:
                 page.reset_dimensions()  # some programs record too few rows
@@ -104,7 +108,10 @@ def _read_workbook(path: Path, name: str) -> list[Grid]:
 
 
 def _records(document: Any) -> list[Any]:
-    """A list of records, or an object that maps images to labels, or labels to their images."""
+    """Convert a JSON document into a list of records.
+
+    It may already be such a list, or an object that maps images to labels or labels to images.
+    """
     if isinstance(document, dict) and len(document) == 1:
         (document,) = document.values()
     if not isinstance(document, dict):
@@ -118,6 +125,11 @@ def _records(document: Any) -> list[Any]:
 
 
 def split_lines(content: str, name: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield each line's number and cells.
+
+    The delimiter is the one that occurs in the most of the first 500 lines. If none occurs in over
+    half of them, cells are separated by spaces.
+    """
     lines = list(io.StringIO(content, newline=""))
     start = [line for line in lines[:500] if line.strip()]
     counts = {mark: sum(mark in line for line in start) for mark in DELIMITERS}
@@ -125,7 +137,8 @@ def split_lines(content: str, name: str) -> Iterator[tuple[int, list[str]]]:
     if 2 * counts[delimiter] <= len(start):
         yield from enumerate(_split_at_spaces(lines), 1)
         return
-    # If not strict, an unclosed quote would take all later lines into one cell.
+    # Parse strictly, or an unclosed quote would swallow all later lines. Strict parsing rejects
+    # spaces after a closing quote, so remove those first.
     lines = [re.sub(f'" +(?=[{delimiter}\r\n])', '"', line) for line in lines]
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = 1
@@ -138,7 +151,11 @@ def split_lines(content: str, name: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _split_at_spaces(lines: Sequence[str]) -> list[list[str]]:
-    """A path runs up to its suffix. If the lines differ in length, some labels have spaces."""
+    """Split lines at spaces, allowing for spaces inside paths and labels.
+
+    A path extends to its image suffix. If the lines then have different numbers of words, some
+    labels must contain spaces, and their words are joined again.
+    """
     pairs = [line.rsplit(maxsplit=1) for line in lines]
     if all(len(pair) == 2 and IMAGE_NAME.fullmatch(pair[1]) for pair in pairs[1:] if pair):
         return pairs  # the path comes last
@@ -153,5 +170,6 @@ def _split_at_spaces(lines: Sequence[str]) -> list[list[str]]:
         return rows
     if min(widths) < 3:
         return [[*cells[:1], " ".join(cells[1:])] for cells in rows]
-    # The last word may be a column of its own, so both readings are offered.
+    # The last word may be part of the label or a separate column. Return columns for both cases,
+    # and let the user choose.
     return [[*x[:1], " ".join(x[1:]), " ".join(x[1:-1]), *x[-1:]] for x in rows]

@@ -17,8 +17,8 @@ from .tables import Line, read_table
 COLUMNS = ("path", "prediction", "confidence")
 PREDICT = "`vision-recipes predict RUN IMAGES --format csv`"
 FOLDERS = (
-    "Give --add a folder that holds a folder for each class. `vision-recipes prepare` makes one "
-    f"from other layouts, and {PREDICT} labels a pile of images"
+    "Give --add a folder that contains a folder for each class. `vision-recipes prepare` makes one "
+    f"from other layouts, and {PREDICT} labels unsorted images"
 )
 
 
@@ -26,22 +26,28 @@ def read_addition(more: Path, classes: Classes, options: Options) -> list[Item]:
     if not more.exists():
         raise FileNotFoundError(f"there is no file or folder at {more}")
     if options.destination.resolve().is_relative_to(more.resolve()):
-        raise ValueError(f"{options.destination} is inside {more}, which must not change")
-    items = _read_folders(more, classes) if more.is_dir() else _read_answers(more, classes, options)
+        raise ValueError(
+            f"{options.destination} is inside {more}, which must not change; choose a DEST "
+            "outside it"
+        )
+    items = (
+        _read_folders(more, classes) if more.is_dir() else _read_predictions(more, classes, options)
+    )
     check_bit_depth([Path(item.name) for item in items if not item.left_out])
     return items
 
 
 def _read_folders(root: Path, classes: Classes) -> list[Item]:
+    """List added class folders. Stop at one that looks like storage or contains the classes."""
     items = list_folder(root)
     labelled = [item for item in items if item.label]
     if not labelled:
-        stop(f"{root} holds no images in class folders", FOLDERS)
+        stop(f"{root} contains no images in class folders", FOLDERS)
     for item in labelled:
         subfolder = item.inner.rpartition("/")[0]
-        holds_classes = subfolder and classes.find(subfolder, item.name)
+        contains_classes = subfolder and classes.find(subfolder, item.name)
         is_new = not classes.find(item.label, item.name)
-        if is_new and (holds_classes or matches(STORAGE, item.label)):
+        if is_new and (contains_classes or matches(STORAGE, item.label)):
             stop(f"the folder {item.label} in {root} does not look like a class", FOLDERS)
     for item in items:
         item.name = str(root.absolute() / item.name)
@@ -52,29 +58,30 @@ def _read_folders(root: Path, classes: Classes) -> list[Item]:
     return items
 
 
-def _read_answers(table: Path, classes: Classes, options: Options) -> list[Item]:
+def _read_predictions(table: Path, classes: Classes, options: Options) -> list[Item]:
+    """Read a model's predictions as training images, which is called pseudo-labelling."""
     advice = f"Give --add class folders, or the output of {PREDICT}"
     lines = read_table(table, COLUMNS, advice, options.encoding)
     start = _where_predict_ran(lines, [Path.cwd(), table.parent, options.source])
     items = []
     for line in lines:
-        cell, answer = line.cells["path"], line.cells["prediction"]
+        cell, prediction = line.cells["path"], line.cells["prediction"]
         item = Item(str(start / cell), split="train", listed_as=cell, labelled_by=MODEL)
         item.inner = item.base_name
-        item.label = classes.find(answer, line.place) or answer
+        item.label = classes.find(prediction, line.place) or prediction
         confidence = _confidence(line)
         if not _is_familiar(line):
             item.left_out = "passed over as unfamiliar"
         elif confidence < options.min_confidence:
             item.left_out = f"passed over by --min-confidence: {confidence:g}"
-        elif not answer.strip():
+        elif not prediction.strip():
             item.left_out = "no label"
         items.append(item)
     return items
 
 
 def _where_predict_ran(lines: Sequence[Line], folders: Sequence[Path]) -> Path:
-    """The one folder from which every path of the table leads to a file."""
+    """Find which of `folders` the table's relative paths start from. Stop if that is unclear."""
     folders = list(dict.fromkeys(folder.resolve() for folder in folders))
     missing = {
         folder: [line for line in lines if not (folder / line.cells["path"]).is_file()]
@@ -97,7 +104,7 @@ def _where_predict_ran(lines: Sequence[Line], folders: Sequence[Path]) -> Path:
 
 
 def _confidence(line: Line) -> float:
-    """A spreadsheet may have given it a decimal comma, or a per cent sign."""
+    """Parse the confidence, which a spreadsheet may have saved as 0,95 or as 95%."""
     cell = line.cells["confidence"].strip()
     try:
         value = float(cell.replace(",", ".").replace("%", "").strip())
@@ -106,14 +113,17 @@ def _confidence(line: Line) -> float:
     value /= 100 if cell.endswith("%") else 1
     if not 0 <= value <= 1:
         cause = f"the confidence on {line.place} is {cell!r}, and not a number from 0 to 1"
-        stop(cause, "Mend it, or use the file as `predict` wrote it")
+        stop(cause, "Fix it, or use the file as `predict` wrote it")
     return value
 
 
 def _is_familiar(line: Line) -> bool:
-    """Only an indexed run says whether an image is like those that it was trained on."""
+    """Whether `predict` found the image similar to the training data.
+
+    The column exists only for a run that `vision-recipes index` has indexed. Without it, all pass.
+    """
     cell = line.cells.get("familiar", "true")
     if fold(cell) not in TRUTH:
         cause = f"familiar on {line.place} is {cell!r}, and not true or false"
-        stop(cause, "Mend it, or use the file as `predict` wrote it")
+        stop(cause, "Fix it, or use the file as `predict` wrote it")
     return TRUTH[fold(cell)]

@@ -1,4 +1,4 @@
-"""Match labels with the classes that there are, so that a slip in spelling makes no new one."""
+"""Match labels to the existing classes, so that a different spelling creates no new class."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from .listing import Item
 
 
 class Classes:
-    """The names of the class folders. Making one gives val/Dog/ the spelling of train/dog/."""
+    """The known classes. Creating it also relabels the items of val/Dog/ to match train/dog/."""
 
     def __init__(self, items: Sequence[Item]) -> None:
         self._old = {item.label for item in items if item.split == "train"} - {""}
@@ -28,7 +28,7 @@ class Classes:
                 self._by_spelling[_spelling(item.label)].append(item.label)
 
     def find(self, label: str, place: str) -> str:
-        """The class that a label means, or "". `place` says where the label stands."""
+        """The class that a label means, or "". `place` locates the label in error messages."""
         alike = self._by_spelling.get(_spelling(label), [])
         if label in alike:
             return label
@@ -40,6 +40,7 @@ class Classes:
         return safe_name(label) if safe_name(label) in self._old else ""  # as `prepare` names it
 
     def find_or_make(self, label: str, place: str) -> str:
+        """Like find(), but an unknown label starts a new class."""
         if known := self.find(label, place):
             if known != text(label):
                 self.respelt.append(f"{text(label)} as {known}")

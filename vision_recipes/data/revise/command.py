@@ -1,4 +1,7 @@
-"""The steps: list SRC, apply the decisions, give the added images their sides, and write."""
+"""Run `revise`: list SRC, apply the decisions, choose splits for added images, and write DEST.
+
+Images of SRC keep their split, even when relabelled, so that no validation image enters training.
+"""
 
 import shutil
 from collections import Counter, defaultdict
@@ -19,7 +22,7 @@ from .classes import Classes
 from .decisions import REMOVED, apply_decisions
 from .groups import assign_groups
 from .listing import MODEL, Item, kept, list_source
-from .sides import choose_sides
+from .splits import choose_splits
 
 
 def revise(options: Options) -> None:
@@ -31,18 +34,18 @@ def revise(options: Options) -> None:
     assign_groups(old, added, options.group_pattern)
 
     with building(options.destination, options.source) as folder:
-        numbered = folder / ".numbered"  # no folder that is listed in SRC has such a name
+        numbered = folder / ".numbered"  # hidden, so it cannot clash with a folder from SRC
         numbered.mkdir()
-        # A removed image is read too if it could come back among the added ones.
+        # If images are added, removed ones are read too, so that their copies are not added back.
         store_all([*(old if added else kept(old)), *kept(added)], options.source, numbered, options)
-        choose_sides(old, additions, options)
+        choose_splits(old, additions, options)
         _require_trainable(kept([*old, *added]), untrained)
         _move_into_place(old, added, numbered, folder)
         shutil.rmtree(numbered)  # with the images that were left out
         data = Dataset([*old, *added])
         for row in data.rows:
             if row.left_out or not row.label:
-                row.digest = ""  # so it contradicts no other image's label
+                row.digest = ""  # do not report it as an identical file with another label
         write_manifest(data, folder, further=("labelled_by", "previous_label"))
     folders = {row.label: row.label for row in data.kept() if row.label}
     print_summary(data, folders, options.destination)
@@ -55,23 +58,25 @@ def _untrained_classes(items: Sequence[Item]) -> set[str]:
 
 
 def _require_trainable(items: Sequence[Item], untrained_before: set[str]) -> None:
+    """Stop if the revision leaves a class without training images, or nothing to validate on."""
     if stranded := _untrained_classes(items) - untrained_before:
         example = next(item.name for item in items if item.label in stranded)
         stop(
-            f"{listed(sorted(stranded))} would have no training image, but would be scored, as on "
-            f"{example}",
+            f"{listed(sorted(stranded))} would have no training image, but would still have "
+            "held-out "
+            f"images, such as {example}",
             "Give that class training images, or relabel or remove its other images too",
         )
     classes = {item.label for item in items if item.split == "train"} - {""}
     if len(classes) < 2 or not any(item.label and item.split != "train" for item in items):
-        cause = "DEST would not have two classes to train on, and images to validate on"
+        cause = "DEST needs at least two classes to train on, and some images to validate on"
         stop(cause, "Check the decisions: a blank label removes an image")
 
 
 def _move_into_place(
     old: Sequence[Item], added: Sequence[Item], numbered: Path, folder: Path
 ) -> None:
-    """An image that stays in its class keeps its name. Others get a number if theirs is taken."""
+    """Move stored images to their paths. Relabelled or added ones get a number on a name clash."""
     staying = [item for item in kept(old) if not item.is_relabelled]
     settled = set(staying)
     uses: dict[str, Counter[str]] = defaultdict(Counter)
@@ -99,7 +104,7 @@ def _print_changes(
         counts = Counter(item.split for item in items)
         say(f"{heading}: " + ", ".join(f"{counts[split]:,} {split}" for split in SPLITS))
     if classes.respelt:
-        say(f"labels taken for a class of another spelling: {listed(classes.respelt)}")
+        say(f"labels matched to a class with another spelling: {listed(classes.respelt)}")
     written = kept([*old, *added])
     if new := sorted({item.label for item in written}.intersection(classes.new)):
         say(f"new classes: {listed(new)}")
@@ -108,4 +113,7 @@ def _print_changes(
     if count := sum(not item.label for item in written):
         say(f"images without a label, kept as they were: {count:,}")
     if any(item.split in ("val", "test") for items in changes.values() for item in items):
-        say(f"note: what is scored has changed; to compare, evaluate earlier runs on {destination}")
+        say(
+            "note: the validation or test images have changed; to compare scores, evaluate "
+            f"earlier runs on {destination}"
+        )

@@ -16,7 +16,9 @@ from .listing import Item
 from .tables import Line, read_table
 
 REMOVED = "removed by a decision"
-ADVICE = "Give --decisions a CSV file such as the audit's page saves; predictions go to --add"
+ADVICE = (
+    "Give --decisions a CSV file like the one that the audit's page saves; predictions go to --add"
+)
 
 
 def apply_decisions(items: Sequence[Item], classes: Classes, options: Options) -> None:
@@ -29,7 +31,10 @@ def apply_decisions(items: Sequence[Item], classes: Classes, options: Options) -
             before, first = decided.setdefault(item, (label, line.place))
             if label != before:
                 says = [f"labels it {each!r}" if each else "removes it" for each in (before, label)]
-                cause = f"{item.name} is decided twice: {first} {says[0]}; {line.place} {says[1]}"
+                cause = (
+                    f"{item.name} has conflicting decisions: {first} {says[0]}; {line.place} "
+                    f"{says[1]}"
+                )
                 stop(cause, "Delete one of the two lines")
 
     for item, (label, _) in decided.items():
@@ -43,7 +48,7 @@ def apply_decisions(items: Sequence[Item], classes: Classes, options: Options) -
 
 
 class Finder:
-    """Finds an image by its absolute path, or by one from SRC or from the current folder."""
+    """Finds an image by its absolute path, or by a path relative to SRC or the current folder."""
 
     def __init__(self, root: Path, items: Sequence[Item]) -> None:
         self._root = root
@@ -68,7 +73,7 @@ class Finder:
         )
 
     def _below_root(self, cell: str) -> str:
-        """Links are not resolved: the images of SRC may be links to files elsewhere."""
+        """The path relative to SRC, or "". Links are not resolved, as they may lead out of SRC."""
         path = Path(os.path.abspath(cell))  # noqa: PTH100
         root = next(filter(self._is_root, reversed(path.parents)), None)
         return path.relative_to(root).as_posix() if root else ""

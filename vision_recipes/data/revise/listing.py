@@ -1,4 +1,4 @@
-"""List a folder's images, each with its split and class, and what its manifest knows of it."""
+"""List a folder's images with their splits and classes, and what its manifest records of them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,13 +20,13 @@ MODEL = "model"
 
 @dataclass(slots=True, eq=False)
 class Item(Row):
-    """An image of SRC, whose `name` is its path there, or an added one, with an absolute path."""
+    """One image. `name` is relative to SRC for an existing image, and absolute for an added one."""
 
     listed_as: str = ""  # its path in the folder or the table that it came from
     inner: str = ""  # its path below its class's folder, or below DEST if it has no class
-    labelled_by: str = ""  # MODEL, if no person has given the label
+    labelled_by: str = ""  # MODEL for a model-labelled image, and otherwise ""
     is_relabelled: bool = False  # by a decision
-    previous_label: str = ""  # before that
+    previous_label: str = ""  # its label before that decision
 
 
 def kept(items: Sequence[Item]) -> list[Item]:
@@ -34,14 +34,14 @@ def kept(items: Sequence[Item]) -> list[Item]:
 
 
 def list_source(root: Path, val_fraction: float) -> list[Item]:
-    """Every image of SRC, on the side where training sees it."""
+    """List every image of SRC, in the split in which training uses it."""
     train, val = list_for_training(root, val_fraction, quiet)
     items = list_folder(root)
     by_path = {root / item.name: item for item in items}
     is_implicit = val.folder == train.folder
     if is_implicit:
         say(
-            f"note: SRC has no val/, so DEST's gets the {len(val.files):,} images that training "
+            f"note: SRC has no val/, so DEST/val/ gets the {len(val.files):,} images that training "
             f"holds out with --val-fraction {val_fraction:g}"
         )
     for path, file in zip(val.paths(), val.files):
@@ -62,9 +62,9 @@ def list_folder(root: Path) -> list[Item]:
     splits = {folder.name: split for split, folder in find_splits(root, quiet).items()}
     notes: list[str] = []
     items = [_item(name, splits) for name in find_images(root, notes.append)]
-    has_record = _recall(root / MANIFEST, items)
+    has_manifest = _read_manifest(root / MANIFEST, items)
     for note in notes:
-        if not (has_record and note.endswith(": 1 .csv")):  # that one is written anew
+        if not (has_manifest and note.endswith(": 1 .csv")):  # that file is the manifest
             say(note)
     return items
 
@@ -79,8 +79,8 @@ def _item(name: str, splits: dict[str, str]) -> Item:
     return Item(name, label=parts[0], split=split, listed_as=name, inner="/".join(parts[1:]))
 
 
-def _recall(manifest: Path, items: Sequence[Item]) -> bool:
-    """Take the groups and the model's marks from a manifest of ours. Gives whether there is one."""
+def _read_manifest(manifest: Path, items: Sequence[Item]) -> bool:
+    """Restore each item's `group` and `labelled_by`. Return whether there is a manifest of ours."""
     start = manifest.read_bytes()[:1000] if manifest.is_file() else b""
     if "manifest_version" not in decode(start, MANIFEST, None, errors="replace").lower():
         return False
@@ -91,7 +91,7 @@ def _recall(manifest: Path, items: Sequence[Item]) -> bool:
         if version.isdecimal() and int(version) > REVISED_VERSION:
             stop(f"{place} is of version {version}, from a newer release", "Upgrade vision-recipes")
         records[cells["destination"]] = cells
-    # An image that was moved by hand, or whose class was renamed, is still known by its name.
+    # An image that was moved by hand, or whose class was renamed, is matched by its file name.
     moved = defaultdict(list)
     for name in records.keys() - {item.name for item in items}:
         moved[name.split("/", 2)[-1]].append(records[name])

@@ -19,18 +19,18 @@ class Line(NamedTuple):
 def read_table(
     path: Path, required: Sequence[str], advice: str, encoding: str | None = None
 ) -> list[Line]:
-    """The lines below the header. Cells are not tidied, since a file's name may hold any spaces."""
+    """The lines below the header. Cells are not tidied, since spaces in a file name matter."""
     if not path.is_file():
         raise FileNotFoundError(f"there is no file at {path}")
     cause = f"{path} is not a CSV file with the columns {', '.join(required)}"
     content = path.read_bytes()
-    if content.startswith((b"PK\3\4", b"{", b"<")):  # a workbook, JSON or a page
+    if content.startswith((b"PK\3\4", b"{", b"<")):  # a workbook, JSON or HTML
         stop(cause, advice)
     headings: list[str] = []
     lines = []
     for number, cells in split_lines(decode(content, str(path), encoding), str(path)):
         place, folded = f"line {number} of {path}", [fold(text(cell)) for cell in cells]
-        if set(required) <= set(folded):  # files that were joined have a header each
+        if set(required) <= set(folded):  # concatenated files repeat the header
             if twice := [name for name in required if folded.count(name) > 1]:
                 stop(f"{place} has two columns called {twice[0]}", "Rename or delete one")
             headings = folded

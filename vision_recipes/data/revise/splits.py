@@ -1,4 +1,4 @@
-"""Give each added image a side, or leave it out, so that nothing leaks between the splits."""
+"""Give each added image a split, or leave it out, so that nothing leaks between the splits."""
 
 from collections.abc import Sequence
 
@@ -12,15 +12,17 @@ from .listing import MODEL, Item, kept
 UNREADABLE = "unreadable"
 
 
-def choose_sides(old: Sequence[Item], additions: Sequence[list[Item]], options: Options) -> None:
-    """The images have been stored, so their digests are known."""
+def choose_splits(old: Sequence[Item], additions: Sequence[list[Item]], options: Options) -> None:
+    """Set the split of each added image. Call it after store_all(), which computes the hashes."""
     added = [item for items in additions for item in items if not item.left_out]
     if not added:
         return
-    # An image in no class and no held-out split, as in SRC/unlabelled/, may still be added.
+    # The images whose copies may not be added. Unlabelled ones outside val and test, as in
+    # SRC/unlabelled/, are exempt, so that they can be added with a label.
     present = [x for x in old if x.digest and (x.label or x.split in ("val", "test"))]
     _leave_out_repeats(present, added, options)
-    # Without a val/, training validates on test/. A val/ of new images would take its place.
+    # Without a val/, training validates on test/. A new val/ would replace that as the validation
+    # set, so held-out images go to test/ instead.
     scored = "val" if any(item.split == "val" and item.label for item in old) else "test"
     for items in additions:
         _divide(items, options.val_fraction, scored)
@@ -35,8 +37,11 @@ def choose_sides(old: Sequence[Item], additions: Sequence[list[Item]], options: 
 
 
 def _leave_out_repeats(present: Sequence[Item], added: Sequence[Item], options: Options) -> None:
-    """New images that are copies of each other get one digest, and so stay on one side."""
-    from .copies import sets_of_copies  # which takes a second, for scikit-learn
+    """Leave out added images that are copies of images in SRC, even of removed ones.
+
+    Added images that are copies of each other get the same digest, which keeps them in one split.
+    """
+    from .copies import sets_of_copies  # imported late: scikit-learn takes a second
 
     is_old = set(present)
     for copies in sets_of_copies(present, added, options.source):
@@ -66,7 +71,10 @@ def _leave_out_identical(items: Sequence[Item]) -> None:
 
 
 def _divide(items: Sequence[Item], fraction: float, scored: str) -> None:
-    """Class folders keep their own split, if they have one. A model's labels only train."""
+    """Hold out `fraction` of the items into the split `scored`, unless they have their own split.
+
+    Model-labelled images are never held out.
+    """
     if not any(item.split != "train" and item.label for item in items):
         # Unreadable images count, as they do in `prepare` and in training.
         counted = [x for x in items if x.left_out.partition(":")[0] in ("", UNREADABLE)]
