@@ -1,1 +1,1 @@
-"""Speed and accuracy, measured against plain PyTorch. docs/benchmarks.md has the method."""
+"""Benchmarks of speed and accuracy. docs/benchmarks.md has the results."""

@@ -1,7 +1,9 @@
-"""What `vision-recipes audit` finds of planted faults, and its time and memory, backbone aside.
+"""Benchmark `vision-recipes audit`: how many planted faults it finds, and its time and memory.
 
 python -m benchmarks.audit planted clothing/train [--image-size 112]   (needs cleanlab)
 python -m benchmarks.audit scale [--counts 5000 50000]
+
+`scale` uses synthetic features, so it leaves out the time that the backbone takes.
 """
 
 from __future__ import annotations
@@ -47,7 +49,7 @@ def read_table(path: Path) -> list[dict[str, str]]:
 
 
 def wrong_labels(folder: Path, flags: Sequence[str], draws: random.Random) -> tuple[int, int]:
-    """Move images to other classes. How many lead the audit's ranking, and how many cleanlab's?"""
+    """Move images to wrong classes. Count those at the top of our ranking, and of cleanlab's."""
     from cleanlab.rank import get_label_quality_scores
 
     entries = list_entries(folder)
@@ -73,9 +75,9 @@ def count_planted(ranking: Sequence[str]) -> int:
 
 
 def copies(folder: Path, flags: Sequence[str], draws: random.Random) -> tuple[int, int, int, int]:
-    """Add altered copies, and mirror or turn every second one.
+    """Add altered copies of some images, and mirror or rotate every second copy.
 
-    Give the number that are found upright and turned, of other pairs of copies, and of images.
+    Return four counts: upright copies found, turned copies found, other pairs reported, and images.
     """
     entries = list_entries(folder)
     upright: set[frozenset[str]] = set()
@@ -126,7 +128,7 @@ def write_images(folder: Path, count: int) -> None:
 
 
 def made_up_features(entries: Sequence[Entry]) -> np.ndarray:
-    """Noise around a centre for each class, so near that some labels are in doubt."""
+    """Noise around a centre for each class. The classes overlap, so some labels look wrong."""
     draws = np.random.default_rng(0)
     centres = 0.08 * draws.standard_normal((CLASSES, WIDTH), np.float32)
     features = draws.standard_normal((len(entries), WIDTH), np.float32)
@@ -136,7 +138,7 @@ def made_up_features(entries: Sequence[Entry]) -> np.ndarray:
 
 
 def without_backbone(folder: Path) -> None:
-    """All of an audit but the features. Its last line is the CPU time that this took."""
+    """Run an audit on synthetic features, and print its CPU time as the last line."""
     entries = list_entries(folder)
     write_findings(Findings(folder, entries, made_up_features(entries)), [], folder.parent)
     print(time.process_time())
@@ -155,11 +157,15 @@ def scale(counts: Sequence[int]) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    about = "plant faults in a copy of a folder; other flags go to the audit"
-    commands.add_parser("planted", help=about).add_argument("folder", type=Path)
+    help_text = "plant faults in a copy of a folder; other flags go to the audit"
+    faults = commands.add_parser("planted", help=help_text)
+    faults.add_argument("folder", type=Path, help="an image folder")
     sizes = commands.add_parser("scale", help="time and memory, on synthetic images")
-    sizes.add_argument("--counts", type=int, nargs="+", default=[5000, 50_000])
-    commands.add_parser("without-backbone").add_argument("folder", type=Path)
+    sizes.add_argument(
+        "--counts", type=int, nargs="+", default=[5000, 50_000], help="the numbers of images to try"
+    )
+    single = commands.add_parser("without-backbone", help="one measurement; `scale` calls this")
+    single.add_argument("folder", type=Path, help="a folder of synthetic images")
     args, flags = parser.parse_known_args(argv)
     if flags and args.command != "planted":
         parser.error(f"unrecognized arguments: {' '.join(flags)}")

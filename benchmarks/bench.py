@@ -9,7 +9,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from .fine_tuning import main as beside_peers
+from .fine_tuning import main as run_fine_tuning
 from .runner import ROOT, example, machine, plain, row, run, spread, table
 
 RECIPES = ["quick", "standard", "speedrun", "best"]
@@ -120,16 +120,16 @@ def caffe2_port(args: argparse.Namespace) -> None:
 
 def loader(args: argparse.Namespace) -> None:
     """Decoding is the CPU's work, whatever --device says."""
-    from .loader import decoding, hashing  # late: PyTorch here would count in the others' memory
+    from .loader import decoding, hashing  # imported late: PyTorch would inflate the memory figures
 
     decoding(args.data / "imagenet-100")
     hashing(args.data / "imagenet-100")
 
 
 def fine_tuning(args: argparse.Namespace) -> None:
-    """Always on the CPU, whose time it compares."""
+    """This always runs on the CPU, because it compares CPU time."""
     figure = ["--figure", str(args.figure)] if args.figure else []
-    beside_peers(["--data", str(args.data), *figure])
+    run_fine_tuning(["--data", str(args.data), *figure])
 
 
 def with_short_validation(photos: Path, folder: Path) -> Path:
@@ -157,19 +157,29 @@ ARCHS = ["resnet18", "resnet50", "shufflenet_v2_x1_0", "mobilenet_v3_large", "vi
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     flag = parser.add_argument
-    flag("examples", nargs="*", metavar="EXAMPLE", help="an example, loader or fine_tuning")
-    flag("--data", type=Path, default="data", help="laid out as docs/benchmarks.md says")
-    flag("--device", choices=["cpu", "cuda", "mps"], default="cpu", help="where both sides run")
+    flag(
+        "examples",
+        nargs="*",
+        metavar="EXAMPLE",
+        help="examples' names, loader or fine_tuning (default: all but fine_tuning)",
+    )
+    flag("--data", type=Path, default="data", help="the data sets' folder; see docs/benchmarks.md")
+    flag(
+        "--device",
+        choices=["cpu", "cuda", "mps"],
+        default="cpu",
+        help="the device for both the baseline and the example",
+    )
     flag("--recipes", nargs="+", default=RECIPES, help="cifar_resnet's recipes to time")
     flag("--seeds", type=int, help="runs of each recipe (default: 3, and fewer of the long ones)")
-    flag("--figure", type=Path, help="draw accuracy against time here")
+    flag("--figure", type=Path, help="the image file for a plot of accuracy against time")
     flag("--archs", nargs="+", default=ARCHS, help="imagenet_elastic's architectures to time")
     flag("--steps", type=int, help="timed steps of a throughput run (default: 10; 60 on a GPU)")
     flag("--repeats", type=int, default=3, help="pairs of throughput runs (default: 3)")
     args = parser.parse_args(argv)
     args.steps = args.steps or (10 if args.device == "cpu" else 60)
     args.data = args.data.expanduser().resolve()
-    names = args.examples or [name for name in JOBS if name != "fine_tuning"]  # it needs the peers
+    names = args.examples or [name for name in JOBS if name != "fine_tuning"]  # that needs fastai
     for name in names:
         if name not in JOBS:
             parser.error(f"{name} is not one of {', '.join(JOBS)}")

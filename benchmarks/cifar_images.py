@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("dest", type=Path, metavar="DEST", help="a new folder, for train/ and val/")
     args = parser.parse_args(argv)
     if args.dest.exists():
-        parser.error(f"{args.dest} is already there; name another folder")
+        parser.error(f"{args.dest} already exists; name another folder")
     load_dataset = example_module("cifar_resnet", "readers").load_dataset
     for name, split in zip(("train", "val"), load_dataset("cifar10", args.data_dir.expanduser())):
         images = split.images.permute(0, 2, 3, 1).numpy()

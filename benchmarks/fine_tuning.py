@@ -1,4 +1,4 @@
-"""Fine-tune with imagenet_elastic's defaults, beside a probe and two peers, on the same weights.
+"""Compare imagenet_elastic's fine-tuning with a linear probe, timm and fastai, from equal weights.
 
 python -m benchmarks.fine_tuning --data data
 python -m benchmarks.fine_tuning --data data --sets cifar arrows --peers probe --epochs 5 --seeds 3
@@ -25,7 +25,7 @@ Point = tuple[float, float]  # CPU seconds, top-1
 
 
 def link(source: Path, target: Path, limit: int | None = None) -> None:
-    """Link the first images of each class folder. Their names gain their split's."""
+    """Symlink the first `limit` images of each class. Each name is prefixed with its split."""
     for folder in sorted(source.iterdir()):
         (target / folder.name).mkdir(parents=True, exist_ok=True)
         for path in sorted(folder.iterdir())[:limit]:
@@ -107,14 +107,41 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     flag = parser.add_argument
     peers = ["probe", "timm", "fastai"]
-    flag("--data", type=Path, default="data", help="laid out as docs/benchmarks.md says")
-    flag("--sets", nargs="+", choices=SETS, default=["clothing"], help="(default: clothing)")
-    flag("--weights", default="resnet18.a1_in1k", help="timm's name (default: %(default)s)")
-    flag("--epochs", type=int, nargs="*", default=[1, 2, 3, 5], help="our runs (default: 1 2 3 5)")
+    flag("--data", type=Path, default="data", help="the data sets' folder; see docs/benchmarks.md")
+    flag(
+        "--sets",
+        nargs="+",
+        choices=SETS,
+        default=["clothing"],
+        help="the data sets to train on (default: clothing)",
+    )
+    flag(
+        "--weights",
+        default="resnet18.a1_in1k",
+        help="timm's name for the pretrained weights (default: %(default)s)",
+    )
+    flag(
+        "--epochs",
+        type=int,
+        nargs="*",
+        default=[1, 2, 3, 5],
+        help="train imagenet_elastic once for each of these lengths (default: 1 2 3 5)",
+    )
     flag("--seeds", type=int, default=1, help="repeats of each of our runs (default: 1)")
     flag("--flags", default="", help="more flags for our runs, as --flags='--precision fp32'")
-    flag("--peers", nargs="*", choices=peers, default=peers, help="(default: all three)")
-    flag("--figure", type=Path, default="fine_tuning.png", help="of the first set")
+    flag(
+        "--peers",
+        nargs="*",
+        choices=peers,
+        default=peers,
+        help="the other methods to compare with (default: all three)",
+    )
+    flag(
+        "--figure",
+        type=Path,
+        default="fine_tuning.png",
+        help="the image file for a plot of the first data set's results",
+    )
     args = parser.parse_args(argv)
     print(machine())
     for name in args.sets:

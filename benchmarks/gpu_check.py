@@ -1,7 +1,7 @@
 """Check the project on a GPU, with no download, and print a table for the README.
 
 It runs the tests marked `gpu`, which include graphed steps against eager ones and, with two cards,
-two ranks over NCCL. Then it measures each example's images a second on drawn images.
+two ranks over NCCL. Then it measures each example's images a second on synthetic images.
 """
 
 from __future__ import annotations
@@ -88,8 +88,18 @@ def speeds(device: str, size: Size) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     flag = parser.add_argument
-    flag("--device", choices=["cuda", "mps", "cpu"], default="cuda", help="cpu runs no tests")
-    flag("--size", choices=SIZES, default="full", help="tiny only tries the commands")
+    flag(
+        "--device",
+        choices=["cuda", "mps", "cpu"],
+        default="cuda",
+        help="the device to check; with cpu, the tests are skipped",
+    )
+    flag(
+        "--size",
+        choices=SIZES,
+        default="full",
+        help="the size of the models and data; tiny only checks that the commands run",
+    )
     args = parser.parse_args(argv)
     status = 0
     if args.device != "cpu":

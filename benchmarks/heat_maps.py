@@ -1,11 +1,16 @@
-"""Whether a heat map finds a small drawn mark that alone decides a photograph's class.
+"""Measure whether a heat map finds a small synthetic mark that alone decides an image's class.
 
   python -m benchmarks.heat_maps PHOTOS WORK [--image-size 112] [--one-colour]
 
-PHOTOS has train/ and val/. WORK keeps the marked images and the runs, so that a second call only
-scores. A peak is "on" a mark inside its bounding box, and "beside" it at most half the mark's
-width from that box. Every held-out image counts, also where the model's answer is wrong.
-For "of two", another class's mark is added, and the true class's peak must be on or beside its own.
+Each photograph is resized to a short side of 224 px, and gets one of four marks (a disc, square,
+triangle or cross) at a random place in its centre crop. The mark is 24, 36 or 48 px wide, and it is
+the image's class. A ResNet-18 and a DINOv2 linear probe train on 960 such images. Then the peak of
+the heat map is located in each of 180 held-out images, even if the model's answer is wrong:
+
+- On: the peak is inside the mark's bounding box.
+- On or beside: the peak is at most half the mark's width away from that box.
+- Of two: another class's mark is added, and the peak of the true class's map must be on or beside
+  its own mark. This checks that the map depends on the class.
 """
 
 from __future__ import annotations
@@ -54,17 +59,17 @@ def draw_mark(image: Image.Image, name: str, box: Box, one_colour: bool) -> None
 
 
 def draw_box(size: tuple[int, int], width: int, draws: random.Random) -> Box:
-    """Anywhere in the centre crop, which is all that the models see."""
+    """A random box inside the centre crop, which is all that the models see."""
     reach = int(0.875 * SHORT_SIDE / 2)
     left, top = (side // 2 + draws.randint(-reach, reach - width) for side in size)
     return left, top, left + width, top + width
 
 
 def write_marked(photos: Path, data: Path, one_colour: bool) -> dict[str, Box]:
-    """Gives the box of each held-out image's mark."""
+    """Write the marked images, and return the box of each held-out image's mark."""
     draws, boxes = random.Random(0), {}
     for split, count in COUNTS.items():
-        # In training a photograph comes with each of the marks, so that it tells nothing itself.
+        # Each training photograph is used with all four marks, so only the mark gives the class.
         uses = len(COLOURS) if split == "train" else 1
         chosen = draws.sample(find_images(photos / split, print), count // uses)
         sources = [source for source in chosen for _ in range(uses)]
@@ -87,7 +92,7 @@ def distance(heat: np.ndarray, box: Box) -> float:
     return math.hypot(max(left - x, 0, x - right), max(top - y, 0, y - bottom))
 
 
-def with_rival(path: Path, box: Box, one_colour: bool) -> Image.Image:
+def with_second_mark(path: Path, box: Box, one_colour: bool) -> Image.Image:
     """The image with another class's mark too, well clear of its own."""
     image, draws, width = load_image(path), random.Random(path.name), box[2] - box[0]
     other = box
@@ -105,7 +110,7 @@ def score(title: str, folder: Path, data: Path, boxes: dict[str, Box], one_colou
         path, label, width = data / name, Path(name).parent.name, box[2] - box[0]
         answer = model.predict(path)[0].classes[0]
         alone = distance(model.heat_map(path, answer), box)
-        of_two = distance(model.heat_map(with_rival(path, box, one_colour), label), box)
+        of_two = distance(model.heat_map(with_second_mark(path, box, one_colour), label), box)
         outcome = answer == label, alone == 0, alone <= width / 2, of_two <= width / 2
         outcomes[width].append(outcome)
     for size, found in [*outcomes.items(), ("all", list(chain(*outcomes.values())))]:
@@ -120,10 +125,14 @@ def train(flags: list[str], data: Path, folder: Path, image_size: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("photos", type=Path)
-    parser.add_argument("work", type=Path)
-    parser.add_argument("--image-size", type=int, default=112)
-    parser.add_argument("--one-colour", action="store_true", help="only the shapes differ")
+    parser.add_argument("photos", type=Path, help="a folder of photographs, with train/ and val/")
+    parser.add_argument("work", type=Path, help="keeps the marked images and runs for reuse")
+    parser.add_argument("--image-size", type=int, default=112, help="the models' input size in px")
+    parser.add_argument(
+        "--one-colour",
+        action="store_true",
+        help="make all marks magenta, so that only their shapes differ",
+    )
     args = parser.parse_args()
 
     data = args.work / f"{args.photos.name}-{'shapes' if args.one_colour else 'colours'}"

@@ -26,14 +26,17 @@ train, data, images = (
 SIZE = 224
 BATCH_SIZE = 32
 PHONE_SIZE = (4000, 3000)
-GRAIN = 6  # grey levels either way. An enlargement is smooth, and its file smaller than a phone's.
+# Noise of up to this many grey levels. Without it, an enlarged image is smoother than a phone's
+# photograph, so its file is smaller and quicker to decode.
+GRAIN = 6
 
 
 def decoding(photographs: Path, rounds: int = 7, large: int = 10) -> None:
-    """Print the cost of a training image: for these photographs, and `large` of 12 megapixels.
+    """Print the CPU time per training image, for these photographs and for 12-megapixel ones.
 
-    Both sides are timed to a whole batch, and ours seeds every image. Ours is uint8 at that point;
-    the last two columns add `to_input` on the CPU, which is otherwise the GPU's work.
+    `large` is the number of 12-megapixel images. Both loaders are timed until a batch is collated,
+    and ours includes seeding every image. Our batch is still uint8 at that point. The last two
+    columns add `to_input` on the CPU, which a GPU would otherwise do.
     """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as in a loader worker
@@ -115,7 +118,7 @@ def _compare(title: str, originals: list[Path], paths: list[Path], rounds: int) 
 
 
 def _shrink(paths: list[Path], folder: Path) -> list[Path]:
-    """The images as `prepare --size 256` writes them. It wants two classes."""
+    """The images as `prepare --size 256` writes them. That command needs two classes."""
     for number, path in enumerate(paths):
         place = folder / "source" / "ab"[number % 2]
         place.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Other ways to fit pretrained weights to DIR/train, by their defaults. Prints DIR/val's top-1.
+"""Train on DIR/train with another library's default recipe, and print the top-1 on DIR/val.
 
 python -m benchmarks.peers fastai DIR --weights resnet18.a1_in1k --image-size 112 --epochs 10
 """
@@ -51,7 +51,7 @@ def probe(args: argparse.Namespace) -> float:
 
 
 def timms_recipe(args: argparse.Namespace) -> float:
-    """The defaults of timm's train.py at our batch size, but for its five epochs of warm-up."""
+    """The defaults of timm's train.py at our batch size, but with a half-epoch warm-up."""
     train = ImageFolder(args.data / "train")
     model, config = pretrained(args, len(train.classes))
     augmentation: dict = {"is_training": True, "color_jitter": 0.4, "interpolation": "random"}
@@ -101,12 +101,12 @@ PEERS = {"probe": probe, "timm": timms_recipe, "fastai": fastais_recipe}
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     flag = parser.add_argument
-    flag("peer", choices=PEERS)
-    flag("data", type=Path, metavar="DIR")
-    flag("--weights", required=True, help="timm's name for them")
-    flag("--image-size", type=int, required=True, help="px")
-    flag("--epochs", type=int, default=10)
-    flag("--seed", type=int, default=0)
+    flag("peer", choices=PEERS, help="the method to train with")
+    flag("data", type=Path, metavar="DIR", help="an image folder with train/ and val/")
+    flag("--weights", required=True, help="timm's name for the pretrained weights")
+    flag("--image-size", type=int, required=True, help="the input size in pixels")
+    flag("--epochs", type=int, default=10, help="the epochs to train for (default: 10)")
+    flag("--seed", type=int, default=0, help="PyTorch's random seed (default: 0)")
     args = parser.parse_args(argv)
     torch.manual_seed(args.seed)
     print(json.dumps({"top1": 100 * PEERS[args.peer](args)}))

@@ -53,7 +53,7 @@ def write_csv(root: Path, count: int) -> None:
 
 
 def write_reused_names(root: Path, count: int) -> None:
-    """Each class folder numbers its images afresh, so that a row's name alone means 100 files."""
+    """Every class folder uses the same file names, so a name in the CSV matches 100 files."""
     with (root / "labels.csv").open("w") as labels:
         print("file,label", file=labels)
         for key, label, content in images(count):

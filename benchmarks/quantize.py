@@ -1,4 +1,4 @@
-"""What `vision-recipes quantize` makes of four models, with no flag.
+"""Measure the size, speed and accuracy of four models after `vision-recipes quantize`.
 
 python -m benchmarks.quantize clothing [--exports FOLDER] [--models resnet18.a1_in1k ...]
 
@@ -75,7 +75,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("data", type=Path, help="an image folder with train/ and val/")
-    parser.add_argument("--exports", type=Path, default=Path("runs/exports"), metavar="FOLDER")
+    parser.add_argument(
+        "--exports",
+        type=Path,
+        default=Path("runs/exports"),
+        metavar="FOLDER",
+        help="where the exported models are kept (default: %(default)s)",
+    )
     parser.add_argument("--models", nargs="+", default=MODELS, help=f"timm's names, or {PROBE}")
     args = parser.parse_args(argv)
 

@@ -21,7 +21,7 @@ Result = dict[str, Any]
 
 
 def run(*command: object) -> Result:
-    """Run Python. Give its output, its wall and CPU time, and its peak memory on the host."""
+    """Run Python. Return its output, its wall and CPU time, and its peak memory on the host."""
     words = [str(word) for word in command]
     print("$ python", *words, file=sys.stderr, flush=True)
     started = time.perf_counter()
@@ -68,11 +68,17 @@ def row(*cells: object) -> None:
 
 def machine(device: str = "cpu") -> str:
     info = Path("/proc/cpuinfo")
-    about = dict(re.findall(r"^(.+?)\s*: (.*)$", info.read_text() if info.exists() else "", re.M))
-    name = about.get("model name", platform.processor())
-    name += f" (family {about['cpu family']}, model {about['model']})" if "model" in about else ""
-    native = {"avx512_bf16", "amx_bf16"} & set(about.get("flags", "").split())
-    if device == "cuda":  # asked in another process, so that this one holds no memory there
+    cpu_info = dict(
+        re.findall(r"^(.+?)\s*: (.*)$", info.read_text() if info.exists() else "", re.M)
+    )
+    name = cpu_info.get("model name", platform.processor())
+    name += (
+        f" (family {cpu_info['cpu family']}, model {cpu_info['model']})"
+        if "model" in cpu_info
+        else ""
+    )
+    native = {"avx512_bf16", "amx_bf16"} & set(cpu_info.get("flags", "").split())
+    if device == "cuda":  # ask in another process, so that this one takes no GPU memory
         card = run("-c", "import torch; print(torch.cuda.get_device_name())")["printed"].strip()
         name = f"{card} on {name}"
     return (

@@ -1,4 +1,4 @@
-"""Let a probe label a pile of images, and fine-tune a small model on what it is sure of.
+"""Let a linear probe label new images, and fine-tune a small model on its confident answers.
 
 python -m benchmarks.second_round --data data
 python -m benchmarks.second_round --data data --seeds 3 --true-labels
@@ -24,7 +24,7 @@ FEW_EPOCHS, EPOCHS = 10, 5  # on the labelled images alone, and on more
 
 
 def lay_out(cifar: Path, work: Path) -> dict[str, str]:
-    """Make first/, with a few labels, and pile/, with none. Gives the pile's true labels."""
+    """Make first/, a small labelled set, and pile/, unlabelled. Return the pile's true labels."""
     link(cifar / "train", work / "first/train", limit=LABELLED)
     link(cifar / "val", work / "first/val")
     (work / "pile").mkdir()
@@ -38,7 +38,7 @@ def lay_out(cifar: Path, work: Path) -> dict[str, str]:
 
 
 def label_pile(work: Path) -> float:
-    """Write the probe's answers to pile.csv. Gives its top-1 on the validation images."""
+    """Write the probe's answers to pile.csv. Return its top-1 on the validation images."""
     flags = ["--data", work / "first", "--image-size", 112, "--cache-dir", work / "cache"]
     run(*COMMAND, "dino_linear", *flags, "--output", work / "probe")
     answers = run(*COMMAND, "predict", work / "probe", work / "pile", "--format", "csv")
@@ -73,7 +73,7 @@ def fine_tune(name: str, data: Path, epochs: int, seeds: int) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     flag = parser.add_argument
-    flag("--data", type=Path, default="data", help="laid out as docs/benchmarks.md says")
+    flag("--data", type=Path, default="data", help="the data sets' folder; see docs/benchmarks.md")
     flag("--seeds", type=int, default=1, help="repeats of each fine-tuning run (default: 1)")
     flag("--true-labels", action="store_true", help="also train on all the true labels")
     args = parser.parse_args(argv)

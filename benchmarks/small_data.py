@@ -26,7 +26,7 @@ COUNTS, DRAWS = (120, 8), 40
 
 
 def link_draw(data: Path, place: Path, seed: int) -> None:
-    """The cache knows an image by its bytes, so the draws share their features."""
+    """Symlink a random training set. Features are cached by content, so draws share them."""
     draws = random.Random(seed)
     classes = sorted(folder.name for folder in (data / "train").iterdir())
     (place / "val").mkdir(parents=True)

@@ -1,8 +1,8 @@
-"""How well an index tells strays: train on one data set, and show it the images of the other.
+"""Measure how well an index detects strays: train on one data set, then predict on another.
 
 python -m benchmarks.strays DATA --runs FOLDER
 
-DATA holds `trash` and `clothing`. Half of each val/ sets the threshold, and the rest is held out.
+DATA has `trash` and `clothing`. Half of each val/ sets the threshold, and the rest is held out.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def familiar_share(model: Model, paths: list[Path]) -> float:
 
 
 def slowdown(model: Model, paths: list[Path]) -> float:
-    """CPU time with the index over that without, each the best of a few turns."""
+    """The ratio of CPU time with the index to that without, each the best of a few rounds."""
     seconds = np.zeros((4, 2))
     for turn in seconds:
         for side, each in enumerate([model, replace(model, index=None)]):
@@ -57,8 +57,10 @@ def slowdown(model: Model, paths: list[Path]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--runs", type=Path, required=True, help="finished runs there are reused")
+    parser.add_argument("data", type=Path, help="the folder that contains trash/ and clothing/")
+    parser.add_argument(
+        "--runs", type=Path, required=True, help="the folder for the runs; finished ones are reused"
+    )
     options = parser.parse_args()
     rows = []
     for name, (own, other) in product(reversed(MODELS), permutations(["clothing", "trash"])):

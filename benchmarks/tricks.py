@@ -1,4 +1,4 @@
-"""An ablation of cifar_resnet: the quick recipe without it, on held-out images.
+"""Ablations of cifar_resnet: change one thing in the quick recipe, and score held-out images.
 
 python -m benchmarks.tricks DATA_DIR
 """
@@ -47,7 +47,7 @@ def variants() -> dict[str, tuple[list[str], Any]]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data_dir", type=Path, metavar="DATA_DIR", help="as train.py's --data-dir")
+    parser.add_argument("data_dir", type=Path, metavar="DATA_DIR", help="cifar_resnet's --data-dir")
     data_dir = parser.parse_args(argv).data_dir.expanduser()
     train = example_module("cifar_resnet", "train").main
     data, _ = example_module("cifar_resnet", "readers").load_dataset("cifar10", data_dir)

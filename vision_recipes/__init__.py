@@ -1,4 +1,4 @@
-"""Call trained models and the examples from Python. Importing this imports no library."""
+"""Use trained models and the examples from Python. PyTorch is imported only when needed."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ def load(
     code: str | PathLike[str] | None = None,
     **flags: Any,
 ) -> Model:
-    """The model of a run folder, a checkpoint or an exported .onnx file.
+    """Load the model of a run folder, a checkpoint or an exported .onnx file.
 
-    `code` is the folder of the edited copy that made the run, if one did. `flags` overrule the
-    run's preprocessing, with underscores in their names: `image_size=160`.
-    A file that cannot be opened raises OSError, and any other mistake ValueError.
+    If the run was trained with an edited copy of an example, pass that copy's folder as `code`.
+    `flags` override the run's preprocessing, with underscores in their names: `image_size=160`. A
+    file that cannot be opened raises OSError, and any other mistake raises ValueError.
     """
     from .ship.loading import load
 
@@ -29,9 +29,9 @@ def load(
 
 
 def example(name: str) -> ModuleType:
-    """An example's train.py as a module, or with "EXAMPLE/SCRIPT" another of its files.
+    """Import an example's train.py as a module, or with "EXAMPLE/SCRIPT" another of its files.
 
-    It is imported apart from the other examples and from the program's own modules.
+    Its modules do not clash with other examples' modules, or with your own, of the same names.
     """
     from .examples import import_script
 

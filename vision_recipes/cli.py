@@ -1,4 +1,4 @@
-"""Run or copy an example, make its data, judge its runs and ship its models."""
+"""Run or copy an example, prepare data for it, evaluate its runs and export its models."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from .examples import EXAMPLES
 from .ship.explain import flags as explain_flags
 
 RUN = "a run folder or a checkpoint"
-CODE = "the edited copy that made the run"
+CODE = "the folder of your edited copy of the example, if the run was trained with one"
+SKIP_BAD_IMAGES = "report unreadable images and continue without them, instead of stopping"
 RUN_OR_EXPORT = "a run folder, a checkpoint or an exported .onnx file"
 
 
@@ -49,62 +50,67 @@ def parse_args(argv: Sequence[str]) -> argparse.Namespace:
     flag("destination", type=Path, metavar="DEST", help="a new or empty folder")
     flag("--lean", action="store_true", help="leave out the IPU and Horovod files")
 
-    flag = command("sample-data", "write digits to train on").add_argument
+    flag = command("sample-data", "write a small data set of handwritten digits").add_argument
     flag("folder", type=Path, metavar="DIR", help="the folder to write them to")
-    prepare_flags.add_flags(command("prepare", "sort a data set into folders"))
+    prepare_flags.add_flags(command("prepare", "convert a data set into one folder per class"))
     audit_flags.add_flags(command("audit", "find wrong labels and duplicates"))
     revise_flags.add_flags(command("revise", "write the next version of a data set"))
 
-    flag = command("report", "write a page on a run and its mistakes").add_argument
+    flag = command("report", "write an HTML report on a run and its mistakes").add_argument
     flag("run", type=Path, metavar="RUN", help="the folder of a run or an evaluation")
     flag("--output", type=Path, metavar="FILE", help="the page to write (default: RUN/report.html)")
-    flag("--images", type=Path, metavar="DIR", help="where the run's data folder has moved to")
-    flag = command("compare", "tabulate runs' flags and scores").add_argument
+    flag("--images", type=Path, metavar="DIR", help="the run's data folder, if it has moved")
+    flag = command("compare", "compare the flags and scores of runs").add_argument
     flag("runs", type=Path, nargs="+", metavar="RUN", help="a run folder")
     flag = command("plot", "draw the learning curves of runs").add_argument
     flag("runs", type=Path, nargs="+", metavar="RUN", help="a run folder")
-    curves = "the PNG, SVG or PDF file to write (default: curves.png, inside a single RUN)"
-    flag("--output", type=Path, metavar="FILE", help=curves)
+    output_help = "the PNG, SVG or PDF file to write (default: curves.png, inside a single RUN)"
+    flag("--output", type=Path, metavar="FILE", help=output_help)
 
     def command_on_a_run(name: str, summary: str, usage: str) -> argparse.ArgumentParser:
-        own = command(name, summary, f"RUN {usage} [flags]")
-        flag = own.add_argument
+        subparser = command(name, summary, f"RUN {usage} [flags]")
+        flag = subparser.add_argument
         flag("run", type=Path, metavar="RUN", help=RUN if name == "export" else RUN_OR_EXPORT)
         flag("--code", type=Path, metavar="FOLDER", help=CODE)
-        return own
+        return subparser
 
     flag = command_on_a_run("evaluate", "score a model on a data set", "DIR").add_argument
     flag("data", type=Path, metavar="DIR", help="the data, in a layout that the example reads")
-    flag("flags", nargs=argparse.REMAINDER, help="such as --split test; RUN DIR --help lists them")
+    flags_help = "more flags, such as --split test; `evaluate RUN DIR --help` lists them"
+    flag("flags", nargs=argparse.REMAINDER, help=flags_help)
     flag = command_on_a_run("predict", "label images", "IMAGE_OR_FOLDER...").add_argument
-    flag("flags", nargs=argparse.REMAINDER, help="such as --format csv; RUN --help lists them")
+    flags_help = "the images, then flags such as --format csv; `predict RUN --help` lists them"
+    flag("flags", nargs=argparse.REMAINDER, help=flags_help)
     flag = command_on_a_run("export", "write a model as ONNX or safetensors", "OUT").add_argument
-    flag("flags", nargs=argparse.REMAINDER, help="of the example; RUN --help lists them")
+    flags_help = "the file to write, then any flags; `export RUN --help` lists them"
+    flag("flags", nargs=argparse.REMAINDER, help=flags_help)
 
-    flag = command("index", "let a run tell strays from images of its own kind").add_argument
+    flag = command("index", "let a model detect images unlike its training images").add_argument
     flag("run", type=Path, metavar="RUN", help=RUN)
-    flag("data", type=Path, nargs="?", metavar="DIR", help="its image folder, if that has moved")
+    flag("data", type=Path, nargs="?", metavar="DIR", help="the run's images, if they have moved")
     flag("--code", type=Path, metavar="FOLDER", help=CODE)
-    flag("--device", default="auto", help="auto, cpu, cuda or mps")
-    flag("--skip-bad-images", action="store_true", help="name unreadable files, and continue")
-    explain_flags.add_flags(command("explain", "write a page on why a run answers as it does"))
+    flag("--device", default="auto", help="where to run the model: auto, cpu, cuda or mps")
+    flag("--skip-bad-images", action="store_true", help=SKIP_BAD_IMAGES)
+    explain_flags.add_flags(command("explain", "write an HTML page with heat maps of predictions"))
 
     flag = command("quantize", "make an exported model smaller and faster").add_argument
     flag("model", type=Path, metavar="MODEL.onnx", help="a model that `export` wrote")
-    flag("data", type=Path, metavar="DIR", help="an image folder, to calibrate and to score on")
+    flag("data", type=Path, metavar="DIR", help="the image folder that the model was trained on")
     flag("output", type=Path, metavar="OUT.onnx", help="the int8 model to write")
-    most = "what top-1 and balanced accuracy may each lose (default: %(default)s)"
-    flag("--max-drop", type=float, default=2.0, metavar="POINTS", help=most)
-    held = "what the run held out of DIR; needed only if the export does not record it"
-    flag("--val-fraction", type=float, metavar="X", help=held)
-    flag("--skip-bad-images", action="store_true", help="name unreadable files, and continue")
+    drop_help = (
+        "percentage points by which top-1 and balanced accuracy may fall (default: %(default)s)"
+    )
+    flag("--max-drop", type=float, default=2.0, metavar="POINTS", help=drop_help)
+    fraction_help = "the run's --val-fraction; needed only for an export from before version 0.3"
+    flag("--val-fraction", type=float, metavar="X", help=fraction_help)
+    flag("--skip-bad-images", action="store_true", help=SKIP_BAD_IMAGES)
     return parser.parse_args(argv)
 
 
 def run_command(args: argparse.Namespace) -> Callable[[], object] | None:
-    """Run a command, or give the call of an example's script that does it.
+    """Run a command. If work is left for an example's script, return a function that does it.
 
-    A command imports its libraries only when called, so that --help answers at once.
+    Each command imports its libraries only when it is called, so that --help is fast.
     """
     match args.command:
         case "copy":
@@ -158,9 +164,12 @@ def run_command(args: argparse.Namespace) -> Callable[[], object] | None:
 
 @contextmanager
 def short_errors() -> Iterator[None]:
-    """End on a mistake with a message, and on a signal by an exception, which tidies up."""
+    """Print a user's mistake as a message without a traceback, and exit with status 2.
+
+    SIGTERM becomes an exception, so that temporary files and locks are cleaned up.
+    """
     in_main_thread = threading.current_thread() is threading.main_thread()
-    if in_main_thread:  # no other may set handlers
+    if in_main_thread:  # only the main thread may set signal handlers
         before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield
@@ -186,7 +195,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             examples.run(argv[0], argv[1:])
         script = run_command(parse_args(argv))
     if script:
-        script()  # it tells its users' mistakes from its bugs by itself
+        script()  # outside short_errors, since an example's script does its own error handling
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""The one way from this package to the examples: find a script, run it, or import it.
+"""Find, run or import an example's script. All use of the examples goes through this module.
 
-An example's files import each other by plain names, such as `flags`, which all five share, and
-which the calling program may use too. So each folder is imported as a package below this module,
-as in `examples.dino_linear.flags`, and its files' `import` statements are pointed there. Nothing
-is left on `sys.path`. A spawned process finds the same modules by those names, so pickling works.
+An example's files import each other by plain names, such as `flags`. All five examples use the same
+names, and the calling program may use them too. So each folder is imported as a package below this
+module, as in `examples.dino_linear.flags`, and its files' `import` statements are redirected there.
+Nothing is left on `sys.path`. A spawned process finds the same modules by those names, so pickling
+works.
 """
 
 from __future__ import annotations
@@ -24,11 +25,11 @@ from types import ModuleType
 from typing import Any
 
 PACKAGE = Path(__file__).resolve().parent
-# A wheel carries the examples inside the package. In a checkout they stand beside it.
+# A wheel carries the examples inside the package. In a checkout they are next to it.
 ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
 EXAMPLES = {
     "cifar_resnet": "a small ResNet on CIFAR-10, fast and data-parallel",
-    "imagenet_elastic": "any image folder, on machines that come and go",
+    "imagenet_elastic": "train on any image folder; machines may join or leave",
     "lightning_resnet": "a modern ResNet recipe in Lightning",
     "dino_linear": "a linear probe and k-NN on frozen DINO features",
     "caffe2_port": "Caffe2's ImageNet trainer, with its databases and checkpoints",
@@ -45,7 +46,7 @@ IMPORT_NAMES = {
 
 
 def requirements(example: str) -> dict[str, str]:
-    """The module that each of an example's requirements provides."""
+    """For each package in an example's requirements.txt, the name by which it is imported."""
     names = re.findall(r"^[\w-]+", (ROOT / example / "requirements.txt").read_text(), re.M)
     return {name: IMPORT_NAMES.get(name, name) for name in names}
 
@@ -58,9 +59,9 @@ def missing(example: str) -> list[str]:
 
 
 def find_script(name: str, code: Path | None = None) -> Path:
-    """The file that EXAMPLE or EXAMPLE/SCRIPT means, if its requirements are installed.
+    """The path of EXAMPLE's train.py or of EXAMPLE/SCRIPT. Raises if a requirement is missing.
 
-    `code` is the folder of a copy of that example, whose file is then taken.
+    If `code` is the folder of a copy of that example, the script is taken from there.
     """
     example, _, script = name.partition("/")
     if example not in EXAMPLES:
@@ -80,13 +81,13 @@ def find_script(name: str, code: Path | None = None) -> Path:
 
 
 def run(name: str, flags: list[str]) -> None:
-    """Become the script, so that signals, launchers and spawned processes see no difference."""
+    """Replace this process with the script, so that it behaves as if it were started directly."""
     command = [sys.executable, str(find_script(name)), *flags]
     if sys.platform != "win32":
         os.execv(sys.executable, command)
     # On Windows, execv would start the script and return to the prompt at once.
     with subprocess.Popen(command) as script:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the console tells the script of Ctrl-C too
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the script receives Ctrl-C itself
         raise SystemExit(script.wait())
 
 
@@ -94,7 +95,7 @@ def run(name: str, flags: list[str]) -> None:
 
 
 def import_script(name: str, code: Path | None = None) -> ModuleType:
-    """The module of the file that `find_script` gives."""
+    """Import the file that `find_script` finds."""
     path = find_script(name, code)
     return example_module(path.parent, path.stem)
 
@@ -105,7 +106,7 @@ def example_module(folder: str | Path, name: str) -> ModuleType:
 
 
 def package_of(folder: Path) -> str:
-    """A copy's package spells out its path, so that a new process can find it by the name alone."""
+    """The package name for a folder. A copy's name encodes its path, for new processes to find."""
     key = folder.name if folder.parent == ROOT else f"at_{os.fsencode(folder).hex()}"
     return f"{__name__}.{key}"
 
@@ -127,7 +128,7 @@ def import_in(
     """What an `import` statement calls in the files of `folder`, in place of `__import__`."""
     top, dot, rest = name.partition(".")
     is_own = (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file()
-    if level == 0 and top == "common":  # a copy has it inside, and an example beside it
+    if level == 0 and top == "common":  # it is inside a copy, but next to an example
         place = folder if (folder / top).is_dir() else folder.parent
         target = package_of(place / top)
     elif level == 0 and is_own:
@@ -145,7 +146,7 @@ class Loader(SourceFileLoader):
         before = sys.path.copy()
         try:
             super().exec_module(module)
-        finally:  # a script puts its folders first, where they would hide the program's modules
+        finally:  # undo the script's sys.path edits, which would hide the caller's modules
             known = {*before, str(folder), str(folder.parent)}
             sys.path[:] = before + [place for place in sys.path if place not in known]
 

@@ -1,4 +1,4 @@
-"""Types for the commands' flags. This imports no library, so that --help answers at once."""
+"""argparse types for the commands' flags. No large library is imported, so --help is fast."""
 
 import argparse
 from collections.abc import Callable

@@ -31,7 +31,7 @@ find_label_file, label_by_table = shared.find_label_file, shared.label_by_table
 list_for_training, list_for_scoring = shared.list_for_training, shared.list_for_scoring
 hold_out, held_out, fold, some = shared.hold_out, shared.held_out, shared.fold, shared.some
 
-# Knowing which images were trained on
+# Identifying the images that a model was trained on
 MAX_HASHED, file_digests, without_seen = shared.MAX_HASHED, shared.file_digests, shared.without_seen
 dataset_digest, sample = shared.dataset_digest, shared.sample
 
@@ -46,7 +46,7 @@ class WholeImage(NamedTuple):
 
 
 def load_small(path: Path, short_side: int) -> Image.Image:
-    """The whole image. A JPEG comes sooner, at 1/2, 1/4 or 1/8 scale, if `short_side` allows it."""
+    """Load an image uncropped. A large JPEG is decoded at reduced scale, down to `short_side`."""
     return load_image(path, WholeImage(short_side))
 
 
@@ -56,19 +56,19 @@ def is_junk(name: str) -> bool:
 
 
 def split_named(name: str) -> str | None:
-    """The split (train, val or test), for any of that split's names in any case."""
+    """The split (train, val or test) that a folder name such as "Validation" means, if any."""
     found = (split for split, names in shared.SPLITS.items() if re.fullmatch(names, fold(name)))
     return next(found, None)
 
 
 def by_class(entries: list[Any]) -> list[list[Any]]:
-    """A list for each class, of entries that have a `class_name`."""
+    """Group entries by their `class_name`, into one list for each class."""
     members = defaultdict(list)
     for entry in entries:
         members[entry.class_name].append(entry)
     return list(members.values())
 
 
-def in_turn(classes: list[list[Any]]) -> list[Any]:
+def round_robin(classes: list[list[Any]]) -> list[Any]:
     """The first image of each class, then the second of each, and so on."""
     return [entry for entry in chain(*zip_longest(*classes)) if entry]

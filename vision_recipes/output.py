@@ -1,4 +1,4 @@
-"""Write a command's output whole, and only over an unedited output of its own kind."""
+"""Write a command's output files atomically, without overwriting a user's own files."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ matches_checksum = locking.matches_checksum
 
 
 def write_whole(path: Path, content: bytes) -> None:
+    """Write atomically: `path` has either its old content or all of the new, never a part."""
     if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
         path.write_bytes(content)
         return
@@ -22,9 +23,10 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def write_signed(path: Path, content: bytes, command: str) -> None:
-    """Write a page or a figure, with a last line by which `command` knows it again.
+    """Write a page or a figure, and append a line with the command's name and a checksum.
 
-    The line is a comment in HTML and SVG, and readers of PNG and PDF stop before it.
+    That line lets `check_replaceable` recognise an unedited output later. It is a comment in HTML
+    and SVG, and readers of PNG and PDF stop before it.
     """
     check_replaceable(path, command)
     signature = f"\n<!-- {command}, {BLANK_CHECKSUM} -->\n".encode()
@@ -32,7 +34,7 @@ def write_signed(path: Path, content: bytes, command: str) -> None:
 
 
 def check_replaceable(path: Path, command: str) -> None:
-    """Stop if `path` holds anything but what `write_signed` wrote for `command`."""
+    """Raise unless `path` is absent, empty, or an unedited output of `command`."""
     content = path.read_bytes() if path.is_file() else b""
     is_own = f"\n<!-- {command}, ".encode() in content[-200:]
     if content and not (is_own and matches_checksum(content)):

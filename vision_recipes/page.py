@@ -1,4 +1,4 @@
-"""What the commands' HTML pages share. Each holds its own images, and asks for nothing outside."""
+"""Helpers for the commands' HTML pages. A page embeds its images and loads nothing else."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ def thumbnail(path: Path) -> str:
     image, content = load_small(path, THUMBNAIL), io.BytesIO()
     image.thumbnail((THUMBNAIL, THUMBNAIL))
     image.info.clear()  # a file's comments and colour profile stay out of the page
-    kind = "png" if max(image.size) <= 64 else "jpeg"  # the page would enlarge JPEG's artefacts
+    kind = "png" if max(image.size) <= 64 else "jpeg"  # enlarged JPEG artefacts would show
     image.save(content, kind, quality=85)
     return data_uri(kind, content)
 
 
 def render(template: str, **values: Any) -> bytes:
-    # Every value is escaped on its way into the page, so that a name is only ever text.
+    # Every value is escaped on its way into the page, so that a file name cannot inject HTML.
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

@@ -13,4 +13,4 @@ def test_torchvision_reads_back_every_record(tmp_path):
 
 
 def test_a_folder_that_exists_is_refused(tmp_path, capsys):
-    assert "already there" in refusal(capsys, main, words(write_cifar(tmp_path), tmp_path))
+    assert "already exists" in refusal(capsys, main, words(write_cifar(tmp_path), tmp_path))

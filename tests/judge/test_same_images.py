@@ -59,24 +59,24 @@ def repaint(*paths):
         os.utime(path, (1e9, 1e9))
 
 
-def mend(val, *names):
+def relabel(val, *names):
     for name in names:
         (val / "ant" / name).rename(val / "bee" / name)
 
 
 @pytest.mark.parametrize("changed", ["*/*", "ant/00.png"])
-@pytest.mark.parametrize("then", ["nothing", "deleted", "mended", "mended in the sample"])
+@pytest.mark.parametrize("then", ["nothing", "deleted", "relabelled", "relabelled in the sample"])
 def test_images_changed_in_place_are_not_the_same(changed, then, val, capsys):
     score("before")
     repaint(*val.glob(changed))
-    if then.startswith("mended"):
-        mend(val, "03.png" if "sample" in then else "01.png")
+    if then.startswith("relabelled"):
+        relabel(val, "03.png" if "sample" in then else "01.png")
     score("after")
     if then == "deleted":
         shutil.rmtree("data")
     output = compared(capsys)
     assert "the same" not in output and "image-set" in output
-    if (changed, then) == ("ant/00.png", "mended in the sample"):  # its date singles it out
+    if (changed, then) == ("ant/00.png", "relabelled in the sample"):  # its date singles it out
         assert f"on the {COUNT - 2} images that the runs share" in output
     else:
         assert "noise" not in output and "the files differed" in output
@@ -92,11 +92,11 @@ def test_a_change_outside_the_digests_sample_is_left_out(val, capsys):
 
 @pytest.mark.parametrize("place", ["data", "copied", "moved"])
 @pytest.mark.parametrize("names", [("00.png", "03.png"), ("01.png", "02.png")])  # sampled, or not
-def test_after_mended_labels_the_shared_images_are_tested(place, names, val, capsys):
+def test_after_fixed_labels_the_shared_images_are_tested(place, names, val, capsys):
     score("before")
     if place != "data":
         (shutil.copytree if place == "copied" else shutil.move)("data", place)
-    mend(Path(place, "val"), *names)
+    relabel(Path(place, "val"), *names)
     Path(place, "val/bee/94.png").unlink()
     score("after", place)
     for runs in [("before", "after"), ("after", "before")]:

@@ -84,4 +84,4 @@ def test_mistakes_are_named_and_results_are_not_replaced(capsys):
     again = words("evaluate", DESCRIBED_EXPORT, "data --skip-bad-images --output run")
     assert "already holds" in refusal(capsys, main, again)
     write_noise("data/val/dog/0.png")
-    assert "'dog', which is no training class" in refusal(capsys, evaluate, "data")
+    assert "'dog', which is not a training class" in refusal(capsys, evaluate, "data")

@@ -125,7 +125,7 @@ def validation_pixels(image, **view):
 
 
 def test_the_manual_s_snippet_has_the_validation_s_pixels_and_answers(earlier_export, capsys):
-    about, model = json.loads(Path("model.json").read_text()), stored_model().eval()
+    description, model = json.loads(Path("model.json").read_text()), stored_model().eval()
     kinds = [("RGB", "jpg"), ("L", "jpg"), ("CMYK", "jpg"), ("RGBA", "png"), ("P", "png")]
     draws = random.Random(0)
     for seed in range(120):
@@ -136,9 +136,9 @@ def test_the_manual_s_snippet_has_the_validation_s_pixels_and_answers(earlier_ex
             "resize": draws.choice([None, 16, 17, 18, 19, 23]),
             "interpolation": draws.choice(["bilinear", "bicubic", "nearest", "lanczos"]),
         }
-        Path("model.json").write_text(json.dumps({**about, **view}))
+        Path("model.json").write_text(json.dumps({**description, **view}))
         crop = validation_pixels(images.load_image(image), **view)
-        normalised = normalize(crop / 255, about["mean"], about["std"])
+        normalised = normalize(crop / 255, description["mean"], description["std"])
         expected = model(normalised[None]).softmax(1)[0].detach()
 
         variables = run_snippet(image)
@@ -166,8 +166,10 @@ def test_without_torch_an_image_gets_the_validation_s_pixels():
 def test_an_onnx_file_stands_alone_and_damage_is_noticed():
     path, photo = Path(shutil.copy(DESCRIBED_EXPORT, ".")), write_noise("photo.png")
     expected = torchvision_logits(stored_model(), [photo]).softmax(1)[0].sort(descending=True)
-    about = json.loads((EXPORT / "model.json").read_text())
-    Path("model.json").write_text(json.dumps(about | {"classes": ["x", "y", "z"], "resize": 40}))
+    description = json.loads((EXPORT / "model.json").read_text())
+    Path("model.json").write_text(
+        json.dumps(description | {"classes": ["x", "y", "z"], "resize": 40})
+    )
     (prediction,) = vision_recipes.load(path).predict(photo)
     assert prediction.classes == [CLASSES[label] for label in expected.indices]
     np.testing.assert_allclose(prediction.probabilities, expected.values, atol=1e-5)
@@ -184,15 +186,15 @@ def test_an_onnx_file_stands_alone_and_damage_is_noticed():
 def test_an_edited_export_is_not_replaced(capsys):
     shutil.copy(DESCRIBED_EXPORT, ".")
     Path("model.json").write_text((EXPORT / "model.json").read_text().replace("ant", "Ant"))
-    assert "no unedited export" in refusal(capsys, export, "model.onnx")
+    assert "not an unedited export" in refusal(capsys, export, "model.onnx")
     Path("model.json").unlink()
     Path("model.onnx").write_bytes(DESCRIBED_EXPORT.read_bytes().replace(b'"ant"', b'"Ant"'))
-    assert "no unedited export" in refusal(capsys, export, "model.onnx")
+    assert "not an unedited export" in refusal(capsys, export, "model.onnx")
     quantized = onnx.load(EXPORT / "model.onnx")
     quantized.producer_name = "onnx.quantize"
     onnx.save(quantized, "int8.onnx")
     shutil.copy(EXPORT / "model.json", "int8.json")
-    assert "no unedited export" in refusal(capsys, export, "int8.onnx")
+    assert "not an unedited export" in refusal(capsys, export, "int8.onnx")
     shutil.copy(DESCRIBED_EXPORT, ".")
     export("model.onnx")
     metadata = {each.key: each.value for each in onnx.load("model.onnx").metadata_props}

@@ -107,7 +107,7 @@ def test_an_index_of_other_weights_is_refused_until_it_is_made_again(indexed, fl
     flags = words(*flags_of("dino_linear"), "--resume --epochs 2 --output", run)
     vision_recipes.example("dino_linear").main(flags)
     for command in (f"predict {run} {photo}", f"export {run} model.onnx"):
-        assert "an index of other weights" in refusal(capsys, main, command.split())
+        assert "built from other weights" in refusal(capsys, main, command.split())
     assert not Path("model.onnx").exists()
     main(words("index", run, "--device cpu"))
     assert vision_recipes.load(run, "cpu").predict(photo)[0].nearest

@@ -25,8 +25,8 @@ from support import refusal, words
 from support.shipping import CLASSES, ship
 
 WIDTH, DEPTH = 96, 6
-ABOUT = {"format_version": 1, "image_size": 4, "resize": None, "interpolation": "bilinear"}
-DESCRIPTION = json.dumps(ABOUT | {"classes": CLASSES})
+PREPROCESSING = {"format_version": 1, "image_size": 4, "resize": None, "interpolation": "bilinear"}
+DESCRIPTION = json.dumps(PREPROCESSING | {"classes": CLASSES})
 
 
 class Colours(nn.Module):
@@ -149,7 +149,7 @@ def assert_smaller_and_alike(original, quantized):
         ("fragile", ["full int8", "weights only"], "size and no speed"),
     ],
 )
-def test_the_first_method_that_holds_is_written(name, tried, said, quantize):
+def test_the_first_acceptable_method_is_written(name, tried, said, quantize):
     before = files()
     printed = quantize(f"{name}.onnx data out/int8.onnx")
     assert files() == before
@@ -210,10 +210,10 @@ def test_one_lucky_validation_image_does_not_pass_a_ruined_model(quantize):
     assert "chose weights only" in printed
 
 
-def test_when_nothing_holds_the_advice_works(quantize, capfd):
+def test_when_every_method_fails_the_advice_works(quantize, capfd):
     before, command = files(), "hopeless.onnx data int8.onnx"
     message = refusal(capfd, main, words("quantize", command))
-    assert "no method holds" in message and files() == before
+    assert "no method is accurate enough" in message and files() == before
     quantize(command, re.search(r"--max-drop \d+\.?\d", message)[0])
     assert files().keys() - before.keys() == {"int8.onnx", "int8.json"}
 
@@ -309,7 +309,7 @@ def test_it_replaces_only_its_own_unedited_output(quantize, capfd):
         ("absent int8.onnx", "no data folder"),
         ("other int8.onnx", "the model lacks: dog"),
         ("damaged int8.onnx", "--skip-bad-images"),
-        ("few int8.onnx", "so few prove nothing"),
+        ("few int8.onnx", "too few images"),
         ("data int8.onnx --val-fraction -1", "at least 0"),
         ("data int8.onnx --max-drop nan", "at least 0"),
     ],

@@ -20,12 +20,12 @@ def images(name, kept=0, lost=0, gained=0, wrong=0, validation=True):
 
 def trial(rows, method="int8", max_drop=2):
     answers = Answers(*map(np.array, zip(*rows)))
-    return Trial(method, "", b"", answers.excesses(max_drop))
+    return Trial(method, "", b"", answers.violations(max_drop))
 
 
 def verdict(rows, max_drop=2):
     judged = trial(rows, max_drop=max_drop)
-    return "fails" if not judged.holds() else "excused" if judged.excesses else "within"
+    return "fails" if not judged.is_acceptable() else "excused" if judged.violations else "within"
 
 
 @pytest.mark.parametrize("classes", [1, 5, 50])
@@ -88,8 +88,8 @@ def test_the_scores_are_those_of_scikit_learn(seed):
         for each in (original, quantized)
     )
     assert answers.accuracies() == pytest.approx(after)
-    losses = [loss.max_drop for loss in answers.accuracy_losses()]
-    assert losses == pytest.approx(100 * (before - after))
+    drops = [drop.max_drop for drop in answers.accuracy_drops()]
+    assert drops == pytest.approx(100 * (before - after))
 
 
 @pytest.mark.parametrize("classes", [2, 7, 300])
@@ -104,9 +104,9 @@ def test_every_class_calibrates_and_judges_and_no_image_does_both(classes, val_s
         ]
         for is_val, share in [(False, 1), (True, val_share)]
     )
-    calibration, judges = choose_images(train, val)
+    calibration, evaluation = choose_images(train, val)
     assert {entry.class_name for entry in calibration} == {*map(str, range(classes))}
-    assert {*calibration} <= {*train} - {*judges} and len(calibration) <= max(128, classes)
-    counts = Counter(entry.class_name for entry in judges)
+    assert {*calibration} <= {*train} - {*evaluation} and len(calibration) <= max(128, classes)
+    counts = Counter(entry.class_name for entry in evaluation)
     assert all(counts[str(name)] >= min(size // 2, 16) for name, size in enumerate(sizes))
-    assert len({*judges}) == len(judges) <= 10_000
+    assert len({*evaluation}) == len(evaluation) <= 10_000

@@ -85,15 +85,15 @@ def test_a_folder_stands_for_its_latest_checkpoint():
     ("command", "cause"),
     [
         ("predict absent x.png", "no run folder, checkpoint or model at absent"),
-        ("predict . x.png", "holds no checkpoint"),
+        ("predict . x.png", "contains no checkpoint"),
         ("predict orphan x.png", "no longer at gone.pth"),
-        ("predict cut.pth x.png", "cut short"),
-        ("export weights.pth x.onnx", "no example's checkpoint"),
+        ("predict cut.pth x.png", "incomplete, damaged"),
+        ("export weights.pth x.onnx", "not written by any of the examples"),
         ("export moved x.onnx", "cifar_resnet, which cannot export"),
         ("export model.onnx again.onnx", "is an export"),
         ("predict model.onnx x.png --code moved", "leave out --code"),
         ("predict moved x.png --code absent", "name the copy of cifar_resnet"),
-        ("predict model.safetensors x.png", "weights alone"),
+        ("predict model.safetensors x.png", "only weights"),
         ("predict absent.onnx x.png", "model at absent.onnx"),
         ("predict cut.onnx cut.pth", "cannot load cut.onnx"),
         ("predict alone.onnx cut.pth", "alone.json is missing"),
@@ -131,8 +131,8 @@ def test_what_a_command_cannot_take_is_named(command, cause, capsys):
 )
 def test_a_json_file_that_is_not_the_model_s_is_refused(change, cause):
     shutil.copy(ONNX, ".")
-    about = json.loads(ONNX.with_suffix(".json").read_text())
-    Path("model.json").write_text(json.dumps(about | change))
+    description = json.loads(ONNX.with_suffix(".json").read_text())
+    Path("model.json").write_text(json.dumps(description | change))
     with pytest.raises(ValueError, match=cause):
         vision_recipes.load("model.onnx")
 
@@ -321,8 +321,8 @@ def test_load_takes_the_flags_of_predict_py(run_of, capsys):
     flags = {"image_size": 48, "whole_image": True, "mean": (0.1, 0.2, 0.3), "std": None}
     (ours,) = vision_recipes.load(run, "cpu", **flags).predict(photo, top=5)
     capsys.readouterr()
-    typed = "--image-size 48 --whole-image --mean 0.1 0.2 0.3 --device cpu"
-    main(words("predict", run, photo, typed))
+    explicit = "--image-size 48 --whole-image --mean 0.1 0.2 0.3 --device cpu"
+    main(words("predict", run, photo, explicit))
     assert ours.probabilities == pytest.approx(json.loads(capsys.readouterr().out)["probabilities"])
     assert [ours] != vision_recipes.load(run, "cpu").predict(photo, top=5)
 

@@ -1,4 +1,4 @@
-"""For the tests of predict.py and export.py: images, an independent answer, the manual's code."""
+"""Helpers for testing predict.py and export.py: images, reference logits, the manual's code."""
 
 import re
 import shutil
@@ -34,7 +34,7 @@ ARGS = Namespace(device="cpu", **PREPROCESSING._asdict())  # as load_classifier 
 
 
 def small_model(outputs=3):
-    """Every pixel and its place count. It is left in training mode, where it answers otherwise."""
+    """Every pixel affects its output. It is left in training mode, to catch a missing eval()."""
     torch.manual_seed(0)
     layers = [nn.Conv2d(3, 4, 4, stride=4), nn.BatchNorm2d(4), nn.Flatten(), nn.Dropout()]
     return nn.Sequential(*layers, nn.Linear(64, outputs))
@@ -47,7 +47,7 @@ def stored_model():
 
 
 def ship(script, *arguments, model=None, classes=CLASSES):
-    """Run predict.py or export.py on a model, through the function that an example gives them."""
+    """Run predict.py or export.py on `model`, by mocking the example's `load_classifier`."""
     loaded = (model or small_model(), classes, ARGS)
     with mock.patch.object(
         load_script("imagenet_elastic/train.py"), "load_classifier", return_value=loaded
@@ -86,7 +86,7 @@ def manual_snippet():
 
 
 def run_snippet(image):
-    """Run the manual's code as printed, beside model.onnx and model.json. Gives its variables."""
+    """Run the manual's code as printed, beside model.onnx and model.json. Return its variables."""
     shutil.copy(image, "photo.jpg")
     variables = {}
     exec(manual_snippet(), variables)

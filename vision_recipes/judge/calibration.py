@@ -1,4 +1,4 @@
-"""How far a model's confidence can be trusted: its reliability, and accuracy above thresholds."""
+"""Calibration: whether a model that is 80% confident is also right 80% of the time."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ THRESHOLDS = (0.0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
 class Subset(NamedTuple):
-    lowest: float  # the confidence at which it begins
+    """A group of images that were selected by the model's confidence in them."""
+
+    lowest: float  # the lower limit of the confidence
     images: int
-    share: float  # of all images
-    confidence: float  # the mean
+    share: float  # the fraction of all images that are in the group
+    confidence: float  # the group's mean
     accuracy: float
 
     @property
@@ -31,17 +33,20 @@ class Calibration:
         self.is_right = np.array(is_right)
 
     def bins(self) -> list[Subset]:
-        """The images in each tenth of the range of confidence. Empty bins are left out."""
+        """The points of a reliability diagram: ten equal bins of confidence, if not empty."""
         edges = np.arange(BINS) / BINS
-        places = np.digitize(self.confidences, edges) - 1
-        return [self._subset(edges[place], places == place) for place in np.unique(places)]
+        bin_numbers = np.digitize(self.confidences, edges) - 1
+        return [self._subset(edges[n], bin_numbers == n) for n in np.unique(bin_numbers)]
 
     def expected_error(self) -> float:
-        """The expected calibration error: the bins' mean gap between confidence and accuracy."""
+        """The expected calibration error: |confidence - accuracy|, averaged over the bins.
+
+        Each bin is weighted by its share of the images.
+        """
         return sum(each.share * abs(each.confidence - each.accuracy) for each in self.bins())
 
     def thresholds(self) -> list[Subset]:
-        """The images that each threshold keeps, as far as it keeps any."""
+        """For each threshold, the images that reach it. Thresholds that none reach are omitted."""
         reached = [each for each in THRESHOLDS if each <= self.confidences.max()]
         return [self._subset(each, self.confidences >= each) for each in reached]
 

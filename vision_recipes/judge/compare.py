@@ -1,4 +1,8 @@
-"""A table of runs: what differs, the scores with their uncertainty, and which gaps are noise."""
+"""`vision-recipes compare`: a table of runs, with their scores and the settings that differ.
+
+Runs are grouped by the images that they were scored on (same_images.py), and runs that differ only
+in their seed are averaged. Below the table, verdicts.py says which gaps are more than noise.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from typing import NamedTuple
 
 from vision_recipes.text import printable
 
-from .run_files import DATA_FLAGS, RunFiles, read_run, share_intervals, without_scores
+from .run_files import DATA_FLAGS, RunFiles, accuracy_intervals, no_scores_error, read_run
 from .same_images import Scored, have_same_images
 from .verdicts import verdicts
 
@@ -27,21 +31,21 @@ SCORES = {
 }
 DIGESTS = ("code_digest", "data_digest")
 ABSENT = "-"
-FLAGS_ACROSS_EXAMPLES = 4  # with more columns than this, they are left out
-# These mean the same in all examples, and no score or speed can be read without them.
+FLAGS_ACROSS_EXAMPLES = 4  # with mixed examples, flag columns are omitted if there are more
+# These mean the same in every example and affect every score and speed, so they are never omitted.
 COMMON_FLAGS = ("image_size", "device")
-CIFAR_SIZE = "32"  # cifar_resnet has no flag for it
+CIFAR_SIZE = "32"  # cifar_resnet has no --image-size flag
 
 
 class Line(NamedTuple):
     name: str
-    about: dict[str, str]  # the cells that tell it from the other lines, by heading
+    description: dict[str, str]  # by column heading, the settings that differ between the runs
     scores: dict[str, str]
     remark: str
 
 
 def settings(run: RunFiles) -> dict[str, str]:
-    """The flags, and digests of the code and the training data, which older runs lack."""
+    """The run's flags, and the digests of its code and training data if it recorded them."""
     if not run.result:
         return {}
     implied = {"image_size": CIFAR_SIZE} if run.example == "cifar_resnet" else {}
@@ -53,7 +57,11 @@ def settings(run: RunFiles) -> dict[str, str]:
 
 
 def differing(runs: Sequence[RunFiles]) -> list[str]:
-    """The settings with two values or more among the runs that have them, and mean one thing."""
+    """The names of the settings whose values differ between the runs.
+
+    A flag may mean different things in two examples, so values are compared only within an example,
+    except for COMMON_FLAGS.
+    """
     values: dict[tuple[str, str | None], set[str]] = defaultdict(set)
     for run in runs:
         for name, text in settings(run).items():
@@ -63,7 +71,7 @@ def differing(runs: Sequence[RunFiles]) -> list[str]:
 
 
 def describe(runs: Sequence[RunFiles]) -> list[dict[str, str]]:
-    """For each run, the cells that tell it from the others."""
+    """For each run, the table cells that show how it differs from the others."""
     names = differing(runs)
     is_mixed = len({run.example for run in runs if run.example}) > 1
     if is_mixed:
@@ -76,8 +84,8 @@ def describe(runs: Sequence[RunFiles]) -> list[dict[str, str]]:
         values |= {name: values[name][:8] for name in DIGESTS if name in values}
         cells = {name: values.get(name, ABSENT) for name in names}
         if is_mixed:
-            about = {"example": run.example, "model": run.model, "data": run.data}
-            cells = {name: printable(text or ABSENT) for name, text in about.items()} | cells
+            basics = {"example": run.example, "model": run.model, "data": run.data}
+            cells = {name: printable(text or ABSENT) for name, text in basics.items()} | cells
         described.append(cells)
     return described
 
@@ -103,12 +111,17 @@ def by_experiment(runs: Sequence[Scored]) -> list[list[Scored]]:
     return list(groups.values())
 
 
+def score_columns(runs: Sequence[RunFiles]) -> dict[str, tuple[str, str]]:
+    """SCORES, preceded by the custom metrics of any runs that have no top-1 accuracy."""
+    return {name: (printable(name), ".4f") for run in runs for name in run.custom_metrics} | SCORES
+
+
 def score_cells(scored: Scored) -> dict[str, str]:
-    scores, intervals = scored.run.scores, share_intervals(scored.run.scores)
+    scores, intervals = scored.run.scores, accuracy_intervals(scored.run.scores)
     if scored.confusion:
         intervals["balanced_top1"] = scored.confusion.balanced_interval()
     cells = {}
-    for key, (heading, form) in SCORES.items():
+    for key, (heading, form) in score_columns([scored.run]).items():
         if key in scores:
             interval = f" ({intervals[key]})" if key in intervals else ""
             cells[heading] = f"{scores[key]:{form}}{interval}"
@@ -118,7 +131,7 @@ def score_cells(scored: Scored) -> dict[str, str]:
 def mean_cells(runs: Sequence[RunFiles]) -> dict[str, str]:
     """The mean and the sample standard deviation of each score."""
     cells = {}
-    for key, (heading, form) in SCORES.items():
+    for key, (heading, form) in score_columns(runs).items():
         if all(key in run.scores for run in runs):
             values = [run.scores[key] for run in runs]
             spread = "" if key == "val_count" else f" ± {stdev(values):{form}}"
@@ -126,8 +139,8 @@ def mean_cells(runs: Sequence[RunFiles]) -> dict[str, str]:
     return cells
 
 
-def unlike_cells(run: RunFiles, runs: Sequence[RunFiles]) -> list[str]:
-    """The headings under which this run's figure measures other work than its neighbours'."""
+def incomparable_columns(run: RunFiles, runs: Sequence[RunFiles]) -> list[str]:
+    """The columns to leave empty for this run, because the other runs timed different work."""
     trained = [each for each in runs if each.scores and not each.is_evaluation]
     if run.is_evaluation:
         return ["seconds"] if trained else []
@@ -137,7 +150,7 @@ def unlike_cells(run: RunFiles, runs: Sequence[RunFiles]) -> list[str]:
 
 
 def one_per_seed(group: Sequence[Scored]) -> list[Scored]:
-    """A run that repeats a seed is no new draw, and would make the spread look small."""
+    """The first run of each seed. Counting a repeat would make the spread look too small."""
     firsts: dict[str | None, Scored] = {}
     for each in group:
         firsts.setdefault(each.run.settings.get("seed"), each)
@@ -145,20 +158,21 @@ def one_per_seed(group: Sequence[Scored]) -> list[Scored]:
 
 
 def experiment_lines(
-    group: Sequence[Scored], described: dict[Scored, dict[str, str]], unlike: Sequence[str]
+    group: Sequence[Scored], described: dict[Scored, dict[str, str]], omitted: Sequence[str]
 ) -> Iterator[Line]:
-    """A line for each run, and one for their mean, without the cells that are `unlike`."""
+    """A line for each run, and one for their mean. The `omitted` columns stay empty."""
 
-    def like(cells: dict[str, str]) -> dict[str, str]:
-        return {heading: text for heading, text in cells.items() if heading not in unlike}
+    def comparable(cells: dict[str, str]) -> dict[str, str]:
+        return {heading: text for heading, text in cells.items() if heading not in omitted}
 
     counted = one_per_seed(group)
     for each in group:
         last = remark(each.run, is_left_out=len(counted) > 1 and each not in counted)
-        yield Line(printable(each.run.folder), described[each], like(score_cells(each)), last)
+        yield Line(printable(each.run.folder), described[each], comparable(score_cells(each)), last)
     if len(counted) > 1:
-        about, cells = described[group[0]] | {"seed": ""}, mean_cells([x.run for x in counted])
-        yield Line(f"mean of {len(counted)}", about, like(cells), remark(group[0].run))
+        description = described[group[0]] | {"seed": ""}
+        cells = mean_cells([each.run for each in counted])
+        yield Line(f"mean of {len(counted)}", description, comparable(cells), remark(group[0].run))
 
 
 def table(runs: Sequence[Scored], image_sets: Sequence[list[Scored]]) -> list[list[str]]:
@@ -170,16 +184,18 @@ def table(runs: Sequence[Scored], image_sets: Sequence[list[Scored]]) -> list[li
             described[each]["image-set"] = numbers.get(each, "?")
 
     lines: list[Line] = []
-    unplaced = [each for each in runs if not each.run.result]
-    for image_set in [*image_sets, unplaced]:
+    without_result = [each for each in runs if not each.run.result]
+    for image_set in [*image_sets, without_result]:
         for group in by_experiment(image_set):
-            lines += experiment_lines(group, described, unlike_cells(group[0].run, every_run))
+            omitted = incomparable_columns(group[0].run, every_run)
+            lines += experiment_lines(group, described, omitted)
 
-    headings = [name for name, _ in SCORES.values() if any(name in line.scores for line in lines)]
+    columns = score_columns(every_run).values()
+    headings = [name for name, _ in columns if any(name in line.scores for line in lines)]
     rows = [["run", *described[runs[0]], *headings, ""]]
     for line in lines:
         scores = [line.scores.get(heading, ABSENT) for heading in headings]
-        rows.append([line.name, *line.about.values(), *scores, line.remark])
+        rows.append([line.name, *line.description.values(), *scores, line.remark])
     return rows
 
 
@@ -193,17 +209,20 @@ def remark(run: RunFiles, is_left_out: bool = False) -> str:
 
 
 def footnotes(runs: Sequence[RunFiles], image_sets: Sequence[list[Scored]]) -> Iterator[str]:
-    if any("val_count" in run.scores for run in runs):
-        yield "In brackets is a 95% interval, for the chance in which images were scored."
+    if any(accuracy_intervals(run.scores) for run in runs):
+        yield (
+            "In brackets is a 95% interval: how far the score could move with another sample "
+            "of images."
+        )
     groups = [one_per_seed(group) for each in image_sets for group in by_experiment(each)]
     if averaged := [each.run for group in groups if len(group) > 1 for each in group]:
         yield "± is the sample standard deviation over runs that differ only in their seed."
         if not all(run.result.get("code_digest") for run in averaged):
             yield "Older runs may also differ in their code or data, which they do not record."
-    unlike = {heading for run in runs for heading in unlike_cells(run, runs)}
-    if "images/s" in unlike:
-        yield "A probe trains on cached features, so its images/s are left out."
-    if "seconds" in unlike:
+    omitted = {heading for run in runs for heading in incomparable_columns(run, runs)}
+    if "images/s" in omitted:
+        yield "A linear probe trains on cached features, so its images/s are left out."
+    if "seconds" in omitted:
         yield "An evaluation trains nothing, so its seconds are left out."
     if len(image_sets) > 1:
         yield "The runs were scored on different images. Compare rows only within an image-set."
@@ -211,14 +230,14 @@ def footnotes(runs: Sequence[RunFiles], image_sets: Sequence[list[Scored]]) -> I
         if run.unfinished:
             yield f"{printable(run.folder)} is unfinished: {run.unfinished}."
     if len(runs) > 1 and any(run.rows and not run.result for run in runs):
-        yield "Until a run ends, its flags and its images are not known."
+        yield "A run records its flags and its validation images only when it ends."
 
 
 def compare(folders: Sequence[Path]) -> None:
-    distinct = {folder.resolve(): folder for folder in folders}  # or a mean would count one twice
+    distinct = {folder.resolve(): folder for folder in folders}  # count each run only once
     runs = [Scored(read_run(folder)) for folder in distinct.values()]
     if not any(each.run.scores for each in runs):
-        raise without_scores(runs[0].run)
+        raise no_scores_error(runs[0].run)
     image_sets = by_images([each for each in runs if each.run.result])
     rows = table(runs, image_sets)
     widths = [max(map(len, column)) for column in zip(*rows)]

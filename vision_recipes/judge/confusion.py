@@ -1,4 +1,4 @@
-"""What a run's predictions add up to: which class is taken for which, and the worst mistakes."""
+"""Summarise a run's predictions: the confusion matrix, per-class scores and worst mistakes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class ClassScore(NamedTuple):
     images: int
     recall: float | None  # the fraction of its images that were found; None without images
     precision: float | None  # the fraction of its predictions that were right; None without any
-    taken_for: str | None  # the commonest wrong prediction for its images
+    taken_for: str | None  # the most common wrong prediction for its images
 
     @property
     def interval(self) -> Interval | None:
@@ -37,14 +37,14 @@ class Pair(NamedTuple):
 
 
 class Confusion:
-    """One pass over the predictions. It keeps counts, and each image's confidence."""
+    """Built in one pass over the predictions. It keeps the counts and each image's confidence."""
 
     def __init__(self, predictions: Iterable[Prediction], classes: Iterable[str] = ()) -> None:
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)  # [label][prediction]
         self.images: Counter[str] = Counter()
         self.predicted: Counter[str] = Counter()
         self.confidences, self.is_right = array("d"), bytearray()
-        worst: list[tuple[float, float, Prediction]] = []  # a heap, with the mildest on top
+        worst: list[tuple[float, float, Prediction]] = []  # a heap: least confident on top
         for row in predictions:
             self.counts[row.label][row.prediction] += 1
             self.images[row.label] += 1
@@ -65,7 +65,7 @@ class Confusion:
 
     @property
     def is_uneven(self) -> bool:
-        """Whether top-1 can flatter, by the rule of a run's own result line."""
+        """Whether class sizes differ enough for top-1 to mislead. Training uses the same rule."""
         return bool(max(self.images.values()) > UNEVEN * min(self.images.values()))
 
     def accuracy(self) -> float:
@@ -90,7 +90,7 @@ class Confusion:
         )
 
     def class_scores(self) -> list[ClassScore]:
-        """The lowest recall first, and last the classes that have no image."""
+        """Sorted by recall, lowest first. Classes that have no image come last."""
         scores = map(self.class_score, self.classes)
         return sorted(scores, key=lambda score: (score.recall is None, score.recall))
 

@@ -1,8 +1,9 @@
-"""Draw the curves of one run or several, finished or not."""
+"""`vision-recipes plot`: draw the learning curves of one run or several, finished or not."""
 
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from matplotlib.ticker import MaxNLocator
 from vision_recipes.output import check_replaceable, write_signed
 from vision_recipes.text import printable
 
-from .run_files import RunFiles, read_metrics, read_result
+from .run_files import RunFiles, custom_metrics, read_metrics, read_result
 
 # A panel's title, then the metric of its solid line and that of its dashed one.
 Panel = tuple[str, str, str | None]
@@ -27,30 +28,41 @@ PANELS: list[Panel] = [
     ("Training images a second", "images_per_second", None),
 ]
 COMMAND = "vision-recipes plot"
-SUFFIXES = (".png", ".svg", ".pdf")  # whose readers pass over write_signed's last line
+SUFFIXES = (".png", ".svg", ".pdf")  # viewers of these ignore the line that write_signed appends
 VALIDATION: dict[str, Any] = {"marker": "o", "markersize": 3.5}
 TRAINING: dict[str, Any] = {**VALIDATION, "linestyle": "--", "markerfacecolor": "white"}
 
 
 def read_history(run: Path) -> RunFiles:
-    """Of a run folder, or of its metrics.jsonl."""
+    """`run` is a run folder, or its metrics.jsonl."""
     path = run if run.is_file() else run / "metrics.jsonl"
     if not path.is_file():
-        raise FileNotFoundError(f"{path} is not there; a run writes it after its first epoch")
+        raise FileNotFoundError(f"{path} does not exist; a run writes it after its first epoch")
     history = RunFiles(path.parent, read_metrics(path), result={})
     if not history.rows:
-        raise ValueError(f"{path} holds no epoch yet")
+        raise ValueError(f"{path} contains no epoch yet; wait until the first one has ended")
     with suppress(OSError, ValueError):  # the curves need no result
         history.result = read_result(path.with_name("result.json"))
     return history
 
 
 def comparable_rows(runs: Sequence[RunFiles]) -> list[list[dict[str, Any]]]:
-    """Each run's rows. Beside runs that train on images, a probe's lose their speed."""
+    """Each run's rows. A linear probe's speed is dropped if another run trains on images."""
     if not all(run.trains_on_features for run in runs):
         for row in (row for run in runs if run.trains_on_features for row in run.rows):
             row.pop("images_per_second", None)
     return [run.rows for run in runs]
+
+
+def choose_panels(histories: Sequence[list[dict[str, Any]]]) -> list[Panel]:
+    """PANELS, plus one for each custom metric. If no run has top-1, those replace its panel."""
+    rows = [row for history in histories for row in history]
+    names = dict.fromkeys(key.removeprefix("train_") for row in rows for key in custom_metrics(row))
+    custom: list[Panel] = [(printable(name), name, f"train_{name}") for name in names]
+    loss, top1, *others = PANELS
+    if custom and not any("top1" in row or "train_top1" in row for row in rows):
+        return [loss, *custom, *others]
+    return [loss, top1, *custom, *others]
 
 
 def draw_panel(axes: Axes, panel: Panel, histories: Sequence[list[dict[str, Any]]]) -> None:
@@ -61,7 +73,8 @@ def draw_panel(axes: Axes, panel: Panel, histories: Sequence[list[dict[str, Any]
             if points:
                 every = len(points) // 30 + 1  # more dots would hide the dashes
                 axes.plot(*zip(*points), color=f"C{index}", markevery=every, **style)
-    axes.set(title=title, xlabel="epoch")
+    axes.set_title(title, parse_math=False)
+    axes.set_xlabel("epoch")
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     axes.grid(alpha=0.3)
     if dashed:
@@ -73,14 +86,16 @@ def draw_panel(axes: Axes, panel: Panel, histories: Sequence[list[dict[str, Any]
 
 def draw(runs: Sequence[Path]) -> Figure:
     histories = comparable_rows([read_history(run) for run in runs])
-    figure = Figure(figsize=(10, 7), layout="constrained")
-    for axes, panel in zip(figure.subplots(2, 2).flat, PANELS):
-        draw_panel(axes, panel, histories)
+    panels = choose_panels(histories)
+    grid_rows = math.ceil(len(panels) / 2)
+    figure = Figure(figsize=(10, 3.5 * grid_rows), layout="constrained")
+    for number, panel in enumerate(panels, 1):
+        draw_panel(figure.add_subplot(grid_rows, 2, number), panel, histories)
     colours = [Line2D([], [], color=f"C{index}") for index in range(len(runs))]
     blanks = [""] * len(runs)
     legend = figure.legend(colours, blanks, loc="outside upper center", ncols=3, frameon=False)
     for text, run in zip(legend.get_texts(), runs):
-        # As a label, a name with two $ would be read as mathematics, and one with a first _ hidden.
+        # Names are set afterwards: as labels, "$a$" would be read as mathematics and "_a" hidden.
         text.set(text=printable(run), parse_math=False)
     return figure
 

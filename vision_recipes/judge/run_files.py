@@ -1,4 +1,8 @@
-"""Read a run folder, finished or not, without importing torch. docs/formats.md has its files."""
+"""Read a run folder, finished or not, without importing torch.
+
+metrics.jsonl gains a row after each epoch. result.json, with the flags and final scores, and
+predictions.csv, with a row for each validation image, are written only when the run ends.
+"""
 
 from __future__ import annotations
 
@@ -15,16 +19,16 @@ from vision_recipes.text import original_text, printable
 
 from .intervals import Interval, wilson
 
-FORMAT_VERSION = 1  # the newest run folder that this reads
-# The first release's result.json does not name its example, but each has a flag of its own.
-TELLING_FLAGS = {
+FORMAT_VERSION = 1  # the newest version of the run folder that this code can read
+# The first release's result.json does not name its example, so a unique flag identifies it.
+IDENTIFYING_FLAGS = {
     "recipe": "cifar_resnet",
     "checkpoint_file": "imagenet_elastic",
     "micro_batch_size": "lightning_resnet",
     "pretrained_weights": "dino_linear",
     "train_data": "caffe2_port",
 }
-# The latest checkpoint of a run, by example. caffe2_port has one for each epoch.
+# The file name of a run's latest checkpoint, and its example. caffe2_port keeps one per epoch.
 CHECKPOINTS = {
     "checkpoint-instance-0.pt": "cifar_resnet",
     "checkpoint.pth.tar": "imagenet_elastic",
@@ -32,8 +36,8 @@ CHECKPOINTS = {
     "checkpoint.pth": "dino_linear",
     "*_[0-9]*.pt": "caffe2_port",
 }
-EPOCH_FLAGS = ("epochs", "epoch", "num_epochs")  # each example keeps its original's name
-# Flags that say where the data is. A run has one or two of them, and the first counts.
+EPOCH_FLAGS = ("epochs", "epoch", "num_epochs")  # the examples name this flag differently
+# Flags that say where the data is. A run has one or two of them, and the first is used.
 DATA_FLAGS = ("imagenet_data_path", "data_path", "test_data", "train_data", "data", "data_dir")
 # Flags that say where a run keeps its files, how it logs, or how its processes find each other.
 BOOKKEEPING = {
@@ -45,14 +49,21 @@ BOOKKEEPING = {
     *("timeout", "first_iter_timeout", "dist_timeout"),
 }
 # The keys of result.json that are a percentage of the scored images.
-SHARES = ("top1", "top1_tta", "top5", "knn_top1")
+ACCURACY_KEYS = ("top1", "top1_tta", "top5", "knn_top1")
+# The numbers that the unedited examples write to metrics.jsonl and result.json.
+STANDARD_KEYS = {
+    *ACCURACY_KEYS,
+    *("balanced_top1", "val_loss", "val_count", "train_loss", "train_top1", "lr", "chosen_lr"),
+    *("epoch", "step", "total_steps", "seconds", "format_version"),
+    *("images_per_second", "extraction_images_per_second", "skipped_pictures", "unscored_copies"),
+}
 
 
 def setting_text(value: Any) -> str:
     if isinstance(value, list):
         return ",".join(map(setting_text, value)) or "none"
     if isinstance(value, float):
-        return str(value).removesuffix(".0")  # a default of 0 equals a typed 0.0
+        return str(value).removesuffix(".0")  # so that 0 and 0.0 count as one value
     return "none" if value is None else printable(value)
 
 
@@ -63,6 +74,16 @@ def numbers(record: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in record.items()
         if isinstance(value, int | float) and abs(value) <= sys.float_info.max
     }
+
+
+def is_custom_task(scores: Mapping[str, Any]) -> bool:
+    """Whether images were scored without a top-1 accuracy, as after an edit for regression."""
+    return bool(scores.get("val_count")) and "top1" not in scores
+
+
+def custom_metrics(scores: Mapping[str, Any]) -> list[str]:
+    """The names of the metrics that an edited example reports instead of top-1, such as `mae`."""
+    return [key for key in scores if key not in STANDARD_KEYS] if is_custom_task(scores) else []
 
 
 @dataclass
@@ -79,7 +100,7 @@ class RunFiles:
     def example(self) -> str | None:
         if self.result.get("example"):
             return str(self.result["example"])
-        guesses = [example for flag, example in TELLING_FLAGS.items() if flag in self.flags]
+        guesses = [example for flag, example in IDENTIFYING_FLAGS.items() if flag in self.flags]
         guesses += [example for name, example in CHECKPOINTS.items() if any(self.folder.glob(name))]
         return guesses[0] if guesses else None
 
@@ -89,12 +110,12 @@ class RunFiles:
 
     @property
     def trains_on_features(self) -> bool:
-        """A probe's images/s are rows of cached features, a thousand times as quick as images."""
+        """Whether this is a linear probe on cached features, whose images/s are far higher."""
         return self.example == "dino_linear" and not self.flags.get("augment")
 
     @property
     def model(self) -> str | None:
-        """The model's name for people. Older results have none, but their flags tell."""
+        """A readable name for the model. For an older result, it is built from the flags."""
         flags = self.flags
         if self.result.get("model"):
             return str(self.result["model"])
@@ -109,7 +130,7 @@ class RunFiles:
 
     @property
     def data(self) -> str | None:
-        """The data, as the command named it."""
+        """The path of the data, as it was given on the command line."""
         return next((str(self.flags[flag]) for flag in DATA_FLAGS if self.flags.get(flag)), None)
 
     @property
@@ -120,7 +141,7 @@ class RunFiles:
 
     @property
     def has_result(self) -> bool:
-        """False also for a resumed run that has trained on past its result.json."""
+        """Whether result.json exists and is up to date. A resumed run may have trained past it."""
         if not self.result or not self.rows:
             return bool(self.result)
         row, result = self.rows[-1], numbers(self.result)
@@ -129,19 +150,27 @@ class RunFiles:
 
     @property
     def scores(self) -> dict[str, Any]:
-        """The result's numbers, or until there is one, the last epoch's."""
+        """The numbers in result.json, or the last epoch's if there is no up-to-date result."""
         if self.has_result:
             return numbers(self.result)
         return self.rows[-1] if self.rows else {}
 
     @property
+    def is_custom_task(self) -> bool:
+        return is_custom_task(self.scores)
+
+    @property
+    def custom_metrics(self) -> list[str]:
+        return custom_metrics(self.scores)
+
+    @property
     def unfinished(self) -> str | None:
-        """How far the run came, if not to the end of its last epoch."""
+        """Why and where the run stopped early, or None if it finished its last epoch."""
         if self.has_result:
             return None if self.is_evaluation else self._stop_at_max_steps()
         if self.rows:
             return f"it was killed or is still going, after epoch {self.rows[-1]['epoch']}"
-        # Each save writes metrics.jsonl, with or without a row. Taking the lock writes .job.
+        # A run creates .job when it locks the folder, and metrics.jsonl at its first checkpoint.
         has_begun = any((self.folder / name).exists() for name in ("metrics.jsonl", ".job"))
         return "it was killed or is still going, and no epoch has ended" if has_begun else None
 
@@ -164,23 +193,23 @@ class RunFiles:
         return next((flags[name] for name in EPOCH_FLAGS if name in flags), None)
 
     def _total_steps(self) -> int | None:
-        """The steps of the whole run. Where the result lacks them, a whole epoch's row tells."""
+        """The planned number of steps. For an older result, it is derived from a full epoch."""
         if total := numbers(self.result).get("total_steps"):
             return int(total)
         flags, epochs = numbers(self.flags), self._epochs()
-        whole = [row for row in self.rows[:-1] if row["epoch"] > 0 and "step" in row]
-        if epochs and whole:
-            return int(epochs * whole[-1]["step"] // whole[-1]["epoch"])
+        full = [row for row in self.rows[:-1] if row["epoch"] > 0 and "step" in row]
+        if epochs and full:
+            return int(epochs * full[-1]["step"] // full[-1]["epoch"])
         global_batch_size = flags.get("batch_size", 0) * flags.get("num_shards", 1)
         if epochs and global_batch_size and "epoch_size" in flags:  # caffe2_port
             return int(epochs * (flags["epoch_size"] // global_batch_size))
         return None
 
 
-def share_intervals(scores: Mapping[str, Any]) -> dict[str, Interval]:
+def accuracy_intervals(scores: Mapping[str, Any]) -> dict[str, Interval]:
     """The 95% interval of each score that is a percentage of the scored images."""
     images = scores.get("val_count", 0)
-    known = [key for key in SHARES if images > 0 and 0 <= scores.get(key, -1) <= 100]
+    known = [key for key in ACCURACY_KEYS if images > 0 and 0 <= scores.get(key, -1) <= 100]
     return {key: wilson(scores[key] / 100, images) for key in known}
 
 
@@ -199,7 +228,7 @@ def read_run(folder: Path, note: Callable[[str], object] = print_note) -> RunFil
     )
 
 
-def without_scores(run: RunFiles) -> ValueError:
+def no_scores_error(run: RunFiles) -> ValueError:
     """The error for a folder that has nothing to show."""
     if run.unfinished:
         return ValueError(f"{run.folder} is unfinished, and has no score yet: {run.unfinished}")
@@ -207,12 +236,12 @@ def without_scores(run: RunFiles) -> ValueError:
 
 
 def unfinished_note(folder: Path) -> str | None:
-    """A sentence for whoever uses the weights in `folder`, if their run has not reached its end.
+    """A warning for users of the weights in `folder`, or None unless their run is unfinished.
 
-    It never raises or prints: the weights are usable even if the files beside them are not.
+    It never raises or prints, because the weights are usable even if the files beside them are not.
     """
     try:
-        # A checkpoint that is kept apart, or was copied, has nothing beside it that tells.
+        # Nothing is known about a checkpoint that is stored outside its run folder.
         if not any((folder / name).exists() for name in ("metrics.jsonl", "result.json")):
             return None
         reason = read_run(folder, note=lambda _: None).unfinished
@@ -245,7 +274,7 @@ def read_result(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise ValueError(f"{path} is damaged: {error}") from None
     if not isinstance(result, dict) or not isinstance(result.get("flags"), dict):
-        raise ValueError(f"{path} is not the result of a run: it has no flags")
+        raise ValueError(f"{path} is not the result of a run: it has no 'flags' entry")
     if numbers(result).get("format_version", 1) > FORMAT_VERSION:
         raise ValueError(f"{path} is from a newer release; upgrade vision-recipes")
     return result

@@ -1,4 +1,9 @@
-"""`compare`'s last paragraphs: which run is best, and whether it leads by more than noise."""
+"""`compare`'s last paragraphs: which run is best, and whether it leads by more than noise.
+
+The best run is tested against each other run on the images that they share (paired.py). The score
+is top-1, or balanced accuracy if the classes are uneven. A verdict is about two trained models; to
+compare two recipes, train each with several seeds.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,7 @@ from vision_recipes.text import printable
 
 from .confusion import Confusion
 from .paired import balanced_test, mcnemar
-from .same_images import Scored, namesakes, shared_images
+from .same_images import Scored, same_name_and_label, shared_images
 
 SIGNIFICANCE = 0.05
 
@@ -28,14 +33,14 @@ class Contest:
 
 
 def verdicts(image_sets: Sequence[list[Scored]]) -> Iterator[Iterator[str]]:
-    """Paragraphs of lines."""
+    """The paragraphs to print, each as its lines."""
     found = contests(image_sets)
     yield from (verdict(contest) for contest in found if len(contest.runs) > 1)
     yield untested(image_sets, found)
 
 
 def contests(image_sets: Sequence[list[Scored]]) -> list[Contest]:
-    """Join the sets that share most of their images, as they do after a few mended labels."""
+    """Merge image sets that share over half of their images, as after fixing a few labels."""
     found: list[Contest] = []
     for image_set in image_sets:
         runs = [each for each in image_set if each.answers]
@@ -70,11 +75,12 @@ def verdict(contest: Contest) -> Iterator[str]:
     if any(len(each.answers) > len(names) for each in contest.runs):
         yield "Images that were relabelled, added, removed or rewritten between runs are left out."
         images = f"the {len(names):,} images that the runs share"
-    # Any pair could have come out widest, so all of them share the risk (Bonferroni).
+    # The best run was picked after seeing the scores, so any pair could have been tested. The
+    # Bonferroni correction therefore divides the significance level by the number of pairs.
     level = SIGNIFICANCE / math.comb(len(contest.runs), 2)
     if is_uneven:
         fewest, most = min(sizes.values()), max(sizes.values())
-        yield f"The classes are uneven, with {fewest:,} to {most:,} images, so top-1 can flatter."
+        yield f"The classes are uneven, with {fewest:,} to {most:,} images, so top-1 can mislead."
         yield f"Balanced accuracy on {images}, by a paired score test at p < {level:.2g}:"
     else:
         yield f"Top-1 on {images}, by McNemar's exact test at p < {level:.2g}:"
@@ -105,17 +111,24 @@ def title(scored: Scored) -> str:
     return printable(scored.run.folder) + (" (unfinished)" if scored.run.unfinished else "")
 
 
+def why_no_answers(scored: Scored) -> str:
+    if scored.run.is_custom_task:
+        return "the test needs top-1 accuracy, which counts each answer as right or wrong"
+    return "the test needs the complete predictions.csv that a run writes when it ends"
+
+
 def untested(image_sets: Sequence[list[Scored]], found: Sequence[Contest]) -> Iterator[str]:
     """Why runs that look as if they could be tested were not."""
     for runs in image_sets:
         if len(runs) > 1 and (lacking := [each for each in runs if not each.answers]):
-            names = ", ".join(printable(each.run.folder) for each in lacking)
-            yield f"No paired test for {names}: it needs the predictions.csv of a run's end."
+            for reason in dict.fromkeys(map(why_no_answers, lacking)):
+                folders = [each.run.folder for each in lacking if why_no_answers(each) == reason]
+                yield f"No paired test for {', '.join(map(printable, folders))}: {reason}."
     for pair in combinations([contest.runs[0] for contest in found], 2):
         has_files = all(each.has_files for each in pair)
         if (
             has_files
-            and is_most(namesakes(*pair), pair)
+            and is_most(same_name_and_label(*pair), pair)
             and not is_most(shared_images(*pair), pair)
         ):
             yield (

@@ -1,1 +1,1 @@
-"""Using a trained model: loading, `predict`, `evaluate`, `export` and `quantize`."""
+"""Using a trained model: load, predict, evaluate, index, explain, export and quantize."""

@@ -22,7 +22,7 @@ def read_batches(
     skip_bad: bool,
     workers: int = 1,
 ) -> Iterator[tuple[list[Path], np.ndarray]]:
-    """The paths that can be read and their pixels, in order, under a progress bar."""
+    """Yield the readable paths of each batch and their pixels, in order, with a progress bar."""
 
     def read(path: Path) -> np.ndarray | Exception:
         try:

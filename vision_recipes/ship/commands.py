@@ -1,4 +1,4 @@
-"""`evaluate`, `predict` and `export`: see what RUN is, and hand it to what can read it."""
+"""`evaluate`, `predict` and `export`: find out what RUN is, and call the code that reads it."""
 
 from __future__ import annotations
 
@@ -14,11 +14,14 @@ from .index import read_index
 from .predict import predict
 from .runs import find_checkpoint, find_example, say_if_unfinished
 
-DATA_FLAGS = {"cifar_resnet": "--data-dir", "caffe2_port": "--test_data"}  # the others' is --data
+DATA_FLAGS = {"cifar_resnet": "--data-dir", "caffe2_port": "--test_data"}  # the others use --data
 
 
 def use_run(args: argparse.Namespace) -> Callable[[], object]:
-    """Give what is left to do: an example's script, if one does the work, and a last note."""
+    """Start the command, and return a function that finishes it.
+
+    That function runs an example's script, if one is needed, and warns if the run is unfinished.
+    """
     checkpoint = find_checkpoint(args.run)
     script = dispatch(args, checkpoint)
 
@@ -31,11 +34,11 @@ def use_run(args: argparse.Namespace) -> Callable[[], object]:
 
 
 def dispatch(args: argparse.Namespace, checkpoint: Path) -> Callable[[], object] | None:
-    """Run the command, or give the call of an example's script that does it."""
+    """Run the command and return None, or return a call to the example's script that does it."""
     code, flags = take_code(args)
     is_export = checkpoint.suffix == ".onnx"
     if is_export and code:
-        raise ValueError(f"{checkpoint} holds its whole model, so leave out --code")
+        raise ValueError(f"{checkpoint} already contains the model's code, so leave out --code")
 
     if args.command == "predict":
         predict(checkpoint, code, flags)
@@ -55,7 +58,7 @@ def dispatch(args: argparse.Namespace, checkpoint: Path) -> Callable[[], object]
     if not output or not (index := read_index(checkpoint)):
         return export
 
-    from .familiar_output import add_to_export  # only now, since it imports onnx
+    from .familiar_output import add_to_export  # imported late, since it needs onnx
 
     export()
     add_to_export(output, index)
@@ -63,7 +66,7 @@ def dispatch(args: argparse.Namespace, checkpoint: Path) -> Callable[[], object]
 
 
 def take_code(args: argparse.Namespace) -> tuple[Path | None, list[str]]:
-    """--code may also stand among the flags after RUN, the rest of which are passed on."""
+    """Separate --code, which may also come after RUN, from the flags that are passed on."""
     parser = argparse.ArgumentParser(
         f"vision-recipes {args.command}", add_help=False, allow_abbrev=False
     )

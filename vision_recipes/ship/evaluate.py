@@ -1,4 +1,4 @@
-"""`vision-recipes evaluate MODEL.onnx DIR`: score the file that ships, without PyTorch."""
+"""`vision-recipes evaluate MODEL.onnx DIR`: score an exported model, without PyTorch."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ RUNS = Path("runs/export")
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("vision-recipes evaluate MODEL.onnx DIR", allow_abbrev=False)
     add = parser.add_argument
-    add("--split", choices=["val", "test"], default="val", help="default: %(default)s")
-    add("--output", type=Path, help=f"the run folder; by default a new one in {RUNS}")
-    add("--score-copies", action="store_true", help="also score images that it was trained on")
-    add("--skip-bad-images", action="store_true", help="name unreadable files, and continue")
-    add("--batch-size", default=32, type=int, help="images in a pass (default: 32)")
-    add("--device", choices=["auto", "cpu"], default="cpu", help="an export runs on the CPU")
+    add("--split", choices=["val", "test"], default="val", help="the split to score (default: val)")
+    add("--output", type=Path, help=f"the folder for the results (default: a new one in {RUNS})")
+    add("--score-copies", action="store_true", help="also score images the model was trained on")
+    add("--skip-bad-images", action="store_true", help="report unreadable images and continue")
+    add("--batch-size", default=32, type=int, help="images per batch (default: 32)")
+    add("--device", choices=["auto", "cpu"], default="cpu", help="an export always runs on the CPU")
     return parser
 
 
@@ -77,17 +77,21 @@ def evaluate(model: Path, data: Path, argv: list[str]) -> None:
 
 
 def leave_out_seen(split: Any, export: Export) -> Any:
-    """An export holds no hashes of its training images, only how many there were."""
+    """Remove the images that the model was trained on.
+
+    An export records the size of its training set, but no hashes. So the training images are taken
+    from a train/ next to this split, or found by repeating the run's hold-out split.
+    """
     unseen = images.without_seen(split, "", export.training_sets)
     if not unseen.files:
-        raise ValueError("every validation image was trained on; --score-copies scores them")
+        raise ValueError("the model was trained on all of these images; --score-copies scores them")
     if copies := len(split.files) - len(unseen.files):
-        print(f"note: {copies:,} images are not scored, as they were trained on")
+        print(f"note: {copies:,} images are not scored, as the model was trained on them")
     return unseen
 
 
 def score(export: Export, val_set: Any, args: argparse.Namespace) -> Any:
-    """The Scorecard of an images.ImageFiles."""
+    """Run the export on `val_set`, an images.ImageFiles, and return a Scorecard."""
     paths = val_set.split.paths()
     index_of = {path: index for index, path in enumerate(paths)}
     rows = []

@@ -1,6 +1,8 @@
-"""The output `familiar` of an ONNX export: a run's index, as a few nodes behind the network.
+"""Add a run's index (see index.py) to an ONNX export, as the boolean output `familiar`.
 
-Only the index's features and its threshold go into the file, and no image, path or label.
+A few extra nodes compute an image's features, their cosine similarity to each training image, and
+whether the largest similarity reaches the threshold. Only the index's features and threshold go
+into the file. No image, path or label does.
 """
 
 from __future__ import annotations
@@ -18,14 +20,22 @@ from vision_recipes.output import write_whole
 
 from .exports import read_export
 from .index import Index, feature_layers, unit_length
-from .onnx_graphs import from_array, make_node, onnx, serialize, start, to_array, weight_counts
+from .onnx_graphs import (
+    create_session,
+    from_array,
+    make_node,
+    onnx,
+    serialize,
+    to_array,
+    weight_counts,
+)
 
-PREFIX = "familiar"  # of the name of every node and tensor that is added
+PREFIX = "familiar"  # starts the name of every tensor that is added
 
 
 class FamiliarOutput(NamedTuple):
     layers: list[str]  # the names of the nodes whose inputs make up the features
-    rows: np.ndarray  # the index's
+    rows: np.ndarray  # the training images' features, as in Index.rows
     threshold: float
 
     def added_to(self, model: onnx.ModelProto) -> onnx.ModelProto:
@@ -38,7 +48,7 @@ class FamiliarOutput(NamedTuple):
         }
         graph.initializer.extend(from_array(array, name) for name, array in constants.items())
         steps: list[tuple[str, list[str], str, dict]] = [
-            # onnxruntime does the first two once, on loading.
+            # The first two depend only on constants, so onnxruntime computes them once, on loading.
             ("Cast", ["rows"], "floats", {"to": onnx.TensorProto.FLOAT}),
             ("LpNormalization", ["floats"], "directions", {"axis": 0}),
             ("LpNormalization", ["features"], "direction", {"axis": 1}),
@@ -55,22 +65,22 @@ class FamiliarOutput(NamedTuple):
         return model
 
     def features(self, model: onnx.ModelProto, batches: Iterable[np.ndarray]) -> np.ndarray:
-        """(images, width), from a model without this output."""
+        """The images' features (N, width). `model` must not have the `familiar` output yet."""
         probed = with_features(model, self.layers)
         probed.graph.output.append(onnx.ValueInfoProto(name="familiar.features"))
-        session = start(probed)
+        session = create_session(probed)
         parts = [session.run(["familiar.features"], {"pixels": each})[0] for each in batches]
         return np.concatenate(parts)
 
     def similarities(self, model: onnx.ModelProto, batches: Iterable[np.ndarray]) -> np.ndarray:
-        """Of each image to its nearest training image."""
+        """Each image's cosine similarity to its nearest training image."""
         directions = unit_length(self.rows)
         rows = unit_length(self.features(model, batches))
         return np.array([(directions @ row).max() for row in rows])
 
 
 def with_features(model: onnx.ModelProto, layers: list[str]) -> onnx.ModelProto:
-    """A copy with the tensor familiar.features, made as classifier.as_features makes them."""
+    """A copy of the model that also computes familiar.features, as classifier.as_features does."""
     model = copy.deepcopy(model)
     nodes, parts = model.graph.node, []
     by_name = {node.name: node for node in nodes}
@@ -92,8 +102,8 @@ def find_layers(model: onnx.ModelProto) -> list[str]:
     return feature_layers([*(name for name in convolutions if name != head), head])
 
 
-def take_off(model: onnx.ModelProto) -> FamiliarOutput | None:
-    """Remove the output from `model` and give it, if it has one."""
+def remove_familiar_output(model: onnx.ModelProto) -> FamiliarOutput | None:
+    """Remove the `familiar` output from `model` in place and return it, or None if it has none."""
     graph = model.graph
     if "familiar" not in (output.name for output in graph.output):
         return None
@@ -111,11 +121,11 @@ def take_off(model: onnx.ModelProto) -> FamiliarOutput | None:
 def add_to_export(path: Path, index: Index) -> None:
     model = onnx.load_from_string(path.read_bytes())
     output = FamiliarOutput(find_layers(model), index.rows, index.threshold)
-    drawn = read_export(path).view.pixels(drawn_image())[None]
-    if not index.fits(output.features(model, [drawn])[0]):
+    test_pixels = read_export(path).view.pixels(drawn_image())[None]
+    if not index.fits(output.features(model, [test_pixels])[0]):
         print(
-            f"note: {path} gets no output `familiar`, since it does not give the index's features, "
-            "as happens with other preprocessing flags",
+            f"note: {path} gets no output `familiar`, because its features differ from the "
+            "index's. To keep that output, export with the run's own preprocessing flags.",
             file=sys.stderr,
         )
         return

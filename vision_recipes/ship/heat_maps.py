@@ -1,6 +1,26 @@
-"""Where in an image the evidence for a class lies: class activation maps, summed over all layers.
+"""Heat maps that show where in an image the evidence for a class lies.
 
-docs/explain.md has the method and its limits.
+This is a variant of Grad-CAM. The usual Grad-CAM reads one late layer, which someone must name, and
+whose grid is too coarse for a small object. This one uses all layers, in one backward pass:
+
+1. The score to explain is the class's logit minus the mean of all logits (`evidence`).
+2. We keep the input of every convolution and linear layer except the first, if it is a grid of
+   features or a ViT's patches (`Recorder`), and compute the score's gradient there.
+3. Each layer gives three maps: "in favour", Grad-CAM and HiResCAM (`layer_maps`).
+4. Each kind of map is summed over the layers and lightly blurred. The heat is in_favour^2 *
+   (grad_cam * hires_cam)^(1/4), minus its minimum (`evidence`).
+5. Grey ramps are passed through the validation transform, to learn how it crops, resizes, pads or
+   flips (`find_view`). The map is then placed in the original image accordingly.
+
+A heat map is a hint, not a proof. Its limits:
+
+- Each map is scaled to a peak of 1, so even a class with almost no evidence has a hot spot.
+- Anything that stands out draws some heat, whatever the class.
+- Evidence that is spread evenly, such as the overall colour, does not show. Nor does the absence of
+  something. If an object fills most of the crop, a ViT's map often marks the background instead.
+- The map is no finer than a ViT's patches, and a convolution's padding can warm the corners.
+- A transform that adapts the contrast to each image is refused. One that chooses its crop by the
+  image's content is not supported.
 """
 
 from __future__ import annotations
@@ -17,7 +37,7 @@ from torch.overrides import TorchFunctionMode
 
 from .classifier import Classifier
 
-MAX_EXTRA_TOKENS = 8  # a ViT's class token and registers, which stand before its patches
+MAX_EXTRA_TOKENS = 8  # a ViT's class token and registers, which come before its patches
 NO_VIEW = (
     "a heat map cannot be placed in the image, as the validation transform does more than "
     "crop, resize, pad, flip and normalise it"
@@ -25,11 +45,11 @@ NO_VIEW = (
 
 
 def heat_map(classifier: Classifier, image: Image.Image, label: int) -> np.ndarray:
-    """Float32 (height, width) of the upright RGB `image`, from 0 to 1."""
+    """The map for class `label`: float32 from 0 to 1, with the height and width of `image`."""
     with torch.inference_mode(False), torch.enable_grad():
         view = find_view(classifier.transform, image.size)
         in_input = evidence(classifier, classifier.transform(image), label, view.shape)
-    heat = view.put_back(in_input, image.size)
+    heat = view.to_image_space(in_input, image.size)
     return heat / heat.max() if heat.any() else heat
 
 
@@ -38,21 +58,21 @@ def heat_map(classifier: Classifier, image: Image.Image, label: int) -> np.ndarr
 
 class Activation(NamedTuple):
     values: Tensor
-    # Arranges those, or their gradient, as (channels, rows, columns).
+    # Reshapes the values, or their gradient, to (channels, rows, columns).
     as_grid: Callable[[Tensor], Tensor]
 
 
 class Recorder(TorchFunctionMode):
-    """Keeps the input of each convolution and linear layer, if it is laid out over the image.
+    """Records the input of each convolution and linear layer, if it is a grid over the image.
 
-    Watching the function calls, we need not know the network's layers. And unlike hooks, a mode
-    changes nothing in the network, so that other threads can predict meanwhile.
+    It intercepts calls to F.conv2d and F.linear, so it needs no knowledge of the architecture.
+    Unlike hooks, it does not modify the network, so other threads can predict at the same time.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.activations: list[Activation] = []
-        self.grid = (0, 0)  # of the last convolution's output: a ViT's patches
+        self.grid = (0, 0)  # the last convolution's output size: in a ViT, the grid of patches
 
     def __torch_function__(
         self, func: Callable, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -60,7 +80,7 @@ class Recorder(TorchFunctionMode):
         if func not in (F.conv2d, F.linear) or not args:
             return func(*args, **(kwargs or {}))
         values = args[0]
-        if not values.requires_grad:  # the pixels, and so all that follows a frozen first layer
+        if not values.requires_grad:  # the first layer: track gradients even if it is frozen
             values = values.detach().requires_grad_()
         elif as_grid := self.layout(values, is_convolution=func is F.conv2d):
             self.activations.append(Activation(values, as_grid))
@@ -70,6 +90,7 @@ class Recorder(TorchFunctionMode):
         return output
 
     def layout(self, values: Tensor, is_convolution: bool) -> Callable[[Tensor], Tensor] | None:
+        """A function that reshapes `values` to (channels, rows, columns), if there is one."""
         rows, columns = self.grid
         if len(values) != 1:  # windows of the image, as in Swin's attention
             return None
@@ -83,7 +104,7 @@ class Recorder(TorchFunctionMode):
 
 
 def evidence(classifier: Classifier, pixels: Tensor, label: int, shape: Sequence[int]) -> Tensor:
-    """How much each place of the model's input, of this `shape`, speaks for the class."""
+    """How strongly each position of the model's input, of size `shape`, supports the class."""
     with Recorder() as recorder:
         logits = classifier.answer(pixels[None])[0][0]
     if not logits.isfinite().all():
@@ -94,7 +115,7 @@ def evidence(classifier: Classifier, pixels: Tensor, label: int, shape: Sequence
             "a heat map needs gradients through convolutions or a ViT's patches, "
             "and this model gives none"
         )
-    score = logits[label] - logits.mean()  # what raises all classes is evidence for none
+    score = logits[label] - logits.mean()  # whatever raises every logit favours no class
     inputs = [each.values for each in activations]
     gradients = torch.autograd.grad(score, inputs, allow_unused=True, materialize_grads=True)
 
@@ -102,24 +123,29 @@ def evidence(classifier: Classifier, pixels: Tensor, label: int, shape: Sequence
     for (values, as_grid), gradient in zip(activations, gradients):
         maps = layer_maps(as_grid(values.detach()).float(), as_grid(gradient).float())
         total += F.interpolate(maps[None].cpu(), tuple(shape), mode="bilinear")[0]
-    reach = min(shape) // 32  # the first layers' maps are speckled
-    total = F.avg_pool2d(total, 2 * reach + 1, stride=1, padding=reach, count_include_pad=False)
-    # The first map finds things best, but tells classes apart least. So it gives the shape, and
-    # the other two dim the places where the evidence against the class outweighs that for it.
+    radius = min(shape) // 32  # of a box blur, since the first layers' maps are noisy
+    total = F.avg_pool2d(total, 2 * radius + 1, stride=1, padding=radius, count_include_pad=False)
+    # `in_favour` locates objects best, but hardly tells classes apart. So it gives the shape, and
+    # the other two dim the places with more evidence against the class than for it. The exponents
+    # were tuned on synthetic marks like those of benchmarks/heat_maps.py.
     in_favour, grad_cam, hires_cam = (total / total.max().clamp(min=1e-30)).unbind()
     heat = in_favour**2 * (grad_cam * hires_cam) ** 0.25
     return heat - heat.min()
 
 
 def layer_maps(values: Tensor, gradient: Tensor) -> Tensor:
-    """Three maps (3, rows, columns) of a layer's input (channels, rows, columns)."""
-    values = values - values.mean((1, 2), keepdim=True)  # what is everywhere marks no place
+    """Three maps (3, rows, columns) of a layer's input (channels, rows, columns).
+
+    Grad-CAM weights each channel by its mean gradient and sums the channels. "In favour" sums only
+    the positive terms of that sum. HiResCAM weights each position by its own gradient.
+    """
+    values = values - values.mean((1, 2), keepdim=True)  # a constant level locates nothing
     weighted = values * gradient.mean((1, 2), keepdim=True)
     in_favour = weighted.relu().sum(0)
     grad_cam = weighted.sum(0).relu()
     hires_cam = (values * gradient).sum(0).relu()
-    places = values[0].numel()  # a finer grid shares the score among more of them
-    return places * torch.stack([in_favour, grad_cam, hires_cam])
+    positions = values[0].numel()  # scaling by this makes fine and coarse grids count equally
+    return positions * torch.stack([in_favour, grad_cam, hires_cam])
 
 
 # From the model's input back to the image
@@ -129,11 +155,11 @@ class View(NamedTuple):
     """The part of an image that a transform shows to the model."""
 
     shape: tuple[int, int]  # of the model's input
-    # (3, 2): an image's point (x, y, 1) times this is that point in the input, both in pixels.
+    # (3, 2). For a pixel (x, y) of the image, [x, y, 1] @ matrix is its position in the input.
     matrix: np.ndarray
 
-    def put_back(self, heat: Tensor, size: tuple[int, int]) -> np.ndarray:
-        """A map of the input as a map of the image, with zero where the model did not look."""
+    def to_image_space(self, heat: Tensor, size: tuple[int, int]) -> np.ndarray:
+        """Warp a map of the model's input onto the image. It is zero outside the crop."""
         placed = Image.fromarray(heat.numpy()).transform(
             size, Image.Transform.AFFINE, self.matrix.T.ravel().tolist(), Image.Resampling.BILINEAR
         )
@@ -141,10 +167,15 @@ class View(NamedTuple):
 
 
 def find_view(transform: Callable[[Image.Image], Tensor], size: tuple[int, int]) -> View:
-    """Learn how `transform` crops, resizes, pads or flips, by giving it images of coordinates."""
+    """Measure how `transform` crops, resizes, pads or flips an image of this size.
 
-    def shown(levels: np.ndarray) -> np.ndarray:
-        """`levels` is a row, a column or one value, from 0 to 1, which fills an image."""
+    We pass it a horizontal and a vertical grey ramp, in which a pixel's brightness encodes its x or
+    y coordinate. The outputs then show where each pixel of the model's input came from, and a
+    least-squares fit turns that into an affine map.
+    """
+
+    def transformed(levels: np.ndarray) -> np.ndarray:
+        """Transform a grey image filled with `levels`: a row, a column or one value, 0 to 1."""
         grey = Image.fromarray(np.round(255 * levels).astype(np.uint8))
         image = grey.resize(size, Image.Resampling.NEAREST).convert("RGB")
         pixels = transform(image).double().numpy()
@@ -152,17 +183,21 @@ def find_view(transform: Callable[[Image.Image], Tensor], size: tuple[int, int])
             raise ValueError(f"a heat map needs one image from the transform, not {pixels.shape}")
         return pixels.mean(int(np.argmin(pixels.shape)))  # channels come first or last
 
-    black = shown(np.zeros((1, 1)))
-    contrast = shown(np.ones((1, 1))) - black
+    black = transformed(np.zeros((1, 1)))
+    contrast = transformed(np.ones((1, 1))) - black
     inside = np.isclose(contrast, contrast.max(), rtol=0.001) & (contrast > 0)  # not the padding
     if not inside.any():
         raise ValueError(NO_VIEW)
 
     def levels_inside(levels: np.ndarray) -> np.ndarray:
-        return (shown(levels) - black)[inside] / contrast[inside]
+        return (transformed(levels) - black)[inside] / contrast[inside]
 
     def coordinates(ramp: np.ndarray) -> np.ndarray:
-        """A byte is too coarse for a small crop of a long image, so a second look zooms in."""
+        """Each input pixel's coordinate in the image, along the direction of `ramp`.
+
+        256 grey levels are too coarse for a small crop of a long image. So a second pass spreads
+        them over just the range that the first pass found.
+        """
         rough = ramp.size * levels_inside(ramp / ramp.size)
         start, span = rough.min() - ramp.size / 255, np.ptp(rough) + 2 * ramp.size / 255
         return start + span * levels_inside(np.clip((ramp - start) / span, 0, 1))

@@ -1,6 +1,16 @@
-"""A run's index: features of its training images, by which a stray image is told from its own kind.
+"""A run's index: the features of its training images, used to detect images unlike them.
 
-An image is familiar if its cosine similarity to the nearest training image reaches a threshold.
+A classifier answers with one of its classes whatever it is shown. With an index, it can also say
+whether an image is "familiar": whether the cosine similarity between the image's features and the
+nearest training image's reaches a threshold. This catches strays, such as a shoe among photographs
+of waste. It seldom catches a new class that looks like the known ones.
+
+The features are the input of the head, joined with the inputs of up to five convolutions from the
+later half of the network. A convolution's input is averaged over height and width, and each part is
+scaled to length 1. indexing.py chooses the images and the threshold.
+
+The index is a NumPy .npz file next to its checkpoint, with `format_version` and one array for each
+field of `Index`.
 """
 
 from __future__ import annotations
@@ -25,8 +35,8 @@ from .runs import peek
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
-CONVOLUTIONS = 5  # at most, whose inputs are among the features
-NEAREST = 3  # training images that a prediction names
+CONVOLUTIONS = 5  # the most convolutions whose inputs become part of the features
+NEAREST = 3  # how many of the nearest training images a prediction lists
 
 
 class Neighbour(NamedTuple):
@@ -37,12 +47,12 @@ class Neighbour(NamedTuple):
 
 @dataclass(frozen=True)
 class Index:
-    rows: np.ndarray  # int8 (images, width); only each row's direction counts
-    paths: np.ndarray
-    labels: np.ndarray
-    threshold: float
-    weights_digest: str
-    drawn_features: np.ndarray  # of images.drawn_image, to notice other preprocessing
+    rows: np.ndarray  # the features, int8 (images, width); only a row's direction matters
+    paths: np.ndarray  # of the training images, one for each row
+    labels: np.ndarray  # their class names
+    threshold: float  # the lowest cosine similarity that counts as familiar
+    weights_digest: str  # to refuse the index once the weights have changed
+    drawn_features: np.ndarray  # of the synthetic test image, to detect a change of preprocessing
 
     @cached_property
     def directions(self) -> np.ndarray:
@@ -62,18 +72,19 @@ class Index:
         return found
 
     def fits(self, drawn_features: np.ndarray) -> bool:
-        """Whether a model with these features prepares images as the index's did."""
+        """Whether a model gives the synthetic test image the same features as when indexed."""
         if drawn_features.shape != self.drawn_features.shape:
             return False
         error = np.linalg.norm(drawn_features - self.drawn_features)
-        return bool(error <= 0.01 * np.linalg.norm(self.drawn_features))  # a GPU rounds otherwise
+        return bool(error <= 0.01 * np.linalg.norm(self.drawn_features))  # allow for rounding
 
 
 def feature_layers(layers: Sequence[T]) -> list[T]:
-    """Of a network's convolutions and then its head, those whose inputs make up the features.
+    """Given a network's convolutions and then its head, choose those that supply features.
 
-    The head's input has been trained to keep only what tells the classes apart. So a few
-    convolutions of the later half add what else an image holds. A transformer has none there.
+    Training has taught the head's input to keep only what tells the classes apart. For a fine-tuned
+    ResNet-18, it alone lets a third of the strays through. A few evenly spaced convolutions from
+    the later half add the rest of the image's content. A transformer has none there.
     """
     *convolutions, head = layers
     later = convolutions[(len(convolutions) + 1) // 2 :]
@@ -87,13 +98,13 @@ def unit_length(features: np.ndarray) -> np.ndarray:
 
 
 def as_rows(features: np.ndarray) -> np.ndarray:
-    """A quarter of float32's size, which matters inside an export."""
+    """Scale each row to int8. That takes a quarter of the space, which matters in an export."""
     largest = np.maximum(np.abs(features).max(axis=1, keepdims=True), 1e-12)
     return np.round(127 * features / largest).astype(np.int8)
 
 
 def index_path(checkpoint: Path) -> Path:
-    """Each checkpoint of a run folder has its own, as checkpoint.index.npz."""
+    """Each checkpoint has its own index: for checkpoint.pth, it is checkpoint.index.npz."""
     return checkpoint.with_name(f"{checkpoint.name.partition('.')[0]}.index.npz")
 
 
@@ -125,7 +136,11 @@ def read_index(checkpoint: Path) -> Index | None:
     except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{path} is damaged; {remedy}") from error
     if index is None:
-        raise ValueError(f"{path} has format {version}, from a newer release")
+        raise ValueError(
+            f"{path} has format {version}, from a newer release; upgrade vision-recipes"
+        )
     if index.weights_digest != weights_digest(checkpoint):
-        raise ValueError(f"{path} is an index of other weights than {checkpoint}; {remedy}")
+        raise ValueError(
+            f"{path} was built from other weights than those in {checkpoint}; {remedy}"
+        )
     return index

@@ -1,4 +1,4 @@
-"""What `vision_recipes.load` gives: a trained model behind one `predict`, whatever runs it."""
+"""The `Model` that `vision_recipes.load` returns: one interface for PyTorch and ONNX models."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from .index import Index, Neighbour
 class Prediction:
     classes: list[str]  # the likeliest first
     probabilities: list[float]
-    # These need an index. An export of an indexed run has only the first.
+    # These need an index. An export of an indexed run gives `familiar`, but not `nearest`.
     familiar: bool | None = None
     nearest: list[Neighbour] | None = None
 
@@ -38,7 +38,7 @@ class Model:
     classes: list[str] = field(repr=False)
     # From an upright RGB image to the model's input, as in validation.
     transform: Callable[[Image.Image], np.ndarray] = field(repr=False)
-    # From a stack of N such inputs, and perhaps `with_features=True`.
+    # Takes a batch of N such inputs, and optionally `with_features=True`.
     forward: Callable[..., Outputs] = field(repr=False)
     index: Index | None = field(default=None, repr=False)
     # From an upright RGB image and a class's number to a heat map. An export has none.
@@ -49,7 +49,7 @@ class Model:
     ) -> list[Prediction]:
         """A prediction for each image, with all classes or the `top` likeliest.
 
-        An image is a path, a PIL image, an RGB array, or a file's bytes or that file, opened.
+        An image is a path, a PIL image, an RGB array, a file's bytes, or an open binary file.
         """
         if top is not None and top < 1:
             raise ValueError("top must be at least 1")
@@ -84,7 +84,7 @@ class Model:
             yield np.stack([self.pixels(each) for each in batch])
 
     def pixels(self, image: Any) -> np.ndarray:
-        """What validation would show the model of this image."""
+        """The model's input for this image, preprocessed as in validation."""
         return self.transform(upright_rgb(image))
 
     def predict_pixels(self, pixels: np.ndarray, top: int | None) -> list[Prediction]:
@@ -109,15 +109,15 @@ class Model:
 
 
 def is_one_image(images: Any) -> bool:
-    """Text, bytes, files and arrays can be iterated over too, but do not then give images."""
+    """Whether this is a single image. Strings, bytes, files and arrays are iterable too."""
     if isinstance(images, np.ndarray):
-        return images.ndim < 4 and images.dtype.kind not in "OU"  # which would be paths
+        return images.ndim < 4 and images.dtype.kind not in "OU"  # strings would be paths
     is_file = isinstance(images, str | bytes | bytearray | memoryview) or hasattr(images, "read")
     return is_file or not isinstance(images, Iterable)
 
 
 class FileInMemory(io.BytesIO):
-    """Stands in for a path, also in the message if it cannot be decoded."""
+    """An image's bytes, usable in place of a path. `__str__` names it in error messages."""
 
     suffix = ""
 
@@ -128,7 +128,7 @@ class FileInMemory(io.BytesIO):
 def upright_rgb(image: Any) -> Image.Image:
     """Any kind of image that `predict` takes, as training would have decoded it."""
     if isinstance(image, str | os.PathLike):
-        Path(image).open("rb").close()  # so that a missing file is an OSError, and not damage
+        Path(image).open("rb").close()  # a missing file must raise OSError, not count as damaged
         return load_image(Path(image))
     if hasattr(image, "read"):
         image = image.read()
@@ -142,10 +142,12 @@ def upright_rgb(image: Any) -> Image.Image:
             f"in binary mode, not {type(image).__name__}"
         )
     if not 0 < max(image.size) <= MAX_ASPECT * min(image.size):
-        raise ValueError(f"an image of size {image.size} is empty, or over {MAX_ASPECT} to 1")
+        raise ValueError(
+            f"an image of size {image.size} is empty, or its aspect ratio is over {MAX_ASPECT} to 1"
+        )
     try:
-        return to_rgb(image.copy())  # which turns its image in place
-    except OSError as error:  # Pillow decodes only now
+        return to_rgb(image.copy())  # copied, since to_rgb rotates in place
+    except OSError as error:  # Pillow decodes lazily, so damage shows only here
         raise ValueError(f"cannot read the PIL image: {error}") from error
 
 

@@ -1,4 +1,4 @@
-"""What is needed to look into an export's graph, and to write a changed one."""
+"""Helpers to inspect an export's ONNX graph, and to write a modified one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ try:
 except ImportError as error:
     raise ValueError(f"this command needs `pip install onnx` ({error})") from error
 
-__all__ = ["from_array", "make_node", "onnx", "to_array"]  # for others to take from here
+__all__ = ["from_array", "make_node", "onnx", "to_array"]  # re-exported after the check above
 
 LAYERS = ("Conv", "Gemm", "MatMul")
 
@@ -28,8 +28,8 @@ def serialize(model: onnx.ModelProto, metadata: dict[str, str]) -> bytes:
     return with_checksum(model.SerializeToString())
 
 
-def start(model: onnx.ModelProto) -> Any:
-    """An InferenceSession."""
+def create_session(model: onnx.ModelProto) -> Any:
+    """Load the model into an onnxruntime InferenceSession."""
     return open_session(model.SerializeToString(), Path("the changed model"))
 
 

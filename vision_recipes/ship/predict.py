@@ -26,21 +26,39 @@ from .runs import find_example
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("vision-recipes predict RUN", allow_abbrev=False)
     add = parser.add_argument
-    add("images", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER", help="images, at any depth")
-    add("--format", default="jsonl", choices=["jsonl", "csv"], help="default: JSON lines")
+    add(
+        "images",
+        type=Path,
+        nargs="+",
+        metavar="IMAGE_OR_FOLDER",
+        help="image files, or folders to search recursively",
+    )
+    add(
+        "--format",
+        default="jsonl",
+        choices=["jsonl", "csv"],
+        help="the output format (default: jsonl, one JSON object per line)",
+    )
     add("--top", default=5, type=int, help="classes to list for each image (default: 5)")
-    add("--skip-bad-images", action="store_true", help="name unreadable files, and continue")
-    add("--batch-size", default=32, type=int, help="images in a pass (default: 32)")
-    add("--workers", default=min(os.cpu_count() or 1, 8), type=int, help="threads that decode")
+    add("--skip-bad-images", action="store_true", help="report unreadable images and continue")
+    add("--batch-size", default=32, type=int, help="images per batch (default: 32)")
+    add(
+        "--workers",
+        default=min(os.cpu_count() or 1, 8),
+        type=int,
+        help="threads that decode images (default: one per core, up to 8)",
+    )
     return parser
 
 
 def predict(checkpoint: Path, code: Path | None, argv: list[str]) -> None:
     parser, scripts = build_parser(), None
     if checkpoint.suffix == ".onnx":
-        parser.add_argument("--device", choices=["auto", "cpu"], help="an export runs on the CPU")
+        parser.add_argument(
+            "--device", choices=["auto", "cpu"], help="an export always runs on the CPU"
+        )
     else:
-        from .checkpoints import Scripts  # only now, since it imports PyTorch
+        from .checkpoints import Scripts  # imported late, since it needs PyTorch
 
         scripts = Scripts(find_example(checkpoint), code)
         scripts.add_flags(parser)
@@ -50,14 +68,14 @@ def predict(checkpoint: Path, code: Path | None, argv: list[str]) -> None:
 
     output = sys.stdout
     if isinstance(output, io.TextIOWrapper):
-        output.reconfigure(encoding="utf-8", newline="")  # a CSV's, whatever the system's are
-    with redirect_stdout(sys.stderr):  # standard output holds the predictions alone
+        output.reconfigure(encoding="utf-8", newline="")  # the same bytes on every system
+    with redirect_stdout(sys.stderr):  # keep standard output for the predictions
         paths = list_images(args.images)
         model = scripts.load(checkpoint, args) if scripts else read_export(checkpoint).as_model()
         try:
             count = write_predictions(model, paths, args, output)
-        except BrokenPipeError:  # the reader has left, as `| head` does
-            os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())  # for the flush at exit
+        except BrokenPipeError:  # the reader has closed the pipe, as `| head` does
+            os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())  # Python flushes at exit
             return
         if count == 0:
             raise ValueError("no image could be read, so there is no prediction")
@@ -78,14 +96,14 @@ def list_images(places: list[Path]) -> list[Path]:
 def write_predictions(
     model: Model, paths: list[Path], args: argparse.Namespace, output: TextIO
 ) -> int:
-    """Returns how many images were labelled."""
+    """Return how many images were labelled."""
     count = 0
     batches = read_batches(
         model.transform, paths, args.batch_size, args.skip_bad_images, args.workers
     )
     for readable, pixels in batches:
         predictions = model.predict_pixels(pixels, args.top)
-        with tqdm.external_write_mode():  # clear of the progress bar
+        with tqdm.external_write_mode():  # do not print over the progress bar
             for path, prediction in zip(readable, predictions):
                 if args.format == "csv":
                     write_row(path, prediction, output, with_header=count == 0)

@@ -1,4 +1,4 @@
-"""From what a user calls RUN to its checkpoint, and to the example that wrote that."""
+"""Find the checkpoint that a RUN argument means, and the example that wrote it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def find_checkpoint(run: Path) -> Path:
     result = run / "result.json"
     named = read_result(result).get("checkpoint") if result.exists() else None
     if not isinstance(named, str):
-        raise FileNotFoundError(f"{run} holds no checkpoint; name the folder of one run")
+        raise FileNotFoundError(f"{run} contains no checkpoint; name the folder of one run")
     for path in (run / Path(named).name, Path(named)):
         if path.is_file():
             return path
@@ -37,11 +37,11 @@ def peek(checkpoint: Path) -> dict[str, Any]:
     """A checkpoint's content, with its tensors left on the disk. No code in the file is run."""
     import torch
 
-    checkpoint.open("rb").close()  # so that a lack of permission is not called damage
+    checkpoint.open("rb").close()  # a permission error must not be reported as damage
     try:
         return dict(torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True))
     except Exception as error:  # a damaged file can raise nearly anything
-        raise ValueError(f"{checkpoint} is cut short, damaged or not a checkpoint") from error
+        raise ValueError(f"{checkpoint} is incomplete, damaged or not a checkpoint") from error
 
 
 def find_example(checkpoint: Path) -> str:
@@ -50,11 +50,11 @@ def find_example(checkpoint: Path) -> str:
     if checkpoint.suffix == ".onnx":
         raise ValueError(f"{checkpoint} is an export already; name a run folder or its checkpoint")
     if checkpoint.suffix == ".safetensors":
-        raise ValueError(f"{checkpoint} holds weights alone; name a run folder or its checkpoint")
+        raise ValueError(f"{checkpoint} contains only weights; name a run folder or its checkpoint")
     example = peek(checkpoint).get("example")
     if not isinstance(example, str) or example not in EXAMPLES:
         raise ValueError(
-            f"{checkpoint} is no example's checkpoint; "
+            f"{checkpoint} was not written by any of the examples; "
             "for published weights, see `vision-recipes imagenet_elastic --help`"
         )
     return example

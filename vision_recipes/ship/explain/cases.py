@@ -23,21 +23,21 @@ SHOWN_CLASSES = 3
 
 class Picture(NamedTuple):
     uri: str | None
-    problem: str | None = None  # why there is none: "missing" or "unreadable"
+    problem: str | None = None  # why there is no URI: "missing" or "unreadable"
 
 
 @dataclass
 class Case:
     path: Path
-    label: str | None  # the true class, which only a mistake has
+    label: str | None  # the true class, known only for a mistake from predictions.csv
     picture: Picture
     prediction: Prediction | None = None
-    heat_maps: dict[str, str] = field(default_factory=dict)  # a data URI for a class's name
+    heat_maps: dict[str, str] = field(default_factory=dict)  # class name to data URI
     nearest: list[tuple[Neighbour, Picture]] = field(default_factory=list)
 
 
-def study(model: Model, path: Path, label: str | None, data: Path | None) -> Case:
-    """`data` is where the run's images have moved to."""
+def build_case(model: Model, path: Path, label: str | None, data: Path | None) -> Case:
+    """Collect what the page shows for one image. `data` is the data folder, if it has moved."""
     found = find_image(path, data) if label is not None else path
     if found is None:
         return Case(path, label, Picture(None, "missing"))
@@ -66,7 +66,7 @@ def picture_of(path: Path | None) -> Picture:
 
 
 def overlay(image: Image.Image, heat: np.ndarray) -> str:
-    """The heat in colour, over the image in grey, whose own colours could pass for heat."""
+    """Draw the heat map over the image, which is made grey so that its colours do not confuse."""
     scale = THUMBNAIL / max(image.size)
     size = max(round(scale * image.width), 1), max(round(scale * image.height), 1)
     heat = np.asarray(Image.fromarray(heat).resize(size, Image.Resampling.BILINEAR))

@@ -1,4 +1,4 @@
-"""`vision-recipes explain`: write a page on why a run answers as it does."""
+"""`vision-recipes explain`: write an HTML page with heat maps of a model's predictions."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from vision_recipes.text import printable
 
 from ..predict import list_images
 from ..runs import find_checkpoint, find_example, say_if_unfinished
-from .cases import Case, study
+from .cases import Case, build_case
 from .flags import MAX_IMAGES
 
 COMMAND = "vision-recipes explain"
@@ -35,13 +35,13 @@ def explain(args: argparse.Namespace) -> None:
     check_replaceable(output, COMMAND)
     subjects = named_images(args.images) if args.images else worst_mistakes(folder)
 
-    from ..checkpoints import FOLDER_EXAMPLES, Scripts  # only now, since it imports PyTorch
+    from ..checkpoints import FOLDER_EXAMPLES, Scripts  # imported late, since it needs PyTorch
 
     say_if_unfinished(checkpoint)
     scripts = Scripts(find_example(checkpoint), args.code)
     model = scripts.load(checkpoint, scripts.default_options(args.device))
     progress = tqdm(subjects, unit="image", leave=False, disable=None)
-    cases = [study(model, path, label, args.data) for path, label in progress]
+    cases = [build_case(model, path, label, args.data) for path, label in progress]
     remarks = notes(cases)
     if cases and not any(case.prediction for case in cases):
         raise ValueError(f"no image could be read. {' '.join(remarks)}")
@@ -67,12 +67,14 @@ def explain(args: argparse.Namespace) -> None:
 def named_images(places: list[Path]) -> list[Subject]:
     paths = list_images(places)
     if len(paths) > MAX_IMAGES:
-        raise ValueError(f"a page holds at most {MAX_IMAGES} images, and these are {len(paths):,}")
+        raise ValueError(
+            f"a page shows at most {MAX_IMAGES} images, not {len(paths):,}; name fewer"
+        )
     return [(path, None) for path in paths]
 
 
 def worst_mistakes(folder: Path) -> list[Subject]:
-    """Those that the report shows: the most confident first."""
+    """The run's most confident mistakes, the same ones that `report` shows."""
     table = folder / "predictions.csv"
     if not table.exists():
         raise FileNotFoundError(
@@ -81,9 +83,11 @@ def worst_mistakes(folder: Path) -> list[Subject]:
         )
     confusion = Confusion(read_predictions(table))
     if not confusion.total:
-        raise ValueError(f"{table} holds no predictions")
+        raise ValueError(f"{table} contains no predictions")
     if any(row.path.isdecimal() for row in confusion.mistakes):
-        raise ValueError(f"{table} numbers its images and names no files; name some to explain")
+        raise ValueError(
+            f"{table} has image numbers and names no files; name the images to explain"
+        )
     return [(Path(row.path), row.label) for row in confusion.mistakes]
 
 
@@ -95,9 +99,9 @@ def notes(cases: list[Case]) -> list[str]:
     for problem, remedy in advice.items():
         if paths := {path for path, picture in pictures if picture.problem == problem}:
             found.append(f"Images that are {problem}: {len(paths)}, such as {min(paths)}.{remedy}")
-    if mended := sum(bool(c.prediction and c.prediction.classes[0] == c.label) for c in cases):
+    if fixed := sum(bool(c.prediction and c.prediction.classes[0] == c.label) for c in cases):
         found.append(
-            f"The model now gets {mended} of these mistakes right. "
+            f"The model now gets {fixed} of these mistakes right. "
             "predictions.csv was written with other weights, preprocessing or precision."
         )
     return found

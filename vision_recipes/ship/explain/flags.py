@@ -1,11 +1,11 @@
-"""The flags of `vision-recipes explain`. It imports no library, so that --help is quick."""
+"""The flags of `vision-recipes explain`. No large library is imported, so --help is fast."""
 
 from __future__ import annotations
 
 import argparse
 from pathlib import Path
 
-MAX_IMAGES = 200  # more would make a page too long to read, and of over 20 MB
+MAX_IMAGES = 200  # more would make a page too long to read, and larger than 20 MB
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -18,10 +18,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="IMAGE_OR_FOLDER",
-        help=f"at most {MAX_IMAGES} images; without any, the run's worst mistakes",
+        help=f"the images to explain, at most {MAX_IMAGES} (default: the run's worst mistakes)",
     )
     images.required = False  # with nargs="*", images that follow a flag would be refused
-    add("--output", type=Path, metavar="PAGE.html", help="default: explain.html in the run folder")
-    add("--data", type=Path, metavar="DIR", help="the run's image folder, if that has moved")
-    add("--code", type=Path, metavar="FOLDER", help="the edited copy that made the run")
-    add("--device", default="auto", help="auto, cpu, cuda or mps")
+    add(
+        "--output",
+        type=Path,
+        metavar="PAGE.html",
+        help="the page to write (default: explain.html in the run folder)",
+    )
+    add("--data", type=Path, metavar="DIR", help="the run's image folder, if it has moved")
+    add(
+        "--code",
+        type=Path,
+        metavar="FOLDER",
+        help="the folder of your edited copy of the example, if the run was trained with one",
+    )
+    add("--device", default="auto", help="where to run the model: auto, cpu, cuda or mps")

@@ -16,7 +16,7 @@ def check_output(output: Path, description: str) -> None:
         raise ValueError(f"{output} must be a file whose name ends in .onnx")
     json_path, replaceable = output.with_suffix(".json"), {description}
     if json_path.name.lower() == "result.json":
-        raise ValueError(f"{json_path} is the name of a run's results; choose another name")
+        raise ValueError(f"{json_path} is reserved for a run's results; choose another name")
     if output.exists():
         content = output.read_bytes()
         metadata = quantized_metadata(content)
@@ -25,10 +25,12 @@ def check_output(output: Path, description: str) -> None:
                 f"{output} exists, and is not an unedited output of quantize; "
                 "delete it, or choose another name"
             )
-        if not output.with_suffix(".safetensors").exists():  # which would need that JSON file
+        if not output.with_suffix(".safetensors").exists():  # it would share the JSON file
             replaceable.add(metadata["description"])
     if json_path.exists() and json_path.read_text("utf-8-sig", "replace") not in replaceable:
-        raise ValueError(f"{json_path} exists, and is not this model's; choose another name")
+        raise ValueError(
+            f"{json_path} exists, and does not describe this model; choose another name"
+        )
 
 
 def save(output: Path, content: bytes, description: str) -> None:

@@ -10,10 +10,10 @@ import numpy as np
 from vision_recipes.ship.exports import import_onnxruntime
 from vision_recipes.ship.onnx_graphs import (
     LAYERS,
+    create_session,
     from_array,
     make_node,
     onnx,
-    start,
     to_array,
     weight_counts,
 )
@@ -29,9 +29,9 @@ try:
 except ImportError as error:
     raise ValueError(f"quantize needs `pip install onnx` ({error})") from error
 
-# After int8 convolutions these run in integers too, which saves converting there and back.
+# After int8 convolutions these run in integers too, which avoids converting to float and back.
 BETWEEN_LAYERS = ("Relu", "Clip", "Add", "Concat", "MaxPool", "AveragePool")
-REDUCED_RANGE = 64  # 7-bit weights, or sums overflow on x86 processors without VNNI
+REDUCED_RANGE = 64  # 7-bit weights: with 8 bits, sums overflow on x86 processors without VNNI
 PRODUCER = "onnx.quantize"  # how onnxruntime signs the files that it quantizes
 
 Ranges = dict[str, tuple[np.ndarray, np.ndarray]]  # a tensor's lowest and highest value, by name
@@ -39,7 +39,7 @@ Ranges = dict[str, tuple[np.ndarray, np.ndarray]]  # a tensor's lowest and highe
 
 def parse(content: bytes) -> onnx.ModelProto:
     model = onnx.shape_inference.infer_shapes(content)
-    add_infer_metadata(model)  # or onnxruntime infers the shapes again, through a temporary file
+    add_infer_metadata(model)  # stops onnxruntime from inferring shapes again via a temporary file
     return model
 
 
@@ -54,12 +54,15 @@ def quantized_metadata(content: bytes) -> dict[str, str] | None:
 
 
 def body_layers(model: onnx.ModelProto) -> list[str]:
-    """The layers that may compute in int8. The head may not: logits need more than 8 bits."""
+    """The layers that may compute in int8. The head is excluded: logits need more than 8 bits."""
     body = list(weight_counts(model))[:-1]
     if not body:
-        raise ValueError("this model has no layer with weights before its head, to quantize")
+        raise ValueError(
+            "nothing to quantize: this model has no layer with weights before its head"
+        )
     products = {node.name for node in model.graph.node if node.op_type == "MatMul"}
-    # A transformer's patch embedding takes little time, and would add a third of the error.
+    # In a transformer, take only the linear layers. Its one convolution, the patch embedding,
+    # takes little time and would add a third of the error.
     return [layer for layer in body if layer in products] or body
 
 
@@ -68,7 +71,7 @@ def integer_nodes(model: onnx.ModelProto, layers: Sequence[str]) -> list[onnx.No
     nodes = []
     in_integers: set[str] = set()  # the names of tensors
     for node in model.graph.node:
-        inputs = node.input[:1] if node.op_type == "Clip" else node.input  # less its bounds
+        inputs = node.input[:1] if node.op_type == "Clip" else node.input  # skip Clip's bounds
         if node.name in layers or (node.op_type in BETWEEN_LAYERS and in_integers >= {*inputs}):
             nodes.append(node)
             if node.op_type != "MatMul":
@@ -87,10 +90,10 @@ def measure_ranges(
     probed = copy.deepcopy(model)
     del probed.graph.output[:]
     probed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    session = start(probed)
+    session = create_session(probed)
     lows, highs = [], []
     for batch in batches:
-        for pixels in batch:  # one at a time, since every layer's output is held
+        for pixels in batch:  # one at a time, since every layer's output is kept in memory
             values = session.run(names, {"pixels": pixels[None]})
             lows.append([each.min() for each in values])
             highs.append([each.max() for each in values])
@@ -100,12 +103,16 @@ def measure_ranges(
 def with_int8_layers(
     model: onnx.ModelProto, layers: Sequence[str], ranges: Ranges
 ) -> onnx.ModelProto:
-    """Static quantization: unlike dynamic, it gives an image the same answer in any batch."""
+    """A copy of the model in which these layers compute in int8.
+
+    This is static quantization: the ranges are fixed by calibration. Unlike dynamic quantization,
+    it gives an image the same answer in any batch.
+    """
     model = copy.deepcopy(model)
     nodes = integer_nodes(model, layers)
     kernels = {node.input[1] for node in nodes if node.op_type == "Conv"}
     for tensor in model.graph.initializer:
-        if tensor.name in kernels:  # onnxruntime's own rounding then has nothing left to change
+        if tensor.name in kernels:  # round them our way first; onnxruntime then keeps these values
             integers, scale = round_weights(to_array(tensor), 0, REDUCED_RANGE)
             tensor.CopyFrom(from_array(integers * scale, tensor.name))
     quantizer = QDQQuantizer(
@@ -118,7 +125,7 @@ def with_int8_layers(
         nodes_to_quantize=[node.name for node in nodes],
         nodes_to_exclude=[],
         op_types_to_quantize=[*LAYERS, *BETWEEN_LAYERS],
-        # A transformer's sums have a few huge values, beside which 8 bits would lose the rest.
+        # A transformer's MatMul outputs have a few huge outliers, so 8 bits would be too coarse.
         extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
     )
     quantized = quantizer.quantize_model()
@@ -128,9 +135,10 @@ def with_int8_layers(
 
 
 def shield_float_layers(graph: onnx.GraphProto, int8_layers: Sequence[str]) -> None:
-    """On loading, onnxruntime would quantize a float convolution between two int8 ones, coarsely.
+    """Stop onnxruntime from quantizing the convolutions that should stay in float32.
 
-    A Sum of one term in front of it changes no value, and hides that pattern.
+    On loading, it would coarsely quantize a float convolution that lies between two int8 ones.
+    Putting a Sum with a single input in front changes no value, and hides that pattern from it.
     """
     dequantized = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
     for place, node in reversed(list(enumerate(graph.node))):
@@ -141,9 +149,10 @@ def shield_float_layers(graph: onnx.GraphProto, int8_layers: Sequence[str]) -> N
 
 
 def with_int8_weights(model: onnx.ModelProto, float_budget: float) -> onnx.ModelProto:
-    """Store the float layers' weights as int8, but for the smallest, up to `float_budget` weights.
+    """A copy in which the layers that compute in float32 store their weights as int8.
 
-    Small layers suffer most from rounding, and add least to the file.
+    The smallest layers keep float32 weights, up to a total of `float_budget` weights, because they
+    suffer most from rounding and add least to the file.
     """
     model = copy.deepcopy(model)
     graph, counts = model.graph, weight_counts(model)
@@ -166,7 +175,8 @@ def output_axis(layer: onnx.NodeProto) -> int:
 def store_as_int8(graph: onnx.GraphProto, tensor: onnx.TensorProto, axis: int) -> None:
     """Replace the weights by integers times a scale for each output channel.
 
-    onnxruntime does a Cast and a Mul once, on loading. It would repeat a DequantizeLinear.
+    onnxruntime computes a Cast and a Mul of constants once, on loading. A DequantizeLinear node
+    would do the same job, but would run in every forward pass.
     """
     name = tensor.name
     integers, scale = round_weights(to_array(tensor), axis, 127)

@@ -1,4 +1,12 @@
-"""The ways to quantize a model, from the fastest to the most faithful."""
+"""The three ways to quantize a model, from the fastest to the most accurate.
+
+1. Full int8: every convolution and linear layer except the head computes in integers. In a
+   transformer, only the linear layers do.
+2. Mixed: the layers that are most sensitive to rounding stay in float32 (`robust_layers`). This is
+   skipped if over half of the layers are sensitive, as in MobileNetV3.
+3. Weights only: the weights are stored as int8, and converted back to float32 when the model is
+   loaded. The file is smaller, but the model is no faster.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +16,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from vision_recipes.ship.onnx_graphs import start, weight_counts
+from vision_recipes.ship.onnx_graphs import create_session, weight_counts
 
 from . import graphs
 from .samples import Sample
 
-FLOAT_SHARE = 0.1  # of the weights may stay in float32, and the file is still 3 times smaller
-MAX_NOISE = 0.002  # in the logits of a mixed model; about 2% of answers change at this level
-MAX_GROUPS = 32  # of neighbouring layers, whose noise is measured together
+# This fraction of the weights may stay in float32. The file is then still 3 times smaller.
+FLOAT_SHARE = 0.1
+# The most noise in a mixed model's logits. At this level, about 2% of the answers change.
+MAX_NOISE = 0.002
+# To save time, neighbouring layers are tested together, in at most this many groups.
+MAX_GROUPS = 32
 
 
 class Candidate(NamedTuple):
@@ -25,7 +36,7 @@ class Candidate(NamedTuple):
 
 
 def candidates(model: Any, calibration: Sample) -> Iterator[Candidate]:
-    """Each is made only when it is asked for."""
+    """Yield each method's model. It is built only if the caller rejects the earlier ones."""
     counts, layers = weight_counts(model), graphs.body_layers(model)
     float_budget = FLOAT_SHARE * sum(counts.values())
     ranges = graphs.measure_ranges(model, layers, calibration)
@@ -38,7 +49,7 @@ def candidates(model: Any, calibration: Sample) -> Iterator[Candidate]:
     yield with_int8("full int8", layers)
 
     robust = robust_layers(model, layers, ranges, next(iter(calibration)))
-    if len(robust) >= len(layers) / 2:  # with fewer, converting takes the time that they save
+    if len(robust) >= len(layers) / 2:  # with fewer, conversions would cancel the speed-up
         yield with_int8("mixed", robust)
 
     explanation = "it stores int8 and computes in float32, so it gains size and no speed"
@@ -48,14 +59,15 @@ def candidates(model: Any, calibration: Sample) -> Iterator[Candidate]:
 def robust_layers(
     model: Any, layers: list[str], ranges: graphs.Ranges, pixels: np.ndarray
 ) -> list[str]:
-    """The layers that add least noise to the logits, when each alone is quantized.
+    """The layers that can compute in int8 while adding little noise to the logits.
 
-    Noise is the variance of the error, as a share of the logits' own. That of several layers
-    roughly adds up, and one batch is enough to measure it.
+    Each group of layers is quantized alone, and run on one batch. Its noise is the variance of the
+    error in the logits, relative to the variance of the logits themselves. The noise of several
+    groups roughly adds up, so groups are taken, least noisy first, until the limit is reached.
     """
 
     def logits(model: Any) -> np.ndarray:
-        return start(model).run(["logits"], {"pixels": pixels})[0]
+        return create_session(model).run(["logits"], {"pixels": pixels})[0]
 
     exact = logits(model)
     groups = [each.tolist() for each in np.array_split(layers, min(len(layers), MAX_GROUPS))]
@@ -64,7 +76,7 @@ def robust_layers(
         for group in tqdm(groups, "finding sensitive layers", leave=False, disable=None)
     ]
     variances = np.var(errors, axis=2).mean(axis=1)
-    # To differ from full int8, which has failed, at least half of the noise must go.
+    # Full int8 has already failed, so remove at least half of its noise.
     allowed = min(MAX_NOISE * exact.var(axis=1).mean(), variances.sum() / 2)
     order = np.argsort(variances)
     kept = order[np.cumsum(variances[order]) < allowed]

@@ -24,6 +24,7 @@ def round_keeping_sums(rows: np.ndarray) -> np.ndarray:
     """Round each value up or down, so that every row's sum stays within 0.5 of what it was.
 
     Neighbouring pixels are alike, so a kernel's output depends most on the sum of its weights.
+    Keeping that sum changes fewer answers than rounding each weight to the nearest integer.
     """
     floors = np.floor(rows)
     remainders = rows - floors

@@ -1,4 +1,12 @@
-"""Choose the images that calibrate a quantized model, and the others that judge it."""
+"""Choose the images that calibrate a quantized model, and the ones that evaluate it.
+
+Calibration measures the range of each layer's values, on training images taken from each class in
+turn. Evaluation uses val/, or else the images that the run held out of its class folders. If those
+cannot be identified, there is no accuracy, and only the agreement with the original counts.
+
+Where validation images are few, training images that were not used for calibration make up the
+number. They never count towards accuracy; verdict.py only checks that their answers do not change.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vision_recipes import images
-from vision_recipes.images import by_class, in_turn
+from vision_recipes.images import by_class, round_robin
 from vision_recipes.ship.batches import read_batches
 from vision_recipes.ship.exports import Export, View
 from vision_recipes.text import printable
@@ -22,7 +30,7 @@ from .verdict import ENOUGH_IMAGES
 
 CALIBRATION_IMAGES = 128  # or one of each class, if that is more
 MAX_VALIDATION_IMAGES = 5000
-IMAGES_OF_A_CLASS = 20  # to judge it by; training images make up for missing validation images
+IMAGES_OF_A_CLASS = 20  # evaluate each class on this many, adding training images if needed
 BATCH_SIZE = 8
 MAX_KEPT_BYTES = 256e6  # of decoded images; a larger sample is decoded again for each model
 
@@ -34,7 +42,7 @@ class Entry(NamedTuple):
 
 
 class Sample:
-    """Images as batches of the model's input, which can be gone through many times."""
+    """Images as batches of the model's input. It can be iterated over many times."""
 
     def __init__(self, entries: list[Entry], view: View, skip_bad: bool) -> None:
         self.view, self.kept = view, []
@@ -79,24 +87,24 @@ def list_images(
             "name the folder that it was trained on"
         )
     if absent := [name for name in export.classes if images.fold(name) not in theirs]:
-        print(f"note: {root} has no images of {printable(images.some(absent))}, to check them by")
+        print(f"note: {root} has no images to test these classes: {printable(images.some(absent))}")
     return as_entries(train, export.classes, False), as_entries(val, export.classes, True)
 
 
 def find_hold_out(
     split: Any, training_sets: list[tuple[int, float]], val_fraction: float | None
 ) -> Any:
-    """What the run held out of these class folders, or nothing if that cannot be told."""
+    """The images that the run held out of these class folders, or none if that is unknown."""
     counts = [count for count, _ in training_sets if count]
-    if not counts and val_fraction is not None:  # an older export, so the user's word is taken
+    if not counts and val_fraction is not None:  # an older export: rely on --val-fraction
         train, _ = images.hold_out(split, val_fraction)
         counts, training_sets = [len(train.files)], [(len(train.files), val_fraction)]
     with suppress(images.DataError):  # raised if the folder is not as it was in training
         unseen = images.without_seen(split, "", training_sets)
-        # A smaller folder comes back whole, though it may be a part of the training set.
+        # Require that a full training set was removed: a smaller folder may be a part of one.
         if any(len(split.files) - len(unseen.files) >= count for count in counts):
             return unseen
-    print(f"note: the model may have trained on any image in {split.folder}, so none validates")
+    print(f"note: cannot tell which images in {split.folder} were held out; accuracy is not shown")
     return split._replace(files=[])
 
 
@@ -108,19 +116,19 @@ def as_entries(split: Any, classes: list[str], is_validation: bool) -> list[Entr
 
 
 def choose_images(train: list[Entry], val: list[Entry]) -> tuple[list[Entry], list[Entry]]:
-    """The images to calibrate on, and those to judge by. They share none."""
+    """The images to calibrate on, and those to evaluate on. No image is in both lists."""
     train_classes = by_class(train)
-    least = min(IMAGES_OF_A_CLASS, MAX_VALIDATION_IMAGES // len(train_classes))
-    judges = dict.fromkeys(val[:MAX_VALIDATION_IMAGES])  # a set that keeps its order
+    per_class = min(IMAGES_OF_A_CLASS, MAX_VALIDATION_IMAGES // len(train_classes))
+    evaluation = dict.fromkeys(val[:MAX_VALIDATION_IMAGES])  # a set that keeps its order
     for members in by_class(val):  # a rare class may have missed that sample
-        judges.update(dict.fromkeys(members[:least]))
+        evaluation.update(dict.fromkeys(members[:per_class]))
 
-    counts = Counter(entry.class_name for entry in judges)
+    counts = Counter(entry.class_name for entry in evaluation)
     # A third of each class, rounded up, is kept for calibration.
-    for entry in in_turn([members[: 2 * len(members) // 3] for members in train_classes]):
-        if len(judges) < ENOUGH_IMAGES or counts[entry.class_name] < least:
-            judges[entry] = None
+    for entry in round_robin([members[: 2 * len(members) // 3] for members in train_classes]):
+        if len(evaluation) < ENOUGH_IMAGES or counts[entry.class_name] < per_class:
+            evaluation[entry] = None
             counts[entry.class_name] += 1
 
-    others = in_turn(by_class([entry for entry in train if entry not in judges]))
-    return others[: max(CALIBRATION_IMAGES, len(train_classes))], list(judges)
+    others = round_robin(by_class([entry for entry in train if entry not in evaluation]))
+    return others[: max(CALIBRATION_IMAGES, len(train_classes))], list(evaluation)
