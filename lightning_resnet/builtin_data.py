@@ -43,18 +43,21 @@ def read_binary(folder: Path, train: bool) -> tuple[np.ndarray, list[int], list[
     parts = [np.fromfile(folder / name, np.uint8) for name in names]
     for name, part in zip(names, parts):
         if part.size == 0 or part.size % RECORD_BYTES:
-            raise DataError(f"{folder / name} is cut short, or is no CIFAR-10 file")
+            raise DataError(f"{folder / name} is cut short, or is not a CIFAR-10 file")
     records, meta = np.concatenate(parts).reshape(-1, RECORD_BYTES), folder / "batches.meta.txt"
     lines = meta.read_text("utf-8-sig", "replace").splitlines() if meta.exists() else []
     classes = [line.strip() for line in lines if line.strip()] or CIFAR_CLASSES.split()
     if records[:, 0].max() >= len(classes):
-        raise DataError(f"{folder} has the label {records[:, 0].max()}, but {len(classes)} classes")
+        raise DataError(
+            f"{folder} has the label {records[:, 0].max()}, but only {len(classes)} classes; "
+            "list them all in batches.meta.txt"
+        )
     pixels = records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
     return pixels, records[:, 0].tolist(), classes
 
 
 def read_pickles(data_dir: Path, train: bool) -> tuple[np.ndarray, list[int], list[str]]:
-    """torchvision downloads the publisher's files, and unpickles no others."""
+    """Read the pickled layout. torchvision downloads it, and verifies it before unpickling."""
     root = data_dir.parent if data_dir.name == CIFAR10.base_folder else data_dir
     folder = root / CIFAR10.base_folder
     has_images = any(any(root.glob(each)) for each in ("[Tt]rain*/*/*", "*/*.jpg", "*/*.png"))
@@ -63,10 +66,10 @@ def read_pickles(data_dir: Path, train: bool) -> tuple[np.ndarray, list[int], li
     try:
         is_read_only = root.exists() and not os.access(root, os.W_OK)
         with nullcontext() if is_read_only else FileLock(root / ".lock"):  # one process downloads
-            dataset = CIFAR10(root, train, download=not folder.exists())  # and replaces no files
+            dataset = CIFAR10(root, train, download=not folder.exists())  # never overwrite files
     except (OSError, RuntimeError) as error:
         raise DataError(
-            f"{root} has no whole CIFAR-10 as published: {str(error).partition('. ')[0]}.\n"
+            f"{root} has no intact copy of CIFAR-10: {str(error).partition('. ')[0]}.\n"
             f"Unpack {CIFAR10.url} there, or choose another --data-dir."
         ) from error
     return dataset.data, dataset.targets, dataset.classes

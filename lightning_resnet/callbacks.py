@@ -24,11 +24,11 @@ from model import evaluating
 
 
 def ema(args: Namespace) -> WeightAveraging:
-    """Lightning's moving average of the weights, which is then what is validated and saved."""
+    """An exponential moving average (EMA) of the weights. Lightning validates and saves the EMA."""
 
     def update(averages: Any, weights: Any, count: Tensor | int) -> None:
         decay = args.ema_decay
-        if args.ema_warmup:  # or a short run's average would be mostly untrained weights
+        if args.ema_warmup:  # otherwise a short run's average would be mostly untrained weights
             decay = min(decay, (1 + int(count)) / (10 + int(count)))
         get_ema_multi_avg_fn(decay)(averages, weights, count)
 
@@ -36,7 +36,11 @@ def ema(args: Namespace) -> WeightAveraging:
 
 
 class ExitOnSigterm(pl.Callback):
-    """Lightning's own handler ends with status 0, as if the job were done, or hangs its peers."""
+    """Exit with status 143 on SIGTERM.
+
+    Lightning's own handler exits with status 0, as if the job were done, or leaves the other
+    processes hanging.
+    """
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         def stop(*_: Any) -> None:
@@ -46,7 +50,7 @@ class ExitOnSigterm(pl.Callback):
                 signal.signal(signal.SIGCHLD, lambda *_: None)
             sys.exit(128 + signal.SIGTERM)
 
-        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+        if threading.current_thread() is threading.main_thread():  # only it may set a handler
             signal.signal(signal.SIGTERM, stop)  # Lightning restores the earlier one at its end
         if trainer.received_sigterm:
             stop()
@@ -56,7 +60,11 @@ class ExitOnSigterm(pl.Callback):
 
 
 class DummyFirstPass(pl.Callback):
-    """DDP's first pass sums in another order than the rest, so it must not be a real step."""
+    """Run one throwaway backward pass, so that a resume under DDP is exact.
+
+    DDP sums the gradients in a different order in its first pass than in later ones. If that were
+    a real step, a resumed run would round differently from an uninterrupted one.
+    """
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if trainer.world_size > 1:
@@ -73,7 +81,7 @@ class RunLog(pl.Callback):
         self.run_log, self.args = log, args
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self.on_train_epoch_start(trainer, module)  # which Lightning skips for a resumed epoch
+        self.on_train_epoch_start(trainer, module)  # Lightning skips it for a resumed epoch
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self.run_log.throughput.start()
@@ -85,7 +93,7 @@ class RunLog(pl.Callback):
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         trainer.callback_metrics.pop("step", None)  # or ModelCheckpoint would name files by it
-        if trainer.global_step == self.step:  # the gradients are still adding up
+        if trainer.global_step == self.step:  # gradients are still being accumulated
             return
         self.step, now = trainer.global_step, time.perf_counter()
         self.run_log.throughput.step(self.args.global_batch_size)
@@ -105,7 +113,7 @@ class RunLog(pl.Callback):
             self.run_log.throughput.stop()
 
     def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
-        # Lightning counts from 0. File the scores under the steps taken, as metrics.jsonl does.
+        # Lightning counts from 0. Log the scores at the number of steps taken, as in metrics.jsonl.
         module.log("step", float(trainer.global_step), sync_dist=True)
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
@@ -132,7 +140,7 @@ class RunLog(pl.Callback):
         self.run_log.throughput.start()
 
     def train_scores(self, module: Any) -> Scores:
-        """Of this epoch so far, over all processes."""
+        """This epoch's training scores so far, over all processes. Stop if the run diverged."""
         scores = Scores.from_sums(*map(sum, zip(*gather(module.train_meter.sums.tolist()))))
         if not math.isfinite(scores.loss):
             raise UsageError(f"the loss is not finite by step {self.step}; lower --lr")

@@ -1,8 +1,8 @@
 """What this example adds to Lightning's checkpoint, and how the file is written and read.
 
-A checkpoint holds no code, and weights may fit a model that computes something else: one with
-another stride, say. So it keeps a fingerprint, which is one drawn image as validation would
-prepare it, and the model's logits for that image. Whoever loads it must get both again.
+A checkpoint contains no code, and its weights may also fit a model that computes something else,
+such as one with another stride. So it keeps a fingerprint: a synthetic test image after the
+validation transform, and the model's logits for it. The code that loads it must reproduce both.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ TO_RESUME = ("optimizer_states", "lr_schedulers", "loops", "callbacks", "log", "
 def add_description(content: Checkpoint, module: Any) -> None:
     """Add what --evaluate, predict.py and export.py need, under any Trainer."""
     if module.rows is not None and "current_model_state" in content:
-        # SLURM's signal came in a validation, for which the EMA and the weights have swapped.
+        # SLURM's signal came during validation, when the EMA is swapped into the model. Undo that.
         weights, average = content["state_dict"], content["current_model_state"]
         content.update(state_dict=average, current_model_state=weights)
     content.update(
@@ -51,14 +51,17 @@ def add_description(content: Checkpoint, module: Any) -> None:
     )
     data = module.trainer.datamodule
     if isinstance(data, DataModule):
-        content.update(data.record, skipped=sorted(data.skipped), fingerprint=data.drawn_input())
-    else:  # loaders of your own, which may have held any image
+        content.update(
+            data.record, skipped=sorted(data.skipped), fingerprint=data.fingerprint_input()
+        )
+    else:  # loaders of your own, so we cannot tell which images were trained on
         fingerprint = {"image": usual_input(content), "is_drawn": True}
         content.update(seen_digests="", unhashed=[(0, 0.0)], fingerprint=fingerprint)
     content["fingerprint"]["logits"] = fingerprint_logits(content, module)
 
 
 def usual_input(content: Checkpoint) -> Tensor:
+    """The synthetic test image, through validation_transform with the checkpoint's flags."""
     return to_tensor(validation_transform(flags.parse(content["settings"]))(drawn_image()))
 
 
@@ -77,7 +80,10 @@ def fingerprint_logits(content: Checkpoint, module: Any) -> Tensor:
 
 
 def check_outputs(content: Checkpoint, module: Any) -> None:
-    """Weights that do not even fit are left to load_state_dict, which names them."""
+    """Check that the model reproduces the fingerprint's logits.
+
+    If the weights' names or shapes differ, do nothing: load_state_dict then reports which.
+    """
     ours, theirs = (
         {name: each.shape for name, each in weights.items()}
         for weights in (module.state_dict(), content["state_dict"])
@@ -94,11 +100,11 @@ def check_outputs(content: Checkpoint, module: Any) -> None:
 
 
 def check_input(content: Checkpoint, data: DataModule | None = None) -> None:
-    """validation_transform must give the saved image, or else the validation set's own must."""
+    """Check that validation_transform, or the Dataset's own, gives the fingerprint's image."""
     if not (saved := content.get("fingerprint")):
         return
     before = saved["image"]
-    for image in [usual_input(content), *([data.drawn_input()["image"]] if data else [])]:
+    for image in [usual_input(content), *([data.fingerprint_input()["image"]] if data else [])]:
         is_alike = (image.shape, image.dtype) == (before.shape, before.dtype)
         if is_alike and (not saved["is_drawn"] or same_outputs(image.float(), before.float())):
             return
@@ -110,7 +116,7 @@ def check_input(content: Checkpoint, data: DataModule | None = None) -> None:
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
-    """For the Trainer. It writes a file whole or not at all, and verifies one that it reads."""
+    """Makes the Trainer write checkpoints atomically, and verify those that it reads."""
 
     def __init__(self, log: Log, accumulation: int) -> None:
         self.log, self.accumulation = log, accumulation
@@ -122,14 +128,14 @@ class SafeCheckpointIO(TorchCheckpointIO):
         with atomic_write(path) as file:
             torch.save(on_cpu(checkpoint), file)
         self.log.write_metrics()
-        for overtaken in requeue_saves(path.parent) if path.name == NAME else []:
-            overtaken.unlink()
+        for outdated in requeue_saves(path.parent) if path.name == NAME else []:
+            outdated.unlink()
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> Checkpoint:
-        """Count Lightning's place from the step, so that a resume takes just the remaining ones.
+        """Rebuild Lightning's progress counters from the step, so a resume takes the steps left.
 
-        Its own counters take an epoch that --max-steps cut short for a whole one, and they count
-        micro-batches, whose size a resume may change.
+        The saved counters would be wrong in two ways. They count an epoch that --max-steps cut
+        short as complete, and they count micro-batches, whose size a resume may change.
         """
         content = read(Path(path))
         loop, step = content["loops"]["fit_loop"], content["step"]
@@ -146,12 +152,15 @@ class SafeCheckpointIO(TorchCheckpointIO):
 
 
 def requeue_saves(folder: Path) -> list[Path]:
-    """What Lightning has saved on SLURM's signal since the last epoch, oldest first."""
+    """The checkpoints that Lightning saved on SLURM's SIGUSR1, oldest first.
+
+    They are newer than last.ckpt, since saving that deletes them.
+    """
     return sorted(folder.glob("hpc_ckpt_*.ckpt"), key=lambda path: (len(path.name), path.name))
 
 
 def find(path: Path) -> Path:
-    """A folder stands for its latest checkpoint."""
+    """The path itself, or the latest checkpoint in it if it is a folder."""
     return [path / NAME, *requeue_saves(path)][-1] if path.is_dir() else path
 
 
@@ -168,14 +177,14 @@ def read(path: Path, run_folder: Path | None = None, needed: tuple[str, ...] = (
             raise KeyError(missing[0])
         return content
     except KeyError as error:
-        raise UsageError(f"{path} is no whole checkpoint of train.py: it lacks {error}") from None
+        raise UsageError(f"{path} is an incomplete checkpoint: it lacks {error}") from None
 
 
 def upgrade(old: Checkpoint, run_folder: Path) -> Checkpoint:
-    """Give an older checkpoint today's keys. No other file knows that there are older ones."""
+    """Convert an older checkpoint to the current format, so that no other code has to read it."""
     settings, record = dict(old["settings"]), old.get("trained_on", {})
     new = {**old, "steps_per_epoch": old["hyper_parameters"]["steps_per_epoch"]}
-    if old["format_version"] == 1:  # some flags stood only in a stopped run's result.json
+    if old["format_version"] == 1:  # some flags were saved only in a stopped run's result.json
         stopped = read_result(run_folder).get("flags", {})
         passes = old.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
         passes = max(1, passes["total"]["ready"] // old["step"]) if passes else 1
@@ -190,11 +199,11 @@ def upgrade(old: Checkpoint, run_folder: Path) -> Checkpoint:
         record = {"count": settings.pop("train_count")}
         new["log"] = log_from_folder(run_folder, old["step"])
     for state in old.get("optimizer_states", []):
-        if "ipu_state" in state:  # an IPU's optimizer cannot go on elsewhere
+        if "ipu_state" in state:  # an IPU's optimizer state cannot be resumed on other devices
             del new["optimizer_states"]
         for group in state["param_groups"]:
             group["fused"] = None  # Lightning cannot clip for a fused optimizer
-    # A bad image that had been removed was still counted, and an empty file was not.
+    # Older releases left empty files out of the count, and kept counting a removed bad image.
     count = record["count"] + len(record.get("empty", []))
     bad_images = len(old.get("skipped", [])) + len(old.get("unreadable", []))
     new["count_may_differ_by"] = bad_images + len(list(run_folder.glob("unreadable/*.json")))
@@ -204,7 +213,7 @@ def upgrade(old: Checkpoint, run_folder: Path) -> Checkpoint:
 
 
 def without_retired(settings: dict[str, Any]) -> dict[str, Any]:
-    """Formats 1 to 3 kept these among the flags, where `load_from_checkpoint` finds them too."""
+    """Drop the settings of formats 1 to 3 that are not flags, also for `load_from_checkpoint`."""
     retired = {"classes", "steps_per_epoch", "optimizer_outline", "device_iterations"}
     retired |= {"pipeline_splits", "loss_scaling", "initial_loss_scaling"}
     return {name: value for name, value in settings.items() if name not in retired}

@@ -1,7 +1,7 @@
 """The data: its seams, and the LightningDataModule.
 
-The order and the augmentation follow from the seed and the epoch, so a resume has no generator to
-restore.
+The order of the images and their augmentation depend only on the seed and the epoch, so a resume
+has no random state to restore.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def create_datasets(args: Namespace) -> tuple[Any, Any, Sequence[str]]:
     """Any two Datasets of (image, label), for training and validation, and the class names.
 
     A PIL image or a uint8 tensor (3, H, W) is normalised for you. Floats are taken as they are.
-    Under --evaluate, the first may be None.
+    With --evaluate, the training set may be None.
     """
     augment, centre = train_transform(args), validation_transform(args)
     folder = args.imagenet_data_path
@@ -83,7 +83,10 @@ def train_transform(args: Namespace) -> Callable:
 def validation_transform(args: Namespace) -> Callable:
     """How a PIL image is prepared for scoring, here and in predict.py."""
     if not 1 <= args.val_resize_size / args.image_size <= 1.5:
-        raise UsageError(f"--val-resize-size {args.val_resize_size} is not 1 to 1.5 x --image-size")
+        raise UsageError(
+            f"--val-resize-size {args.val_resize_size} must be 1 to 1.5 times --image-size, "
+            f"which is {args.image_size}"
+        )
     resize = v2.Resize(args.val_resize_size, InterpolationMode(args.interpolation))
     return v2.Compose([resize, v2.CenterCrop(args.image_size), v2.PILToTensor()])
 
@@ -94,7 +97,9 @@ class DataModule(pl.LightningDataModule):
     `saved` is the checkpoint that is being resumed or evaluated.
     """
 
-    @isolate_rng(include_cuda=False)  # a seed of yours still decides the model's weights
+    @isolate_rng(
+        include_cuda=False
+    )  # so that a seed that you set still decides the initial weights
     def __init__(self, args: Namespace, saved: dict[str, Any] | None = None) -> None:
         super().__init__()
         self.args, saved = args, saved or {}
@@ -105,22 +110,33 @@ class DataModule(pl.LightningDataModule):
             files = self.val_set.split._replace(classes=self.classes)
             self.val_set = ImageFiles(files, self.val_set.transform)
         elif self.classes != [str(name) for name in names]:
-            raise UsageError("cannot resume or evaluate: the checkpoint knows other classes")
+            raise UsageError(
+                "cannot resume or evaluate: the checkpoint has other classes than the data"
+            )
 
         self.validates = bool(args.evaluate) or args.validation_mode != "none"
         if self.validates and len(self.val_set) == 0:
             raise UsageError("there is no validation image; see --val-fraction")
         self.sample = Seeded(self.val_set if self.validates else self.train_set, 0)[0][0]
-        self.skipped = set() if args.evaluate else {*saved.get("skipped", [])}  # the messages
+        self.skipped = (
+            set() if args.evaluate else {*saved.get("skipped", [])}
+        )  # one message per file
         self.record = saved if args.evaluate else self.describe_training_set(saved)
         self.unscored_copies = self.leave_out_seen()
 
     def describe_training_set(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """What a checkpoint keeps, to notice other data and to score no image that it has seen."""
-        Seeded(self.train_set, 0, like=self.sample)[0]  # which stops if it cannot be used
+        """Check the training set against the checkpoint, and return what to record about it.
+
+        A resume compares `train_count` and `data_digest`, to detect changed data. `seen_digests`
+        has a hash of each training file, so that copies can be left out of validation. If the
+        files are not hashed, `unhashed` has their count and --val-fraction instead.
+        """
+        Seeded(self.train_set, 0, like=self.sample)[0]  # raises early if the images are unusable
         count, digest = len(self.train_set), digest_of(self.train_set)
         if count < self.args.global_batch_size:
-            raise UsageError(f"{count:,} training images do not fill a step; lower --batch-size")
+            raise UsageError(
+                f"{count:,} training images are fewer than one global batch; lower --batch-size"
+            )
         if saved and abs(count - saved["train_count"]) > saved.get("count_may_differ_by", 0):
             raise UsageError(
                 f"cannot resume: {count:,} training images, not {saved['train_count']:,}"
@@ -131,17 +147,18 @@ class DataModule(pl.LightningDataModule):
         if not seen and isinstance(self.train_set, ImageFiles) and count <= images.MAX_HASHED:
             digests = images.file_digests(self.train_set.split.paths())
             distinct = set(progress(digests, "hashing the training images", count))
-            seen = " ".join(sorted(distinct - {""}))  # one text, as a long list is slow to load
+            seen = " ".join(sorted(distinct - {""}))  # one string: a long list is slow to load
         unhashed = [] if seen else [(count, self.args.val_fraction)]
         record = {"train_count": count, "data_digest": digest}
         return record | {"seen_digests": seen, "unhashed": unhashed}
 
     def leave_out_seen(self) -> int:
-        """Keep only the validation images that are not trained on. Return how many others go."""
+        """Remove the validation images that are also training images, and return their number."""
         before = self.val_set
         if not self.validates or self.args.score_copies or not isinstance(before, ImageFiles):
             return 0
-        # A run has just set its own validation images apart, so it need not look for its own set.
+        # A training run has just split its data itself. Only --evaluate has to search for the
+        # training set, if its files were not hashed.
         unhashed = self.record["unhashed"] if self.args.evaluate else []
         unseen = images.without_seen(before.split, self.record["seen_digests"], unhashed)
         if not unseen.files:
@@ -151,8 +168,8 @@ class DataModule(pl.LightningDataModule):
             say(f"note: {copies:,} images are not scored, as they were trained on")
         return copies
 
-    def drawn_input(self) -> dict[str, Any]:
-        """For a checkpoint's fingerprint: a drawn image, as the validation set would prepare it."""
+    def fingerprint_input(self) -> dict[str, Any]:
+        """The fingerprint's input: a synthetic test image, prepared as in validation."""
         dataset = getattr(self.val_set, "dataset", self.val_set)  # look inside a Subset
         transform = getattr(dataset, "transform", None) or validation_transform(self.args)
         with suppress(Exception):  # your own transform may not take a PIL image
@@ -198,9 +215,9 @@ class DataModule(pl.LightningDataModule):
 
 
 class EpochSampler(DistributedSampler):
-    """Gives this process its (epoch, index) pairs, for whole optimizer steps.
+    """Yields this process's (epoch, index) pairs, for a whole number of optimizer steps.
 
-    The few images beyond the last whole step are different ones in each epoch.
+    The few images that do not fill a last step are dropped. They differ from epoch to epoch.
     """
 
     def __init__(self, dataset: Any, args: Namespace, trainer: Any) -> None:
@@ -222,8 +239,8 @@ class EpochSampler(DistributedSampler):
 class Seeded(Dataset):
     """Seeds each image's augmentation from its epoch and index, so it is the same in any worker.
 
-    An unreadable image gives way to the next, so that batches keep their size. Its problem is the
-    item's last part.
+    An unreadable image is replaced by the next readable one, so that batches keep their size. An
+    item is (image, label, index, problem), where `problem` is the error message, or else "".
     """
 
     def __init__(self, dataset: Any, seed: int, like: Tensor | None = None) -> None:
@@ -266,7 +283,7 @@ def digest_of(dataset: Any) -> str:
 
 
 def choose_workers(args: Namespace) -> int:
-    """Loader processes for each replica. A GPU needs many; on a CPU they take the model's cores."""
+    """Loader processes per replica. A GPU needs many, but on a CPU they compete with the model."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     own_cores = (cores or 1) // args.replicas
     return own_cores // 8 if args.device == "cpu" else min(max(own_cores - 1, 1), 16)
@@ -279,7 +296,7 @@ def to_tensor(image: Any) -> Tensor:
 
 
 def normalise(pixels: Tensor, args: Namespace) -> Tensor:
-    """Bytes are normalised on the device, as they are a quarter as much to copy."""
+    """Normalise on the device, since uint8 pixels are a quarter the size of floats to copy."""
     if pixels.dtype != torch.uint8:
         return pixels.float()
     statistics = 255 * torch.tensor([args.mean, args.std]).view(2, 3, 1, 1)

@@ -12,7 +12,7 @@ from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
 from parsing import UsageError
 
-# The block, the blocks per stage, the groups and their width.
+# For each model: the kind of block, the blocks per stage, the convolution groups, and their width.
 MODELS = {
     "resnet18": (BasicBlock, [2, 2, 2, 2], 1, 64),
     "resnet34": (BasicBlock, [3, 4, 6, 3], 1, 64),
@@ -33,7 +33,7 @@ class ScaledResNet(ResNet):
     def __init__(
         self, name: str, classes: int, norm_type: str, norm_groups: int, stem: str, width: int
     ) -> None:
-        if width < 16:  # PyTorch's strided 1 x 1 convolution can then crash in channels-last
+        if width < 16:  # with fewer channels, PyTorch's strided 1 x 1 convolution can crash
             raise UsageError("--width must be 16 or more")
         if norm_type == "group" and width % norm_groups:
             raise UsageError(f"--norm-num-groups {norm_groups} must divide the width, {width}")
@@ -52,7 +52,7 @@ class ScaledResNet(ResNet):
         self.fc = nn.Linear(self.inplanes, classes)
         for each in self.modules():
             if isinstance(each, block) and norm_type == "none":
-                # With nothing to hold their scale, the blocks must begin as the identity.
+                # Without normalisation the activations grow, so start each block as the identity.
                 nn.init.zeros_(getattr(each, "conv3", each.conv2).weight)
 
     def _make_layer(self, block: Any, planes: int, *args: Any, **kwargs: Any) -> nn.Sequential:
@@ -63,7 +63,7 @@ class ScaledResNet(ResNet):
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode for a while. Then each layer has its own mode back, so a frozen one stays so."""
+    """Switch to eval mode, then restore each layer's own mode, so a frozen layer stays frozen."""
     modes = [(layer, layer.training) for layer in model.modules()]
     model.eval()
     try:

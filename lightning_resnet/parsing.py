@@ -21,20 +21,24 @@ from common.locking import OUT_OF_MEMORY
 from images import DataError
 
 PRESETS = Path(__file__).with_name("presets.yaml")
-LOST_PEER = re.compile("gloo|nccl|pair closure", re.IGNORECASE)  # in PyTorch's messages
+# Words that PyTorch's errors contain when another process of the job has gone
+LOST_PEER = re.compile("gloo|nccl|pair closure", re.IGNORECASE)
 
 
-def config_words(parser: argparse.ArgumentParser, name: str) -> list[str]:
-    """A preset or a YAML file as the words of a command line, so that the parser checks them."""
+def config_arguments(parser: argparse.ArgumentParser, name: str) -> list[str]:
+    """Turn a preset or a YAML file into command-line arguments, so that the parser checks them."""
     presets = read_yaml(PRESETS)
     if name not in presets and not path(name).is_file():
-        raise UsageError(f"--config {name} is no file, and no preset: {', '.join(presets)}")
+        raise UsageError(
+            f"--config {name}: there is no file and no preset of that name; "
+            f"the presets are {', '.join(presets)}"
+        )
     actions, words = parser._option_string_actions, []  # argparse has no public list of its flags
     for key, value in (presets.get(name) or read_yaml(path(name))).items():
         flag = as_flag(key)
         if flag not in actions or flag == "--config":
             (nearest,) = difflib.get_close_matches(flag, actions, n=1, cutoff=0)
-            raise UsageError(f"{name} sets {key}, which is no flag here; the nearest is {nearest}")
+            raise UsageError(f"{name} sets {key}, which is not a flag; the nearest is {nearest}")
         if actions[flag].nargs != 0:
             words += [flag, *map(str, value)] if isinstance(value, list) else [f"{flag}={value}"]
         elif str(value).lower() in ("true", "yes", "on"):
@@ -47,14 +51,14 @@ def config_words(parser: argparse.ArgumentParser, name: str) -> list[str]:
 
 
 def read_yaml(file: Path) -> dict[str, Any]:
-    """Values stay text. YAML's own guess is that 1e-4 is no number."""
+    """Read every value as text, for argparse to convert. YAML would not take 1e-4 for a number."""
     try:
         entries = yaml.load(file.read_bytes(), yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise UsageError(f"{file} is not YAML: {' '.join(str(error).split())}") from error
     if not isinstance(entries, dict):
-        raise UsageError(f"{file} must hold lines of `flag: value`")
-    lines: Any = yaml.compose(file.read_bytes())  # which still has any repeated key
+        raise UsageError(f"{file} must contain lines of `flag: value`")
+    lines: Any = yaml.compose(file.read_bytes())  # unlike `entries`, this keeps repeated keys
     if len({*map(as_flag, entries)}) < len(lines.value):
         raise UsageError(f"{file} sets a flag twice")
     return entries
@@ -74,7 +78,7 @@ class HelpWithDefaults(argparse.RawDescriptionHelpFormatter):
 
 
 def amount(text: str) -> float:
-    return float(text) if 0 <= float(text) < 1e30 else refuse("must be a number from 0 up")
+    return float(text) if 0 <= float(text) < 1e30 else refuse("must be a number, 0 or more")
 
 
 def positive(text: str) -> float:
@@ -94,7 +98,7 @@ def count(text: str) -> int:
 
 
 def path(text: str) -> Path:
-    return Path(text).expanduser()  # a shell leaves the ~ in --data=~/photos
+    return Path(text).expanduser()  # a shell does not expand the ~ in --data=~/photos
 
 
 def refuse(reason: str) -> NoReturn:
@@ -107,7 +111,7 @@ class UsageError(ValueError):
 
 @contextmanager
 def short_errors() -> Iterator[None]:
-    """End with a message and status 2 where the user can mend it. A bug keeps its traceback."""
+    """If the user can fix an error, print it and exit with status 2. A bug keeps its traceback."""
     try:
         yield
         return

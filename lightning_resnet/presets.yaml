@@ -1,5 +1,5 @@
 # Presets for --config. The keys are flags, and the command line overrides them.
-# A file of your own holds the keys alone, with no name above them.
+# A YAML file of your own contains just the `flag: value` lines, with no preset name above them.
 
 # A half-width ResNet-18 that a CPU can train. README.md has its result.
 cifar10:

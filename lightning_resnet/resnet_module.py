@@ -34,8 +34,8 @@ def create_model(args: Namespace, num_classes: int) -> nn.Module:
     """Any module from normalised images (N, C, H, W) to logits (N, num_classes)."""
     norm = args.norm_type, args.norm_num_groups
     model = ScaledResNet(args.model, num_classes, *norm, args.stem, args.width)
-    # Channels-last is faster, but PyTorch gets some of its gradients wrong: BatchNorm's on MPS,
-    # and on CUDA before 2.14 those of padded average pooling, which a ResNet does not have.
+    # Channels-last is faster, but on MPS PyTorch gets BatchNorm's gradients wrong in that layout.
+    # On CUDA before 2.14 the same is true of padded average pooling, which a ResNet does not use.
     return model if args.device == "mps" else model.to(memory_format=torch.channels_last)
 
 
@@ -46,7 +46,7 @@ def create_optimizer(model: nn.Module, args: Namespace) -> Optimizer:
 
 
 def compute_loss(logits: Tensor, labels: Tensor, args: Namespace) -> Tensor:
-    """Return the mean over these images. Mixup and CutMix make the labels (N, classes)."""
+    """Return the batch's mean loss. Labels are (N,), or (N, classes) with mixup or CutMix."""
     return F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing)
 
 
@@ -56,7 +56,7 @@ def to_probabilities(logits: Tensor) -> Tensor:
 
 
 def extra_metrics(scorecard: Scorecard) -> dict[str, Any]:
-    """More numbers for result.json. `scorecard.rows` has each validation image's answer."""
+    """More numbers for result.json. `scorecard.rows` has each validation image's prediction."""
     return {}
 
 
@@ -68,15 +68,15 @@ class Classifier(pl.LightningModule):
         self.classes, self.args = classes, flags.parse(checkpoint.without_retired(settings))
         self.save_hyperparameters({"classes": classes, **flags.to_save(self.args)})
         self.model = create_model(self.args, len(classes))
-        if not self.model.training:  # as some libraries return it. Lightning would leave it so.
+        if not self.model.training:  # some libraries use eval mode, which Lightning would keep
             self.model.train()
         strengths = {v2.MixUp: self.args.mixup_alpha, v2.CutMix: self.args.cutmix_alpha}
         mixers = [kind(alpha=a, num_classes=len(classes)) for kind, a in strengths.items() if a]
         self.mix = v2.RandomChoice(mixers) if mixers else None
         self.steps_per_epoch, self.total_steps = 1, math.inf  # until training starts
         self.train_meter = ScoreMeter("cpu")  # this process's sums, over the epoch so far
-        self.rows: list[Row] | None = None  # its answers, while a validation is under way
-        self.scorecard: Scorecard | None = None  # of all processes, until the weights move on
+        self.rows: list[Row] | None = None  # this process's predictions, during a validation
+        self.scorecard: Scorecard | None = None  # the scores of all processes, until the next step
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)
@@ -98,11 +98,11 @@ class Classifier(pl.LightningModule):
 
         optimizer = create_optimizer(self.model, self.args)
         schedule = LambdaLR(optimizer, factor)
-        # By default, Lightning would move the schedule only once in each epoch.
+        # By default, Lightning would step the scheduler only once per epoch.
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def on_train_start(self) -> None:
-        """Fit the schedule to the Trainer's run. After a resume, that may have more epochs."""
+        """Fit the schedule to the length of the run, which a resume may have raised."""
         trainer, schedule = self.trainer, self.lr_schedulers()
         batches = trainer.num_training_batches
         self.steps_per_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
@@ -116,7 +116,7 @@ class Classifier(pl.LightningModule):
         self.train_meter = ScoreMeter(self.device)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        # For dropout and mixup. The 1 keeps these seeds apart from the augmentation's.
+        # Seed dropout and mixup. The final 1 makes these seeds differ from the augmentation's.
         seed_everything(self.args.seed, self.current_epoch, batch_idx, self.global_rank, 1)
         self.scorecard = None
 
@@ -124,7 +124,7 @@ class Classifier(pl.LightningModule):
         self.rows = []
 
     def validation_step(self, batch: Any) -> None:
-        """In fp32: a score is then the same in predict.py, and fp16 could overflow early on."""
+        """Validate in fp32, to match predict.py and because fp16 can overflow early in training."""
         images, labels, *indices = batch
         with torch.autocast(self.device.type, enabled=False):
             logits = self(images)
@@ -134,7 +134,8 @@ class Classifier(pl.LightningModule):
         self.rows += score_batch(indices[0].tolist() if indices else own_numbers, logits, labels)
 
     def on_validation_epoch_end(self) -> None:
-        # Lightning repeats images to give all processes as many. By its index, each counts once.
+        # Lightning repeats some images so that all processes get the same number. Keying the rows
+        # by the image's index counts each image once.
         by_image = {row.image: row for part in gather(self.rows) for row in part or []}
         self.rows, self.scorecard = None, Scorecard(self.classes, by_image.values())
         if not math.isfinite(self.scorecard.scores.loss):

@@ -11,9 +11,12 @@ from torch import nn
 
 
 def rate_factor(args: Namespace, step: int, steps_per_epoch: int, total_steps: float) -> float:
-    """What --lr is multiplied by at optimizer step 0, 1, 2..."""
+    """What --lr is multiplied by at optimizer step 0, 1, 2...
+
+    It depends only on the optimizer step, so accumulation and replicas cannot shift the schedule.
+    """
     epochs = step / steps_per_epoch
-    if args.lr_scheduler_freq:  # the decay stands still between its updates
+    if args.lr_scheduler_freq:  # the decay is constant between its updates
         updates: float = math.floor(epochs * args.lr_scheduler_freq + 1e-9)
         last_update = updates / args.lr_scheduler_freq  # in epochs
     else:  # one update an epoch, spread smoothly over its steps
@@ -27,13 +30,13 @@ def rate_factor(args: Namespace, step: int, steps_per_epoch: int, total_steps: f
     else:
         decay = args.lr_decay**updates
 
-    # The warm-up moves with every step. If it stood still too, its first stretch would be at 0.
+    # The warm-up rises at every step. Otherwise the rate would be 0 until the first update.
     warm_up = min(1, epochs / args.warmup_epoch) if args.warmup_epoch else 1
     return decay * warm_up
 
 
 def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
-    """Biases and the norms' scales, which have one dimension, do not decay."""
+    """Biases and normalisation scales, the one-dimensional parameters, get no weight decay."""
     return [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": weight_decay},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},

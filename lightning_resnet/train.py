@@ -4,14 +4,14 @@
   python train.py --data DIR --replicas 2 --label-smoothing 0.1 --ema-decay 0.99
   python train.py --data DIR --evaluate runs/lightning_resnet/1/last.ckpt
 
-The seams, the functions that you edit to make this example yours, stand at the top of
+The seams are the functions that you edit to make this example yours. They are at the top of
 resnet_module.py (model, optimizer, loss, metrics) and of data.py (datasets, transforms).
 The step is `training_step` in resnet_module.py, and the schedule `rate_factor` in resnet_optim.py.
 Lightning's own options and callbacks go into build_trainer, in this file.
 
-A run saves after each epoch and at --max-steps. From the end of an epoch, --resume on a CPU equals
-an uninterrupted run to the bit. From mid-epoch, it takes the steps that are left, but on the first
-images of that epoch's order.
+A run saves after each epoch and at --max-steps. On a CPU, --resume from the end of an epoch gives
+exactly the result of an uninterrupted run. From the middle of an epoch, it takes the right number
+of remaining steps, but starts again from the first images of that epoch.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # to import this folder's modules, and common/
 
 import pytorch_lightning as pl
 import torch
@@ -51,17 +51,17 @@ from data import validation_transform as validation_transform  # predict.py take
 from flags import Argv, UsageError
 from images import ImageFiles
 from resnet_module import Classifier, create_optimizer, extra_metrics
-from resnet_module import to_probabilities as to_probabilities  # and this too
+from resnet_module import to_probabilities as to_probabilities  # also for predict.py
 
 NEEDLESS_WARNINGS = (  # advice that does not fit this script
-    "Checkpoint directory .* exists and is not empty",  # it holds the run's lock
+    "Checkpoint directory .* exists and is not empty",  # it contains the run's lock file
     "The dirpath has changed|Be aware that when using `ckpt_path`",  # a moved or an older run
     "Using `DistributedSampler` with the dataloaders",  # Classifier drops the repeats
     "The '.*' does not have many workers|.* available but not used",
     "The number of training batches .* is smaller than the logging interval",
     "Found .* in eval mode at the start of training",  # a frozen layer
     "Detected call of `lr_scheduler.step",  # when fp16's scaler skips the first step
-    ".*LeafSpec.* is deprecated",  # between Lightning and PyTorch
+    ".*LeafSpec.* is deprecated",  # Lightning calls a deprecated part of PyTorch
 )
 
 
@@ -81,7 +81,7 @@ def build_trainer(args: Namespace, data: DataModule, log: Log, launcher: Launche
         ),
     ]
     if args.ema_decay:
-        callbacks.append(ema(args))  # the average is then what is validated
+        callbacks.append(ema(args))  # validation then uses the averaged weights
     plugins: list[Any] = [launcher, SafeCheckpointIO(log, args.gradient_accumulation)]
     precision = cluster.choose_precision(args)
     if precision == "fp16":  # as a plug-in, since the Trainer's own option refuses it on a CPU
@@ -102,7 +102,7 @@ def build_trainer(args: Namespace, data: DataModule, log: Log, launcher: Launche
         check_val_every_n_epoch=args.epoch if args.validation_mode == "after" else 1,
         limit_val_batches=None if data.validates else 0,
         num_sanity_val_steps=0,
-        default_root_dir=folder,  # or under SLURM, Lightning could load another run's hpc_ckpt_*
+        default_root_dir=folder,  # under SLURM, Lightning loads any hpc_ckpt_* found there
         logger=False if args.evaluate else build_loggers(args, log),
         log_every_n_steps=min(50, steps_per_epoch),
         enable_progress_bar=sys.stdout.isatty(),
@@ -113,7 +113,7 @@ def build_trainer(args: Namespace, data: DataModule, log: Log, launcher: Launche
 
 
 def build_loggers(args: Namespace, log: Log) -> list[Logger]:
-    """They get all that the module gives to `self.log`. A resume starts a new CSV file."""
+    """They record whatever the module passes to `self.log`. A resume starts a new CSV file."""
     for name in ("tensorboard", "wandb"):
         if getattr(args, name) and not find_spec(name):
             raise UsageError(f"--{name} needs `pip install {name}`")
@@ -121,8 +121,8 @@ def build_loggers(args: Namespace, log: Log) -> list[Logger]:
     if args.tensorboard:  # purging hides what a killed run logged after its last checkpoint
         options: Any = {"default_hp_metric": False, "purge_step": log.logged_step + 1}
         loggers.append(TensorBoardLogger(args.output, "tensorboard", version="", **options))
-    if args.wandb and log.folder:  # only the first process has one
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # its own crash reports
+    if args.wandb and log.folder:  # only the first process has a folder
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # turns off W&B's crash reports
         import wandb
 
         project = os.environ.get("WANDB_PROJECT") or EXAMPLE
@@ -138,9 +138,9 @@ def build_loggers(args: Namespace, log: Log) -> list[Logger]:
 
 
 def run(asked: flags.Values, launcher: Launcher, stack: ExitStack) -> dict[str, Any]:
-    """Start, resume or evaluate a run. Every process does all of this, and the first writes.
+    """Start, resume or evaluate a run. Every process runs this, but only the first writes files.
 
-    `asked` holds the flags that the user gave, `saved` is the checkpoint, and `args` has all flags.
+    `asked` has the flags that the user gave, `args` has all flags, and `saved` is the checkpoint.
     """
     is_first = launcher.node_rank() == launcher.local_rank() == 0
     with redirect_stdout(sys.stdout if is_first else None):  # the others set up in silence
@@ -154,12 +154,13 @@ def run(asked: flags.Values, launcher: Launcher, stack: ExitStack) -> dict[str, 
         elif args.resume:
             check_resume(args, saved, module)
         has_steps = not args.evaluate and not has_ended(args, saved)
-        if args.resume and not has_steps:  # the result stays, and is refused for other code
+        if args.resume and not has_steps:  # reuse the result, unless the code or data changed
             digests = code_digest(HERE), digest_of(data.val_set)
             if result := finished_result(args.output, saved["step"], *digests):
                 return result
         log = open_log(args, saved, is_first)
-        # Take only the Log's exit, which ends W&B's run. To enter it would start its own loggers.
+        # Register only the Log's exit, which ends the W&B run. Entering the Log would start its
+        # own loggers, and here Lightning's are used instead.
         stack.push(log)
         announce(args, data, saved)
 
@@ -167,7 +168,7 @@ def run(asked: flags.Values, launcher: Launcher, stack: ExitStack) -> dict[str, 
     if has_steps:
         if args.compile:
             module.model.compile()
-        # From a checkpoint, Lightning restores the weights, the optimizer and its place.
+        # From a checkpoint, Lightning restores the weights, the optimizer and the step count.
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint_path(args) if saved else None)
     if data.validates and not module.scorecard:  # unless `fit` has just scored these weights
         trainer.validate(module, datamodule=data, verbose=False)
@@ -175,7 +176,10 @@ def run(asked: flags.Values, launcher: Launcher, stack: ExitStack) -> dict[str, 
 
 
 def choose_folder(args: Namespace, locks: ExitStack | None) -> flags.Values:
-    """Settle the run's two folders, and whether it resumes. The first process takes the `locks`."""
+    """Decide the run folder, the checkpoint folder, and whether the run resumes.
+
+    Only the first process passes `locks`, and it locks both folders until the run ends.
+    """
     if args.evaluate and args.resume:
         raise UsageError("--evaluate and --resume exclude each other")
     output, resume, checkpoint_dir = args.output, args.resume, args.checkpoint_output_dir
@@ -195,7 +199,7 @@ def choose_folder(args: Namespace, locks: ExitStack | None) -> flags.Values:
     if locks:
         if checkpoint_dir:
             locks.enter_context(run_folder(checkpoint_dir, flags.RUNS, "*.ckpt", resume))
-        # A run folder without the checkpoints is known by its metrics.
+        # If the checkpoints are kept elsewhere, recognise the run folder by its metrics file.
         marker = "metrics.jsonl" if checkpoint_dir and resume else "*.ckpt"
         output = locks.enter_context(run_folder(output, flags.RUNS, marker, resume))
     elif not output:  # the other processes write nothing, and need only find the checkpoint
@@ -208,7 +212,7 @@ def checkpoint_path(args: Namespace) -> Path:
 
 
 def read_flags(asked: flags.Values) -> tuple[Namespace, Checkpoint]:
-    """All the flags, and the checkpoint that they inherit from. A new run's is empty."""
+    """All the flags, and the checkpoint that they inherit from. For a new run, that is empty."""
     args = flags.parse(asked)
     if args.evaluate:
         saved = checkpoint.read(checkpoint_path(args))
@@ -223,7 +227,7 @@ def build_module(args: Namespace, classes: list[str], saved: Checkpoint) -> Clas
     torch.manual_seed(args.seed)
     module = Classifier(classes, **vars(args))
     if saved:  # `fit` would load it too, but evaluation and prediction never call that
-        module.on_load_checkpoint(saved)  # which stops if this code computes something else
+        module.on_load_checkpoint(saved)  # raises if this code computes other outputs
         try:
             module.load_state_dict(saved["state_dict"])
         except RuntimeError as error:
@@ -247,7 +251,7 @@ def check_resume(args: Namespace, saved: Checkpoint, module: Classifier) -> None
 
 
 def has_ended(args: Namespace, saved: Checkpoint) -> bool:
-    """Whether no step is left. After EarlyStopping, a run goes on only with more --epochs."""
+    """Whether no step is left. After EarlyStopping, a run continues only with more --epochs."""
     if not saved:
         return False
     is_finished = saved["is_finished"] and args.epoch <= saved["settings"]["epoch"]
@@ -257,7 +261,7 @@ def has_ended(args: Namespace, saved: Checkpoint) -> bool:
 
 def open_log(args: Namespace, saved: Checkpoint, writes: bool) -> Log:
     state = saved.get("log", {})
-    if args.evaluate:  # it has no curves to continue, but names the code that trained the model
+    if args.evaluate:  # start a new log, but keep the record of the code that trained the model
         state = {"code": state.get("code", [])}
     folder, values = args.output if writes else None, flags.plain(vars(args))
     values["precision"] = cluster.choose_precision(args)
@@ -304,13 +308,16 @@ def finish(log: Log, module: Classifier, data: DataModule, step: int) -> dict[st
 def load_classifier(
     path: Path, device: str = "cpu", **given: Any
 ) -> tuple[nn.Module, list[str], Namespace]:
-    """For predict.py and export.py: the model, its classes and its flags, or the `given` ones."""
+    """For predict.py and export.py: the model, its classes and its flags.
+
+    Preprocessing flags in `given` override the saved ones.
+    """
     saved = checkpoint.read(checkpoint.find(path))
     args = flags.for_model({"device": device, **given}, saved["settings"])
     checkpoint.check_input(saved)
     if saved.get("own_transform") and given.keys() != set(flags.INPUT_FLAGS):
         raise UsageError(
-            "this run prepared its validation images in a way of its own; describe it with all of "
+            "this run used a custom validation transform; describe it by giving all of "
             "--image-size, --resize, --interpolation, --mean and --std"
         )
     return build_module(args, saved["classes"], saved).model.to(args.device), saved["classes"], args

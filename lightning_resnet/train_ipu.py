@@ -4,8 +4,9 @@
   poprun --num-instances 2 --num-replicas 4 --ipus-per-replica 2 \\
       python train_ipu.py --config cifar10 --pipeline-splits layer3 --gradient-accumulation 4
 
-It needs Lightning 1.9.5, the last of its line with IPUStrategy, and so has a module of its own:
-edit its data, model, loss and optimizer here. train.py evaluates the checkpoint that it writes.
+It needs Lightning 1.9.5, the last release of its line with IPUStrategy. So it has a LightningModule
+of its own: edit its data, model, loss and optimizer here. It cannot resume a run, but
+train.py --evaluate scores the checkpoint that it writes.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # to import this folder's modules, and common/
 
 import pytorch_lightning as pl
 import torch
@@ -53,7 +54,7 @@ except ImportError:  # --help needs no SDK
 
 EXAMPLE = "lightning_resnet"
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-VAL_FRACTION = 0.2  # of class folders that have no val/
+VAL_FRACTION = 0.2  # held out for validation, if there is no val/ folder
 # The flags that train.py needs, to rebuild the model
 SAVED = [
     "data", "image_size", "val_resize_size", "model", "norm_type", "norm_num_groups", "stem",
@@ -68,48 +69,125 @@ def build_parser() -> ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    add = parser.add_argument_group("as in train.py, whose --help explains them").add_argument
-    add("--config")
-    add("--data", choices=["cifar10", "imagenet", "synthetic", "generated"], default="cifar10")
-    add("--imagenet-data-path", type=path)
-    add("--data-dir", type=path, default="~/.torch/datasets")
-    add("--dataloader-worker", type=whole, default=8)
-    add("--image-size", type=count)
-    add("--model", choices=MODELS, default="resnet18")
-    add("--norm-type", choices=["batch", "group", "none"], default="batch")
-    add("--norm-num-groups", type=count, default=32)
-    add("--stem", choices=["standard", "small", "pooled"])
-    add("--width", type=count, default=64)
-    add("--micro-batch-size", "--batch-size", type=count, default=32)
-    add("--gradient-accumulation", type=count)
-    add("--global-batch-size", type=count)
-    add("--optimizer", choices=OPTIMIZERS, default="sgd")
-    add("--lr", type=amount, default=0.01)
-    add("--momentum", type=amount)
-    add("--weight-decay", type=amount, default=1e-4)
-    add("--optimizer-eps", type=amount, default=1e-8)
-    add("--rmsprop-decay", type=fraction, default=0.99)
-    add("--epoch", "--epochs", type=count, default=10)
-    add("--lr-schedule", choices=["step", "cosine", "exponential"])
-    add("--lr-decay", type=fraction, default=0.5)
-    add("--lr-epoch-decay", type=amount, nargs="+", default=[])
-    add("--warmup-epoch", type=amount, default=0.0)
-    add("--lr-scheduler-freq", type=amount, default=0.0)
-    add("--label-smoothing", type=fraction, default=0.0)
-    add("--mixup-alpha", type=amount, default=0.0)
-    add("--validation-mode", choices=["none", "during", "after"], default="during")
-    add("--output", type=path)
-    add("--checkpoint-output-dir", type=path)
-    add("--wandb", action="store_true")
-    add("--seed", type=whole, default=0)
+    add = parser.add_argument_group("as in train.py").add_argument
+    add("--config", help="a preset of presets.yaml, or a YAML file; flags override it")
+    add(
+        "--data",
+        choices=["cifar10", "imagenet", "synthetic", "generated"],
+        default="cifar10",
+        help="the kind of data; imagenet is any image folder",
+    )
+    add("--imagenet-data-path", type=path, help="the image folder")
+    add("--data-dir", type=path, default="~/.torch/datasets", help="folder to keep CIFAR-10 in")
+    add("--dataloader-worker", type=whole, default=8, help="data loader processes")
+    add("--image-size", type=count, help="height and width of the model's input, in pixels")
+    add("--model", choices=MODELS, default="resnet18", help="the architecture")
+    add(
+        "--norm-type",
+        choices=["batch", "group", "none"],
+        default="batch",
+        help="the kind of normalisation layer",
+    )
+    add(
+        "--norm-num-groups",
+        type=count,
+        default=32,
+        help="groups of GroupNorm, for --norm-type group",
+    )
+    add("--stem", choices=["standard", "small", "pooled"], help="the form of the first layers")
+    add("--width", type=count, default=64, help="channels of the first stage; 16 or more")
+    add(
+        "--micro-batch-size",
+        "--batch-size",
+        type=count,
+        default=32,
+        help="images in one forward pass of one replica",
+    )
+    add("--gradient-accumulation", type=count, help="micro-batches per optimizer step")
+    add("--global-batch-size", type=count, help="images per optimizer step, over all replicas")
+    add(
+        "--optimizer",
+        choices=OPTIMIZERS,
+        default="sgd",
+        help="the optimizer; sgd_combined keeps its momentum and its gradient in one tensor",
+    )
+    add("--lr", type=amount, default=0.01, help="peak learning rate, for the global batch")
+    add("--momentum", type=amount, help="momentum of SGD and RMSprop")
+    add(
+        "--weight-decay", type=amount, default=1e-4, help="weight decay, except on biases and norms"
+    )
+    add("--optimizer-eps", type=amount, default=1e-8, help="epsilon of AdamW and RMSprop")
+    add("--rmsprop-decay", type=fraction, default=0.99, help="decay of RMSprop's mean square")
+    add("--epoch", "--epochs", type=count, default=10, help="passes over the data")
+    add(
+        "--lr-schedule",
+        choices=["step", "cosine", "exponential"],
+        help="how the learning rate falls",
+    )
+    add(
+        "--lr-decay",
+        type=fraction,
+        default=0.5,
+        help="what the step and exponential schedules multiply the learning rate by, each time",
+    )
+    add(
+        "--lr-epoch-decay",
+        type=amount,
+        nargs="+",
+        default=[],
+        help="epochs at which the step schedule lowers the learning rate",
+    )
+    add("--warmup-epoch", type=amount, default=0.0, help="epochs of linear warm-up")
+    add(
+        "--lr-scheduler-freq",
+        type=amount,
+        default=0.0,
+        help="how many times per epoch the schedule lowers the learning rate; 0 is at every step",
+    )
+    add(
+        "--label-smoothing",
+        type=fraction,
+        default=0.0,
+        help="fraction of each label's probability to spread evenly over all classes",
+    )
+    add("--mixup-alpha", type=amount, default=0.0, help="strength of mixup, which blends images")
+    add(
+        "--validation-mode",
+        choices=["none", "during", "after"],
+        default="during",
+        help="validate never, after each epoch, or once at the end",
+    )
+    add("--output", type=path, help=f"the run folder; by default runs/{EXAMPLE}/<n>")
+    add("--checkpoint-output-dir", type=path, help="checkpoint folder; by default the run folder")
+    add("--wandb", action="store_true", help="also log to Weights & Biases")
+    add("--seed", type=whole, default=0, help="seed of the shuffling and augmentation")
 
     add = parser.add_argument_group("for IPUs").add_argument
-    add("--replicas", type=count, default=1, help="copies of the model, unless poprun decides")
-    add("--precision", choices=["16.16", "16.32", "32.32"], default="16.32", help="input.weights")
-    add("--device-iterations", type=count, default=1, help="optimizer steps in one call")
-    add("--pipeline-splits", nargs="+", default=[], help="layers that begin an IPU, as layer3/0")
-    add("--loss-scaling", type=positive, default=1.0, help="keeps small gradients in float16")
-    add("--initial-loss-scaling", type=positive, help="start there, and double to --loss-scaling")
+    add("--replicas", type=count, default=1, help="data-parallel replicas, unless poprun sets them")
+    add(
+        "--precision",
+        choices=["16.16", "16.32", "32.32"],
+        default="16.32",
+        help="bits of the inputs, then bits of the weights",
+    )
+    add("--device-iterations", type=count, default=1, help="optimizer steps per call to the IPUs")
+    add(
+        "--pipeline-splits",
+        nargs="+",
+        default=[],
+        help="layers at which the pipeline moves to the next IPU, such as layer3/0",
+    )
+    add(
+        "--loss-scaling",
+        type=positive,
+        default=1.0,
+        help="multiply the loss by this, so that small gradients survive in float16",
+    )
+    add(
+        "--initial-loss-scaling",
+        type=positive,
+        help="start with this loss scale, and double it during the run up to --loss-scaling",
+    )
     return parser
 
 
@@ -117,7 +195,7 @@ def parse_args(argv: list[str]) -> Namespace:
     """Flags override --config, and some defaults follow from other flags."""
     parser = build_parser()
     config = parser.parse_args(argv).config
-    argv = [*parsing.config_words(parser, config), *argv] if config else argv
+    argv = [*parsing.config_arguments(parser, config), *argv] if config else argv
     args = parser.parse_args(argv)
     if args.data == "imagenet" and not args.imagenet_data_path:
         raise UsageError("name the folder of images with --imagenet-data-path DIR")
@@ -193,7 +271,7 @@ def compute_loss(logits: Tensor, targets: Tensor, args: Namespace) -> Tensor:
 
 
 def loss_scale(args: Namespace, share_done: float) -> float:
-    """Double from the initial scale to the final one, in equal stretches of the run."""
+    """Double from the initial scale to the final one, at equal intervals of the run."""
     first = args.initial_loss_scaling or args.loss_scaling
     stretches = math.ceil(math.log2(args.loss_scaling / first)) + 1
     return min(args.loss_scaling, first * 2 ** int(share_done * stretches))
@@ -204,7 +282,7 @@ def to_input(image: Any) -> Tensor:
 
 
 def collate(args: Namespace, classes: int, mixup: float, items: list[Any]) -> list[Tensor]:
-    """On the host: the images in the input's type, and each class's probability."""
+    """Build a batch on the host: images in the input's dtype, and targets as probabilities."""
     pixels, labels = default_collate([(to_input(image), label) for image, label in items])
     targets = F.one_hot(labels, classes).float()
     if mixup:
@@ -219,7 +297,7 @@ def ipu_options(args: Namespace, training: bool) -> Any:
         options = popdist.poptorch.Options(ipus_per_replica=stages)  # has its replicas set
     else:
         options = poptorch.Options().replicationFactor(args.replicas).autoRoundNumIPUs(True)
-    # Inference does not accumulate, so it is device iterations that must fill its pipeline.
+    # Inference has no gradient accumulation, so device iterations must fill its pipeline.
     options.deviceIterations(max(args.device_iterations, 1 if training else stages))
     options.Training.gradientAccumulation(args.gradient_accumulation if training else 1)
     options.randomSeed(args.seed)
@@ -230,7 +308,7 @@ def ipu_options(args: Namespace, training: bool) -> Any:
 
 
 class Instances:
-    """poprun's host processes. The IPUs average the gradients; Horovod carries the rest."""
+    """poprun's host processes. The IPUs average the gradients; Horovod shares everything else."""
 
     def __init__(self) -> None:
         self.index, self.count = 0, 1
@@ -244,7 +322,7 @@ class Instances:
             self.hvd = hvd
 
     def gather(self, value: Any) -> list[Any]:
-        # Horovod's own name is the value's type, and instances whose names differ wait for ever.
+        # By default Horovod names the call after the value's type, and hangs if the types differ.
         return self.hvd.allgather_object(value, name="gather") if self.count > 1 else [value]
 
     def share_weights(self, module: nn.Module) -> None:
@@ -253,7 +331,7 @@ class Instances:
 
 
 class IpuClassifier(pl.LightningModule):
-    """An IPU traces a step once, so the steps only compute. The callback `Host` does the rest.
+    """A step is traced once for the IPU, so it can have no side effects. `Host` does the rest.
 
     One of Lightning's steps is one call of the compiled model, which covers the accumulation,
     the replicas and the device iterations.
@@ -272,7 +350,7 @@ class IpuClassifier(pl.LightningModule):
         layers = dict(self.model.named_modules())
         for stage, name in enumerate(args.pipeline_splits, 1):
             if (layer := layers.pop(name.replace("/", "."), None)) is None:
-                raise UsageError(f"--pipeline-splits: {name} is no layer, or comes twice")
+                raise UsageError(f"--pipeline-splits: {name} is not a layer, or is given twice")
             poptorch.BeginBlock(layer, ipu_id=stage)
 
     def training_step(self, batch: Any, batch_idx: Any) -> dict[str, Tensor]:
@@ -288,14 +366,20 @@ class IpuClassifier(pl.LightningModule):
 
 
 class Host(pl.Callback):
-    """The data, the schedule, the counting and the saving. IPUStrategy knows nothing of poprun."""
+    """The work that runs on the host: loading data, the schedule, the metrics and saving.
+
+    It shards the data and gathers the metrics itself, since IPUStrategy does not support poprun.
+    """
 
     def __init__(self, args: Namespace, job: Instances, log: Log, checkpoint: Path) -> None:
         self.args, self.job, self.run_log, self.checkpoint = args, job, log, checkpoint
         self.train_set, self.val_set, self.classes = create_datasets(args)
         call = args.global_batch_size * args.device_iterations
         if call > len(self.train_set):
-            raise UsageError(f"the images do not fill a call of {call:,}; lower --batch-size")
+            raise UsageError(
+                f"one call to the IPUs takes {call:,} images, more than there are; "
+                "lower --batch-size"
+            )
         self.step, self.steps_per_epoch = 0, len(self.train_set) // call * args.device_iterations
         self.scorecard: Scorecard | None = None
         self.seen = ""  # digests of the training files, whose copies are never scored
@@ -308,7 +392,7 @@ class Host(pl.Callback):
             raise UsageError("every validation image is also a training image")
 
     def loader(self, options: Any, training: bool) -> Any:
-        """Every call has the shape that is compiled in. So validation's last is filled up."""
+        """Shapes are fixed at compile time, so the last validation call is padded with repeats."""
         args, job, size = self.args, self.job, len(self.val_set)
         call = args.micro_batch_size * options.replication_factor * options.device_iterations
         padded = range(math.ceil(size / (call * job.count)) * call * job.count)
@@ -377,7 +461,7 @@ class Host(pl.Callback):
             log.write_metrics()
 
     def describe(self, module: Any) -> dict[str, Any]:
-        """The checkpoint, as checkpoint.py explains it. With no optimizer, it cannot resume."""
+        """The checkpoint, in checkpoint.py's format. It has no optimizer, so it cannot resume."""
         args = self.args
         plain = create_model(args, len(self.classes)).eval()  # in float32, without PopTorch's types
         plain.load_state_dict(module.model.state_dict())
@@ -410,7 +494,7 @@ def train(args: Namespace, job: Instances, host: Host) -> None:
     strategy = pl.strategies.IPUStrategy  # type: ignore[attr-defined]
     trainer = pl.Trainer(
         accelerator="ipu",
-        devices=1,  # the options decide
+        devices=1,  # ipu_options sets the number of IPUs
         strategy=strategy(training_opts=training, inference_opts=inference),
         plugins=[LightningEnvironment()],  # poprun launches, not SLURM
         callbacks=[host],
@@ -436,14 +520,16 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     args, runs = parse_args(sys.argv[1:] if argv is None else argv), Path("runs", EXAMPLE)
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    job, folder, apart = Instances(), None, args.checkpoint_output_dir
+    job, folder, checkpoint_dir = Instances(), None, args.checkpoint_output_dir
     with ExitStack() as stack, redirect_stdout(sys.stdout if job.index == 0 else None):
         if job.index == 0:
             folder = stack.enter_context(run_folder(args.output, runs, "*.ckpt", resume=False))
-            if apart and apart.resolve() != folder.resolve():
-                stack.enter_context(run_folder(apart, runs, "*.ckpt", resume=False))
+            if checkpoint_dir and checkpoint_dir.resolve() != folder.resolve():
+                stack.enter_context(run_folder(checkpoint_dir, runs, "*.ckpt", resume=False))
         log = Log(EXAMPLE, folder, {**vars(args), "device": "ipu"}, code_digest(HERE), "cpu")
-        host = Host(args, job, stack.enter_context(log), (apart or folder or runs) / "last.ckpt")
+        host = Host(
+            args, job, stack.enter_context(log), (checkpoint_dir or folder or runs) / "last.ckpt"
+        )
         say(
             f"device ipu, precision {args.precision}, processes {job.count}\n"
             f"{args.model}: epochs {args.epoch}, global batch {args.global_batch_size}, "

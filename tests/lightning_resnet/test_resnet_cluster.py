@@ -64,7 +64,7 @@ def test_a_job_says_that_it_waits_for_sruns_tasks(train, slurm, monkeypatch, cap
 @pytest.mark.parametrize(
     ("hook", "step"), [("on_train_batch_end", 2), ("on_validation_batch_end", 8)]
 )
-def test_a_requeued_job_goes_on_from_the_signal(hook, step, train, slurm, rates, monkeypatch):
+def test_a_requeued_job_continues_from_the_signal(hook, step, train, slurm, rates, monkeypatch):
     Path("scontrol").write_text('#!/bin/sh\necho "$@" > asked')
     Path("scontrol").chmod(0o755)
     monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
@@ -84,7 +84,7 @@ def test_a_requeued_job_goes_on_from_the_signal(hook, step, train, slurm, rates,
     slurm(RESTART_COUNT=1)
     final = result(train("run", "--ema-decay 0.9"))
     assert rates[8:] == rates[:8] and final["step"] == 8
-    if step == 8:  # the signal came while the EMA stood in the model
+    if step == 8:  # the signal came while the EMA was swapped into the model
         assert_identical(weights(final["checkpoint"]), weights(whole / "last.ckpt"))
         assert final["val_loss"] == result(whole)["val_loss"]
     else:

@@ -98,7 +98,7 @@ def test_a_download_replaces_no_file_and_lands_among_no_images(publisher, folder
     mine = Path("data", CIFAR10.base_folder, "batch")
     mine.parent.mkdir(parents=True)
     mine.write_text("mine")
-    with pytest.raises(ValueError, match="no whole CIFAR-10"):
+    with pytest.raises(ValueError, match="no intact copy of CIFAR-10"):
         Cifar(Path("data"), True, np.asarray)
     assert mine.read_text() == "mine"
     with pytest.raises(ValueError, match="holds image folders"):

@@ -38,7 +38,7 @@ def assert_predicts_as_it_scored(main_of, folder, capsys):
     assert [line["probabilities"][0] for line in lines] == pytest.approx(scored, abs=1e-5)
 
 
-def assert_holds_everywhere(main_of, folder, capsys, flags=""):
+def assert_works_everywhere(main_of, folder, capsys, flags=""):
     """Through a resume, --evaluate, predict.py and export.py."""
     whole = assert_resumes_exactly(main_of(), "--data", folder, flags=flags)
     assert_predicts_as_it_scored(main_of, folder, capsys)
@@ -54,7 +54,7 @@ def test_every_edit_has_a_test():
 
 def test_own_flag(folder, stopped_run, capsys):
     with edited("Own flag") as main_of:
-        assert_holds_everywhere(main_of, folder, capsys, "--stem-stride 2")
+        assert_works_everywhere(main_of, folder, capsys, "--stem-stride 2")
         contradiction = words("--output run --resume --stem-stride 1 --data", folder)
         assert "--stem-stride 2, not 1" in refusal(capsys, main_of(), contradiction)
         older = main_of()(words(MACHINE, "--data", folder, "--evaluate", stopped_run / "last.ckpt"))
@@ -65,7 +65,7 @@ def test_own_flag(folder, stopped_run, capsys):
 
 def test_own_model(folder, capsys):
     with edited("Own model") as main_of:
-        assert_holds_everywhere(main_of, folder, capsys)  # dropout and all
+        assert_works_everywhere(main_of, folder, capsys)  # dropout and all
     assert weights("run/last.ckpt")["model.0.weight"].shape == (32, 3, 3, 3)
     unedited = words("--evaluate run/last.ckpt --data", folder)
     assert "create_model's model" in refusal(capsys, script.main, unedited)
@@ -73,7 +73,7 @@ def test_own_model(folder, capsys):
 
 def test_own_augmentation(folder, whole_run, capsys):
     with edited("Own augmentation") as main_of:
-        whole = assert_holds_everywhere(main_of, folder, capsys)
+        whole = assert_works_everywhere(main_of, folder, capsys)
     assert whole["val_loss"] != result(whole_run)["val_loss"]
 
 
@@ -106,7 +106,7 @@ def test_own_data():
 
 def test_own_optimizer(folder, rates, capsys):
     with edited("Own optimizer") as main_of:
-        assert_holds_everywhere(main_of, folder, capsys)
+        assert_works_everywhere(main_of, folder, capsys)
     assert (rates[0], rates[4]) == pytest.approx((0.002, 0.001))  # the cosine, halfway down
     unedited = words(MACHINE, "--output run --resume --epochs 3 --data", folder)
     assert "the run's NAdam" in refusal(capsys, script.main, unedited)
@@ -121,7 +121,7 @@ def test_own_loss(folder, monkeypatch, capsys):
 
     monkeypatch.setattr(torch.nn.functional, "cross_entropy", watched)
     with edited("Own loss") as main_of:
-        assert_holds_everywhere(main_of, folder, capsys)
+        assert_works_everywhere(main_of, folder, capsys)
     chances = torch.cat(seen[:4])  # the first epoch's
     focal = -((1 - chances) ** 2 * chances.log()).mean()
     assert metrics(Path("whole"))[0]["train_loss"] == pytest.approx(focal.item(), rel=1e-5)
@@ -165,7 +165,7 @@ def test_a_flag_of_any_kind_is_saved_and_inherited(folder, capsys):
 @@ in build_parser
 +    add("--tag", action="append", required=True)
 +    add("--notes", type=Path, nargs="+")
-     add("--num-nodes", type=count, default=1, help="machines")
+     add("--num-nodes", type=count, default=1, help="number of machines")
 --- resnet_module.py
 @@ in create_model
 +    assert (args.tag, [path.name for path in args.notes]) == (["a", "b"], ["x", "y"])

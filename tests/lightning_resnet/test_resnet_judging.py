@@ -151,7 +151,9 @@ def test_a_model_with_another_stride_is_noticed(stopped_run, folder, monkeypatch
 
 
 @pytest.mark.parametrize("flags", ["", "--image-size 32"])
-def test_predict_refuses_a_run_that_validated_past_the_seam(flags, train, monkeypatch, capsys):
+def test_predict_refuses_a_run_that_bypassed_validation_transform(
+    flags, train, monkeypatch, capsys
+):
     create_datasets = data.create_datasets
 
     def squashing(args):

@@ -114,7 +114,7 @@ def test_a_file_says_what_the_same_flags_say(seed):
         ("lr: true", "--lr"),
         ("lr: [1, 2]", "arguments: 2"),
         ("lr:", "--lr"),
-        ("lr: -1", "from 0"),
+        ("lr: -1", "0 or more"),
         ("wandb: maybe", "true or false"),
         ("lr: 1\nlr: 2", "twice"),
         ("warmup-epoch: 1\nwarmup_epoch: 2", "twice"),

@@ -28,7 +28,7 @@ TWO = f"--replicas 2 --batch-size 3 {GROUP_NORM}"
 
 @pytest.fixture(scope="module")
 def job(folder, tmp_path_factory):
-    """Runs all the jobs. Gives a function from a job's name to what it left."""
+    """Runs all the jobs. Gives a function from a job's name to its results."""
     place = tmp_path_factory.mktemp("ranks")
     victim = sorted(shutil.copytree(folder, place / "bad").glob("val/*/*"))[3]  # rank 1's
     victim.write_bytes(victim.read_bytes()[:-200])

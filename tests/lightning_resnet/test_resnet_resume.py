@@ -1,4 +1,4 @@
-"""Where a resume goes on, and what it inherits."""
+"""Where a resume continues, and what it inherits."""
 
 import gzip
 import json

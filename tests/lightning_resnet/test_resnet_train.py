@@ -169,7 +169,7 @@ def test_the_originals_precisions(train):
         ("--wandb", "pip install wandb"),
         ("--config resnet5", "no preset"),
         ("--replicas 2", "command line"),
-        ("--width 8", "--width"),
+        ("--width 8", "--width must be 16 or more"),
         ("--batch-size 1 --image-size 16", "raise --batch-size"),
         ("--val-resize-size 232", "--val-resize-size"),
         ("--lr-schedule cosine --lr-epoch-decay 1", "--lr-schedule step"),

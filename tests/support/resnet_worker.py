@@ -1,7 +1,7 @@
-"""Run lightning_resnet jobs with a launcher's variables, but forked, to pay the imports once.
+"""Run lightning_resnet jobs with a launcher's variables, but forked, so imports happen once.
 
-The argument is a JSON file of {name: [launcher, ranks, flags, step]}. In that step, if any, all
-get SIGTERM. The ranks print to NAME.out and NAME.err, and NAME.json gets their statuses.
+The argument is a JSON file of {name: [launcher, ranks, flags, step]}. If a step is given, all ranks
+get SIGTERM in it. They print to NAME.out and NAME.err, and NAME.json gets their exit statuses.
 """
 
 import json
