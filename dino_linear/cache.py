@@ -1,4 +1,16 @@
-"""Features on disk: rows that only grow, and an index that finds an image's row by its content."""
+"""The feature cache on disk, which finds an image's features by the content of its file.
+
+A cache is a folder under --cache_dir. Its name is a digest of everything that decides the features:
+see `Extractor.settings` in features.py. It contains three files:
+
+  features.bin   one row of little-endian float32 features for each image; rows are only appended
+  progress.json  `format_version`, and the count and CRC-32 of the rows that are safely written
+  index.pt       the digest of the image file behind each row, the digests of the files seen so
+                 far, and the features of one fixed test image, which reveal edited code
+
+An unreadable image gets no row, so every run tries it again. Nothing is ever evicted: delete the
+folders when you like. A cache that has all the images may be read-only.
+"""
 
 from __future__ import annotations
 
@@ -33,31 +45,31 @@ def folder_name(settings: dict[str, Any]) -> str:
 
 
 class Rows:
-    """`features.bin` holds float32 rows. `progress.json` holds their count and checksum."""
+    """The rows in `features.bin`. If they do not match `progress.json`, they count as empty."""
 
     def __init__(self, folder: Path, width: int) -> None:
         self.data, self.record = folder / "features.bin", folder / "progress.json"
         self.width, self.count, self.checksum = width, 0, 0
         self.problems: list[tuple[int, str]] = []  # older caches have rows for unreadable images
-        with suppress(OSError, ValueError, KeyError, TypeError):  # whatever is amiss, rebuild
+        with suppress(OSError, ValueError, KeyError, TypeError):  # rebuild after any damage
             saved = json.loads(self.record.read_bytes())
             count, checksum, problems = saved["rows"], saved["crc32"], saved["problems"]
-            if saved["format_version"] <= FORMAT_VERSION and self._holds(count, checksum):
+            if saved["format_version"] <= FORMAT_VERSION and self._matches(count, checksum):
                 self.count, self.checksum, self.problems = count, checksum, problems
 
-    def _holds(self, count: int, expected: int) -> bool:
+    def _matches(self, count: int, expected: int) -> bool:
         checksum, left = 0, count * self.width * 4
         with self.data.open("rb") as file:
             while block := file.read(min(left, 1 << 24)):
                 checksum, left = zlib.crc32(block, checksum), left - len(block)
         return (left, checksum) == (0, expected)
 
-    def sound(self) -> list[int]:
-        """The rows that hold an image's features."""
+    def valid_rows(self) -> list[int]:
+        """The numbers of the rows that contain an image's features."""
         return sorted(set(range(self.count)) - {row for row, _ in self.problems})
 
     def read(self) -> np.ndarray:
-        """Mapped, not loaded: ImageNet's rows take 8 GB."""
+        """Memory-map the rows rather than load them, since ImageNet's take 8 GB."""
         if not self.count:
             return np.zeros((0, self.width), "<f4")
         return np.memmap(self.data, "<f4", "r", shape=(self.count, self.width))
@@ -67,7 +79,7 @@ class Rows:
             self.data.unlink(missing_ok=True)
         block = features.astype("<f4").tobytes()
         with self.data.open("ab") as file:
-            file.truncate(self.count * self.width * 4)  # what a killed run wrote after its record
+            file.truncate(self.count * self.width * 4)  # drop a killed run's uncommitted rows
             file.write(block)
         self.count, self.checksum = self.count + len(features), zlib.crc32(block, self.checksum)
 
@@ -80,11 +92,11 @@ class Rows:
 
 
 class Cache:
-    """One folder of Rows, which all splits and data sets share. `opened` gives one.
+    """One cache folder, which all splits and data sets share. Use `opened` to get one.
 
-    `index.pt` holds a digest of the image file behind each row, so a file that is renamed,
-    relabelled or copied keeps its features. Reading every file in every run would take too long,
-    so the index also remembers each file's digest by its `_stamp`.
+    `index.pt` has a digest of the image file behind each row, so a file that is renamed,
+    relabelled or copied keeps its features. Hashing every file in every run would take too long,
+    so the index also remembers each file's digest under its `_stamp`, which is quick to compute.
     """
 
     def __init__(self, folder: Path, width: int, writable: bool) -> None:
@@ -93,7 +105,7 @@ class Cache:
         self.row_digests: list[str] = []
         self.by_stamp: dict[int, str] = {}
         self.sample: Tensor | None = None  # the features of a fixed image, to notice edited code
-        with suppress(OSError, KeyError):  # whatever is amiss, rebuild
+        with suppress(OSError, KeyError):  # rebuild after any damage
             saved = checked_load(folder / "index.pt")
             self.by_stamp = dict(zip(saved["stamps"].tolist(), _as_hex(saved["stamp_digests"])))
             self.row_digests, self.sample = _as_hex(saved["row_digests"]), saved.get("sample")
@@ -102,7 +114,7 @@ class Cache:
         del self.row_digests[self.rows.count :]  # rows that a stopped run did not commit
 
     def identify(self, paths: Sequence[Path]) -> list[str]:
-        """What `file_digests` gives, but only new and changed files are read."""
+        """The digest of each file, as from `file_digests`. Only new and changed files are read."""
         stamps = [_stamp(path) for path in paths]
         new = {stamp: path for stamp, path in zip(stamps, paths) if stamp not in self.by_stamp}
         digests = progress(file_digests(list(new.values())), "hashing the images", len(new))
@@ -114,11 +126,11 @@ class Cache:
 
     def find(self, digests: Sequence[str]) -> np.ndarray:
         """The row of each digest, or MISSING."""
-        rows = {self.row_digests[row]: row for row in self.rows.sound()}
+        rows = {self.row_digests[row]: row for row in self.rows.valid_rows()}
         return np.array([rows.get(each, MISSING) if each else MISSING for each in digests], int)
 
     def extend(self, batches: Iterable[tuple[list[str], np.ndarray]]) -> None:
-        """Store batches of (digests, features). Whatever stops this, the rows so far are kept."""
+        """Store batches of (digests, features). If interrupted, the rows so far are kept."""
         before, committed = self.rows.count, time.monotonic()
         try:
             for digests, features in batches:
@@ -157,13 +169,13 @@ class Cache:
 
 @contextmanager
 def opened(folder: Path, width: int) -> Iterator[Cache]:
-    """The cache under its lock. One that cannot be written to needs none, as rows never change."""
+    """Lock and open a cache. A read-only one needs no lock, since its rows never change."""
     lock = FileLock(folder / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
     except Timeout:
-        say(f"waiting for another job's lock on the cache {folder}; --cache_dir names another")
+        say(f"waiting for another job's lock on the cache {folder}; or use another --cache_dir")
         lock.acquire()
     except OSError:
         pass
@@ -174,7 +186,7 @@ def opened(folder: Path, width: int) -> Iterator[Cache]:
 
 
 def version_1_name(settings: dict[str, Any], dataset: ImageFiles) -> str:
-    """A version 1 folder held one split in its order, and its name changed with any image."""
+    """The folder name of a version 1 cache. It stored one split, and depended on every image."""
     digest = hashlib.sha256(json.dumps([1, settings], sort_keys=True).encode())
     digest.update(np.array(dataset.targets, np.int64).data)
     for path in dataset.split.paths():
@@ -186,7 +198,10 @@ def version_1_name(settings: dict[str, Any], dataset: ImageFiles) -> str:
 
 
 def _stamp(path: Path) -> int:
-    """Changes whenever the file may have. Any write sets its ctime, and no tool can set it back."""
+    """A hash of a file's path and metadata, which changes whenever its content may have changed.
+
+    It includes the ctime, which every write updates and which, unlike the mtime, cannot be reset.
+    """
     try:
         status = path.stat()
     except OSError:  # the loader will name the cause

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and how older ones and other scripts' linear heads are read."""
+"""What a checkpoint contains, and how older ones and other scripts' linear heads are read."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ HEAD_PREFIXES = ("linear_classifier.linear.", "module.linear.", "linear.", "modu
 
 @dataclass
 class Checkpoint:
-    """The run's whole state. The file holds these fields, `example` and `format_version`."""
+    """The run's whole state. The file contains these fields, `example` and `format_version`."""
 
     # The model
     settings: dict[str, Any]  # the saved flags
@@ -35,17 +35,17 @@ class Checkpoint:
     backbone: dict[str, Any] = field(default_factory=dict)  # see Backbone.record
     features: dict[str, Any] = field(default_factory=dict)  # the flags that decide the head's input
     fingerprint: dict[str, Tensor] | None = None  # see fingerprint.py
-    own_transform: bool = False  # without one: whether the flags fail to describe the input
+    own_transform: bool = False  # older files: the run's transform was not the one its flags give
 
     # What it has trained on
     seen_digests: str = ""  # of each file, joined by spaces: a long list would be slow to load
     train_count: int = 0
-    count_may_differ_by: int = 0  # bad images, which another release listed in another way
+    count_may_differ_by: int = 0  # allows for bad images, which older releases counted differently
     data_digest: str | None = None
 
     # How far it has come
-    step: int = 0  # optimizer steps taken: the only position
-    chosen_lr: float | None = None  # --lr, or the rate that was taken in its place
+    step: int = 0  # optimizer steps taken; the epoch and the place in it follow from this
+    chosen_lr: float | None = None  # --lr, or the rate that was chosen without it
     standardised: dict[str, Tensor] | None = None  # the head as it trains, if it is Standardised
     optimizer: dict[str, Any] | None = None  # linear_<epoch>.pth has none
     train_sums: list[float] | None = None  # the ScoreMeter of the latest epoch
@@ -54,11 +54,11 @@ class Checkpoint:
 
     def check_weights(self, digest: str, source: str) -> None:
         if self.backbone.get("digest", digest) != digest:
-            raise UsageError(f"the head was trained on other weights than {source} now holds")
+            raise UsageError(f"the head was trained on other weights than those now in {source}")
 
 
 def write(state: Checkpoint, args: Namespace, steps_per_epoch: int) -> None:
-    """Replace the run's checkpoint. Every --save_freq epochs, also keep the head for good."""
+    """Replace the run's checkpoint. Every --save_freq epochs, also keep a copy of the head."""
     files = {}
     if state.step % (args.save_freq * steps_per_epoch) == 0:
         kept = replace(state, optimizer=None, standardised=None)
@@ -71,11 +71,11 @@ def write(state: Checkpoint, args: Namespace, steps_per_epoch: int) -> None:
 
 def refuse_kept_heads(folder: Path) -> None:
     if kept := next(folder.glob("linear_*.pth"), None):
-        raise UsageError(f"{kept} is another run's; move it, or choose another --output")
+        raise UsageError(f"{kept} belongs to another run; move it, or choose another --output")
 
 
 def find(path: Path) -> Path:
-    """A run folder stands for its latest checkpoint."""
+    """The path itself, or the latest checkpoint in it if it is a run folder."""
     return path / NAME if path.is_dir() else path
 
 
@@ -96,14 +96,14 @@ def read(path: Path) -> Checkpoint:
         names |= {"settings", "classes", "state_dict", "backbone", "step", "optimizer"}
         return Checkpoint(**{name: content[name] for name in names})
     except KeyError as error:
-        raise UsageError(f"{path} is no whole checkpoint of {EXAMPLE}: it lacks {error}") from None
+        raise UsageError(f"{path} is an incomplete checkpoint: it lacks {error}") from None
 
 
 def upgrade(old: dict[str, Any], version: int, path: Path) -> dict[str, Any]:
-    """Give an older checkpoint today's fields. No other code knows that there are older ones."""
+    """Convert an older checkpoint to the current format, so that no other code has to read it."""
     new = dict(old)
     settings = {name: old["backbone"][name] for name in WEIGHTS_FLAGS}
-    if version == 1:  # these stood only in a stopped run's result.json
+    if version == 1:  # these were saved only in a stopped run's result.json
         stopped = read_result(path.parent).get("flags", {})
         names = ("epochs", "skip_bad_pictures", "save_freq", "batch_size", "ga", "replica")
         settings.update({name: stopped[name] for name in names if name in stopped})
@@ -121,7 +121,7 @@ def upgrade(old: dict[str, Any], version: int, path: Path) -> dict[str, Any]:
         new["log"] = {**log, "seconds": max(log["seconds"], old.get("seconds", 0))}
     else:  # empty files were not counted
         new["train_count"] = old["trained_on"]["count"] + len(old["trained_on"].get("empty", []))
-    # A bad image that had been removed was still counted.
+    # Older releases kept counting a bad image after it was removed.
     bad_images = len(new.get("skipped", [])) + len(list(path.parent.glob("unreadable/*.json")))
     return {
         "chosen_lr": settings["lr"],
@@ -137,7 +137,7 @@ def _best_of_many_heads(progress: dict[str, Any], old: dict[str, Any]) -> dict[s
     index = int(distances.nan_to_num(torch.inf).argmin())
     rate, optimizer = progress["choice"]["chosen_lr"], progress["optimizer"]
     kind = progress.get("optimizer_class", "SGD")
-    # Under plain SGD, the learning rate was a factor of the loss, and so of the momentum.
+    # With plain SGD, each head's loss was multiplied by its learning rate, and so was its momentum.
     scaled = kind == "SGD" and not any(each["weight_decay"] for each in optimizer["param_groups"])
     factor = rate if scaled and rate else 1
 
@@ -165,7 +165,9 @@ def from_another_script(content: dict[str, Any], path: Path) -> Checkpoint:
                 if "backbone.cls_token" in tensors:  # as Graphcore's script saves it
                     settings["pretrained_weights"] = str(path.absolute())
                 return Checkpoint(settings, None, {"weight": weight.float(), "bias": bias.float()})
-    raise UsageError(f"{path} holds no linear head: neither a checkpoint's, nor a bare one")
+    raise UsageError(
+        f"{path} contains no linear head; give a checkpoint, or an nn.Linear's weights"
+    )
 
 
 def restore_optimizer(saved: dict[str, Any], optimizer: Optimizer) -> None:
@@ -178,7 +180,7 @@ def restore_optimizer(saved: dict[str, Any], optimizer: Optimizer) -> None:
             "with its groups of weights.\nUndo the edit, or choose another --output for a new run."
         )
     groups = [
-        {**own, **theirs, "fused": own.get("fused")}  # which follows the machine
+        {**own, **theirs, "fused": own.get("fused")}  # `fused` depends on this machine
         for own, theirs in zip(own_groups, saved_groups)
     ]
     optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})

@@ -1,6 +1,7 @@
 """The data as the loop sees it: the two splits, the order of an epoch, and batches of images.
 
-The order and the augmentation follow from the step alone, so a resume has no sampler to restore.
+The order of the images and their augmentation depend only on the seed and the step, so a resume has
+no sampler state to restore.
 """
 
 from __future__ import annotations
@@ -38,7 +39,9 @@ class Data:
         if len(val_set) == 0:
             raise UsageError("there is no validation image; see --val-fraction")
         if args.num_labels and args.num_labels < len(classes):
-            raise UsageError(f"--num_labels {args.num_labels} is below {len(classes)} classes")
+            raise UsageError(
+                f"--num_labels {args.num_labels} is less than the data's {len(classes)} classes"
+            )
         if args.num_labels and args.num_labels > len(classes):
             say(f"note: the sorted classes are the first of the head's {args.num_labels} outputs")
         self.classes = [str(name) for name in classes]
@@ -47,7 +50,7 @@ class Data:
         self.unscored_copies = 0
 
     def default_flags(self) -> dict[str, Any]:
-        """Classes are balanced if the largest has over three times the images of the smallest."""
+        """Balance the classes if the largest has over three times the images of the smallest."""
         _, sizes = self.labels.unique(return_counts=True)
         is_uneven = bool(sizes.max() > 3 * sizes.min())
         return {"num_labels": len(self.classes), "balance_classes": is_uneven}
@@ -88,7 +91,7 @@ class Data:
         )
 
     def record_in(self, state: Checkpoint, digests: Iterable[str]) -> None:
-        """Note what the run trains on. `digests` are those of the training files."""
+        """Record what the run trains on. `digests` are those of the training files."""
         state.train_count, state.count_may_differ_by = len(self.train_set), 0
         state.data_digest = dataset_digest(self.train_set)
         if len(self.train_set) <= MAX_HASHED:
@@ -106,10 +109,10 @@ class Data:
         if seen:
             files = [file for file, digest in zip(split.files, digests) if digest not in seen]
             unseen = split._replace(files=files)
-        else:  # a run has just set its own images apart, but --evaluate must look for them
-            looks = args.evaluate and state.train_count
+        else:  # no hashes: a run has just split its data, but --evaluate must find that split again
+            must_search = args.evaluate and state.train_count
             unhashed = [(state.train_count, state.settings.get("val_fraction", 0.2))]
-            unseen = without_seen(split, "", unhashed if looks else [])
+            unseen = without_seen(split, "", unhashed if must_search else [])
         if not unseen.files:
             raise UsageError("every validation image was trained on; --score-copies scores them")
         self.unscored_copies = len(split.files) - len(unseen.files)
@@ -172,7 +175,7 @@ class Loader:
 class Seeded(Dataset):
     """Seeds each image's augmentation, so that it is the same on any rank or worker.
 
-    It returns a bad image's problem in place of raising it, which in a worker would end the epoch.
+    For an unreadable image it returns the error message: raising in a worker would end the epoch.
     """
 
     def __init__(self, dataset: ImageFiles, seed: int, epoch: int) -> None:
@@ -203,7 +206,7 @@ def seed_everything(*position: int, gpus: bool = False) -> None:
 
 
 def choose_workers(args: Namespace) -> int:
-    """Loader processes for each rank. A GPU needs many; on a CPU they take cores from the model."""
+    """Loader processes per rank. A GPU needs many, but on a CPU they compete with the model."""
     if args.num_workers is not None:
         return args.num_workers
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -224,14 +227,14 @@ def to_tensor(image: Any) -> Tensor:
 
 
 def upload(tensor: Tensor, device: str) -> Tensor:
-    """From pinned memory, a copy to CUDA does not make the host wait."""
+    """Copy to the device. For CUDA, pinned memory lets the host continue without waiting."""
     if device == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
 def to_input(images: Tensor, args: Namespace) -> Tensor:
-    """Bytes are normalised on the device, as they are a quarter as much to copy."""
+    """Normalise on the device, since uint8 pixels are a quarter the size of floats to copy."""
     images = upload(images, args.device).contiguous()
     if images.dtype != torch.uint8:
         return images.float()

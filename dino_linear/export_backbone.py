@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # to import this folder's modules, and common/
 
 import torch
 
@@ -25,11 +25,11 @@ from published import published_flags
 
 
 def needed_flags(name: str, width: int) -> str:
-    """The flags that say what the weights' config files said, where that is not the default."""
+    """The flags that replace the weights' config files, wherever those differ from the defaults."""
     defaults = {**vars(flags.build_parser().parse_args([])), "num_heads": width // HEAD_WIDTH}
     stated = published_flags(name)
     stated.pop("timm_model", None)
-    if "image_size" in stated:  # or it would rescale the default --resize
+    if "image_size" in stated:  # always give --resize too, or --image-size would rescale it
         defaults["resize"] = None
     words = []
     for flag, value in stated.items():
@@ -45,19 +45,24 @@ def main(argv: flags.Argv = None) -> None:
     add = parser.add_argument
     add("weights", type=flags.weights_name, help="a file, a model folder or a Hugging Face name")
     add("output", type=flags.path, help="the .pth file to write")
-    add("--checkpoint_key", "--checkpoint-key", default="teacher", help="teacher or student")
+    add(
+        "--checkpoint_key",
+        "--checkpoint-key",
+        default="teacher",
+        help="which network of a DINO checkpoint to use: teacher or student",
+    )
     args = parser.parse_args(argv)
     if args.output.exists():
-        raise FileExistsError(f"{args.output} is already there; name another file")
+        raise FileExistsError(f"{args.output} already exists; name another file")
 
     tensors = weights.read_vit(weights.locate(args.weights), args.checkpoint_key)
-    about = describe_vit(tensors)
-    needed = needed_flags(args.weights, about.width)
+    info = describe_vit(tensors)
+    needed = needed_flags(args.weights, info.width)
     with atomic_write(args.output) as file:
         torch.save(tensors, file)
-    print(f"wrote {args.output}: width {about.width}, depth {about.depth}")
+    print(f"wrote {args.output}: width {info.width}, depth {info.depth}")
     if needed:
-        print(f"note: the file holds only tensors, so use it with {needed}")
+        print(f"note: the file contains only tensors, so use it with {needed}")
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ Batch = tuple[Tensor, Tensor, Tensor]  # features and labels on the device, indi
 class FeatureSet:
     """The features of a split's images."""
 
-    rows: np.ndarray | Tensor  # (rows, width): mapped from the cache, or a tensor on the device
+    rows: np.ndarray | Tensor  # (rows, width): memory-mapped from the cache, or on the device
     places: Tensor  # (N,): each image's row, or MISSING if it is unreadable
     labels: Tensor  # (N,)
     device: str
@@ -49,7 +49,7 @@ class FeatureSet:
         return (self.places != MISSING).nonzero().flatten()
 
     def take(self, indices: Tensor) -> Batch:
-        """These images, less the unreadable ones."""
+        """The batch of these images, without the unreadable ones."""
         indices = indices[self.places[indices] != MISSING]
         places = self.places[indices]
         if isinstance(self.rows, Tensor):
@@ -62,14 +62,17 @@ class FeatureSet:
         return map(self.take, self.readable().split(CHUNK))
 
     def mean_and_variance(self) -> tuple[Tensor, Tensor]:
-        """Of each feature, on the CPU."""
+        """The mean and the variance of each feature, on the CPU."""
         count = len(self.readable())
         mean = sum(features.sum(0) for features, _, _ in self.chunks()) / count
         squares = sum((features - mean).square().sum(0) for features, _, _ in self.chunks())
         return torch.as_tensor(mean).cpu(), torch.as_tensor(squares / count).cpu()
 
     def loaded(self) -> FeatureSet:
-        """The same features, held on the device if they fit. Otherwise they stay on the disk."""
+        """The same features, copied to the device if they fit. Otherwise they stay on the disk.
+
+        On CUDA they may take half of the free memory, and elsewhere HOST_BYTES.
+        """
         readable, width = self.readable(), self.rows.shape[1]
         room = torch.cuda.mem_get_info()[0] // 2 if self.device == "cuda" else HOST_BYTES
         if 4 * len(readable) * width > room:
@@ -84,7 +87,7 @@ class FeatureSet:
 class Extractor:
     """The backbone on its device, with the cache in front of it.
 
-    `transform` prepares an image for extraction, and draws nothing at random.
+    `transform` prepares an image for extraction, and must not be random.
     """
 
     def __init__(
@@ -99,10 +102,11 @@ class Extractor:
         self.sample = fingerprint.sample(backbone, transform)
         pixels, plain = self.sample["pixels"], fingerprint.pixels(plain_transform(args))
         self.takes_floats = pixels.is_floating_point()
+        # An edited transform gets a cache of its own, named by what it does to a test image.
         self.edit = {} if torch.equal(pixels, plain) else {"transform": tensor_digest({"": pixels})}
 
     def for_validation(self) -> Extractor:
-        """A score never rests on fp16, whose range is too small for some networks."""
+        """Validation avoids fp16, whose range is too small for some networks."""
         if self.precision == "fp16":
             return Extractor(self.backbone, self.transform, "fp32")
         return self
@@ -160,7 +164,7 @@ class Extractor:
         return FeatureSet(rows, places, torch.tensor(dataset.targets), self.args.device).loaded()
 
     def extract(self, dataset: ImageFiles, wanted: list[int]) -> Iterator[tuple[list[int], Any]]:
-        """Batches of (indices, features). In each round, every rank adds one."""
+        """Yield batches of (indices, features). In each round, every rank computes one batch."""
         chunks = [wanted[first : first + self.chunk] for first in range(0, len(wanted), self.chunk)]
         rounds = math.ceil(len(chunks) / world_size())
         batches = self.loader.batches(dataset, chunks[rank() :: world_size()])
@@ -176,27 +180,30 @@ class Extractor:
                         yield indices, features
         self.throughput.stop()
 
-    # Which cache holds these features
+    # Finding the cache that has these features
 
     def settings(self) -> dict[str, Any]:
-        """They name the cache's folder. A default and its value are spelt alike."""
-        args, about = self.args, self.backbone.about
+        """Everything that decides the features. A digest of this names the cache's folder.
+
+        Defaults are written out, so that giving a flag its default value finds the same cache.
+        """
+        args, info = self.args, self.backbone.info
         return {
             **self.backbone.feature_flags(),
             **self.edit,
-            "num_heads": args.num_heads or about.width // HEAD_WIDTH,
+            "num_heads": args.num_heads or info.width // HEAD_WIDTH,
             "norm_eps": args.norm_eps or DINO_EPS,
             "precision": self.precision,
-            "backbone": about.digest,
-            "sample_output": about.sample_output,
+            "backbone": info.digest,
+            "sample_output": info.sample_output,
         }
 
     @contextmanager
     def matching_cache(self, dataset: ImageFiles) -> Iterator[tuple[Cache, list[str]]]:
         """The cache of these settings and of this code, with the images' digests.
 
-        An edit to the backbone changes no setting, but it changes the sample's features. So the
-        same settings may have several folders, which are tried in turn.
+        An edit to the backbone's code changes no setting, but it changes the test image's features.
+        If they differ from a folder's by over 0.1%, we try the next folder: NAME-1, NAME-2...
         """
         name, sample = cache.folder_name(self.settings()), self.sample["features"]
         for number in itertools.count():
@@ -207,15 +214,15 @@ class Extractor:
                 if stored.sample is not None and not is_near(stored.sample, sample, "fp32"):
                     continue
                 digests = stored.identify(dataset.split.paths())
-                # An older cache has no sample, so one of the images must vouch for it.
-                if stored.sample is not None or self.repeats(
+                # An older cache lacks the test image's features, so recompute one of its rows.
+                if stored.sample is not None or self.reproduces_a_row(
                     stored.rows.read(), stored.find(digests), dataset
                 ):
                     yield stored, digests
                     return
 
-    def repeats(self, rows: np.ndarray, places: np.ndarray, dataset: ImageFiles) -> bool:
-        """Whether one of the images that have a place among these rows still gives its row."""
+    def reproduces_a_row(self, rows: np.ndarray, places: np.ndarray, dataset: ImageFiles) -> bool:
+        """Recompute the features of one cached image, and return whether they match its row."""
         index = int(places.argmax())
         if places[index] == MISSING:
             return False
@@ -224,24 +231,28 @@ class Extractor:
         return is_near(torch.tensor(rows[places[index]]), features, self.precision)
 
     def adopt_version_1(self, stored: Cache, dataset: ImageFiles, digests: list[str]) -> None:
-        """Copy in what is missing from a cache of version 1, which knew fewer flags."""
+        """Copy missing rows from this split's version 1 cache, whose name covers fewer flags."""
         missing, settings = np.flatnonzero(stored.find(digests) == MISSING), self.settings()
         if not len(missing) or not is_as_in_version_1(settings):
             return
         names = ("image_size", "n_last_blocks", "patch_mean", "precision", "backbone")
-        is_usual = settings["num_heads"] == self.backbone.about.width // HEAD_WIDTH
+        is_usual = settings["num_heads"] == self.backbone.info.width // HEAD_WIDTH
         for heads in {self.args.num_heads, None} if is_usual else {self.args.num_heads}:
             old_settings = {**{name: settings[name] for name in names}, "num_heads": heads}
             folder = self.args.cache_dir / cache.version_1_name(old_settings, dataset)
             old = cache.Rows(folder, self.backbone.width)
-            found, places = missing[np.isin(missing, old.sound())], np.full(len(dataset), MISSING)
+            found, places = (
+                missing[np.isin(missing, old.valid_rows())],
+                np.full(len(dataset), MISSING),
+            )
             places[found] = found
-            if self.repeats(old.read(), places, dataset):
+            if self.reproduces_a_row(old.read(), places, dataset):
                 parts = np.array_split(found, math.ceil(len(found) / CHUNK))
                 stored.extend(([digests[i] for i in part], old.read()[part]) for part in parts)
 
 
 def is_as_in_version_1(settings: dict[str, Any]) -> bool:
+    """Whether the settings that version 1 had no flags for have the values that it used."""
     fixed = {
         "resize": round(settings["image_size"] * 256 / 224),
         "interpolation": "bicubic",
@@ -260,12 +271,15 @@ def is_near(first: Tensor, second: Tensor, precision: str) -> bool:
 
 
 def choose_precision(args: Namespace) -> str:
-    """Half precision where it pays: emulated, it is slower. All ranks call this together."""
+    """Resolve --precision auto: use half precision only in hardware, since emulation is slower.
+
+    All ranks call this together. If their choices differ, they all use fp32.
+    """
     precision = args.precision
     if precision == "auto" and args.device == "cuda":
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     elif precision == "auto":
-        cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # in recent PyTorch
+        cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # old PyTorch lacks it
         has_bf16 = args.device == "cpu" and any(map(cpu.get, ["avx512_bf16", "amx_bf16"]))
         precision = "bf16" if has_bf16 else "fp32"
     return precision if set(gather(precision)) == {precision} else "fp32"

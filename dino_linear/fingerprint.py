@@ -1,7 +1,7 @@
-"""Notice edited code, by what it makes of two fixed images.
+"""Detect edited code, by its outputs for two synthetic test images.
 
-Neither the cache nor a checkpoint holds code, and both would fit code that computes something
-else. So they keep these outputs, and whoever opens them must get the same again.
+Neither the cache nor a checkpoint contains code, so both would load under code that computes
+something else. They therefore keep these outputs, and the code that opens them must reproduce them.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from data import to_input, to_tensor
 from flags import UsageError, changed
 from model import Backbone
 
+# Which code is to blame if a part of the fingerprint differs
 SUSPECTS = {
     "pixels": "validation_transform",
     "features": "validation_transform or the backbone",
@@ -32,14 +33,17 @@ def noise(width: int, height: int) -> Image.Image:
 
 
 def pixels(transform: Callable) -> Tensor:
-    """Some pixels of a large, tall, dull and framed image. An edit may touch only such ones."""
+    """Transform a large, tall, low-contrast image with a border, and keep some of its pixels.
+
+    The image is unusual on purpose: an edit such as trimming borders changes no ordinary one.
+    """
     dull = noise(20, 60).point(lambda level: 60 + level // 3)
     image = ImageOps.expand(dull, border=2).resize((420, 1120), Image.Resampling.NEAREST)
     return to_tensor(transform(image))[:, ::7, ::7].clone()
 
 
 def sample(backbone: Backbone, transform: Callable) -> dict[str, Tensor]:
-    """The backbone runs on the CPU and in fp32 here, so that every machine gets the same."""
+    """The test images' pixels and features. On the CPU in fp32, all machines get the same ones."""
     image = to_tensor(transform(noise(400, 300)))
     features = backbone(to_input(image[None], changed(backbone.args, device="cpu")))[0]
     if not features.isfinite().all():

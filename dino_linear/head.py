@@ -1,4 +1,4 @@
-"""The head, which turns features into logits, and the standardising that lets one rate suit it."""
+"""The head, which turns features into logits, and the standardisation of its input."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from flags import UsageError
 
 
 def linear_head(width: int, outputs: int, seed: int) -> nn.Linear:
-    """It starts as DINO's does: with small random weights, and no bias."""
+    """Initialised as in DINO: with small random weights, and a bias of zero."""
     head, draws = nn.Linear(width, outputs), torch.Generator().manual_seed(seed)
     head.weight.data = 0.01 * torch.randn(outputs, width, generator=draws)
     head.bias.data.zero_()
@@ -20,7 +20,7 @@ def linear_head(width: int, outputs: int, seed: int) -> nn.Linear:
 
 
 class Standardised(nn.Module):
-    """A head that sees the features centred, and scaled to a deviation of about 1."""
+    """A head that sees the features centred, and scaled to a standard deviation of about 1."""
 
     feature_mean: Tensor
     feature_std: Tensor
@@ -40,21 +40,22 @@ def standardise_and_choose_lr(
 ) -> tuple[nn.Module, float]:
     """The head to train and its learning rate, from the statistics of the training features.
 
-    The rate that suits a head depends on the size of its features, so we standardise them. Then
-    one rate does well for ViTs and for convolutional networks. A longer run needs a lower one, or
-    it grows too sure of itself.
+    The best rate depends on the scale of the features, so we standardise them. Then one rate does
+    well for ViTs and for convolutional networks. A longer run needs a lower one, or the head
+    becomes overconfident. Validation plays no part in the choice, so its score stays unbiased.
     """
     rate, variance = 0.7 / args.epochs, variance + 1e-12
-    if args.augment:  # crops have other statistics, so they stay raw, and the rate is scaled
+    if args.augment:  # random crops have other statistics, so keep them raw and scale the rate
         return head, min(rate, 0.02) / (variance + mean**2).mean().item()
-    # By its own variance alone, a feature that hardly varies would become loud noise.
+    # Blend in the mean variance. Dividing a nearly constant feature by its own standard deviation
+    # would only amplify its noise.
     std = (0.25 * variance + 0.75 * variance.mean()).sqrt()
     return Standardised(head, mean, std), min(rate, 0.1)
 
 
 @torch.no_grad()
 def folded(head: nn.Module) -> nn.Module:
-    """The head as it is scored and saved. Standardising and a linear layer make one linear layer.
+    """Merge the standardisation into a linear head, so that the saved head takes raw features.
 
     W (x - mean) / std + b  =  (W / std) x + (b - (W / std) mean)
     """
@@ -69,7 +70,7 @@ def folded(head: nn.Module) -> nn.Module:
 
 
 def load_head(head: nn.Module, width: int, weights: dict[str, Tensor]) -> nn.Module:
-    """`head` with these saved weights, and Standardised if they were."""
+    """Load saved weights into `head`, wrapped in Standardised if they include its statistics."""
     if "feature_mean" in weights:
         head = Standardised(head, torch.zeros(width), torch.ones(width))
     try:

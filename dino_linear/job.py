@@ -1,4 +1,4 @@
-"""What surrounds a run: its device, its processes, SIGTERM, and a copy of what it prints.
+"""Set up a run's device and processes, handle SIGTERM, and copy what it prints to a file.
 
 The processes are numbered from 0, and a process's number is its rank. All ranks must call a gather
 or a broadcast together. Without torchrun there is one rank.
@@ -42,7 +42,8 @@ def set_up_device(device: str) -> None:
     if not torch.cuda.is_available() and torch.cuda.device_count():
         say("note: there is a GPU, but PyTorch cannot use it; its driver may be too old")
     if platform.libc_ver()[0] == "glibc":
-        # Or else glibc gives each pass's activations back to the system, only to ask again.
+        # Make glibc keep freed memory. By default it returns each pass's activations to the
+        # system and then allocates them again, which is slow.
         ctypes.CDLL(None).mallopt(-3, 2**30)  # M_MMAP_THRESHOLD, in bytes
         ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD, in bytes
 
@@ -72,7 +73,7 @@ def leave_group() -> None:
 
 
 def broadcast(value: T) -> T:
-    """Rank 0's value."""
+    """Return rank 0's value on every rank."""
     box = [value]
     if world_size() > 1:
         dist.broadcast_object_list(box, 0)
@@ -82,7 +83,7 @@ def broadcast(value: T) -> T:
 @contextmanager
 def exiting_on_sigterm() -> Iterator[None]:
     """End as on Ctrl-C, but with status 143. The cache then keeps what has been extracted."""
-    if threading.current_thread() is not threading.main_thread():  # no other may set a handler
+    if threading.current_thread() is not threading.main_thread():  # only it may set a handler
         yield
         return
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -15,9 +15,10 @@ def knn_top1(
 ) -> float:
     """Each of the k most similar training images votes with exp(cosine / temperature).
 
-    The training set passes by once, in chunks, so it need not fit in memory.
+    The training features are read once, in chunks, so it need not fit in memory.
     """
-    # For each chunk of validation: its queries and labels, and its best matches so far with theirs.
+    # For each validation chunk, `queries` has its features and labels, and `nearest` has the
+    # cosines and labels of its best matches so far, which start empty.
     queries = [(F.normalize(features[:, columns]), labels) for features, labels, _ in val.chunks()]
     nearest = [(query[:, :0], labels[:, None][:, :0]) for query, labels in queries]
     for features, labels, _ in train.chunks():

@@ -1,4 +1,4 @@
-"""What a publisher says beside the weights, in config.json and preprocessor_config.json."""
+"""Read default flags from the config.json and preprocessor_config.json that come with weights."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ from weights import MODEL_FILES, locate, model_file, read_json
 
 DINO_NAME = re.compile(r"(?<![a-z])dino(v[12])?(?![a-z0-9])", re.IGNORECASE)
 DINO_COLOURS = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
-OWN_VIEW = "which is not reproduced here; choose a square view, with --image-size and --resize"
+UNSUPPORTED_CROP = "which is not supported; choose a square crop with --image-size and --resize"
 
 
 def published_flags(name: str, exact: bool = True) -> dict[str, Any]:
-    """The flags that the weights bring. If `exact`, a crop that they cannot describe is refused.
+    """The flags that the weights' config implies. If `exact`, refuse a crop that no flags describe.
 
     DINO's and DINOv2's configs differ from their official code in the crop and in LayerNorm's
     epsilon, so those two keep the defaults of flags.py.
     """
     file = locate(name)
-    if file.name not in MODEL_FILES:  # a lone file, whose neighbours may be anybody's
+    if file.name not in MODEL_FILES:  # a lone file: a config beside it may be another model's
         return {}
     try:
         config = read_json(model_file(name, "config.json", beside=file))
@@ -60,7 +60,7 @@ def _from_timm(config: dict[str, Any], exact: bool) -> dict[str, Any]:
     resize = math.floor(size / view["crop_pct"])
     if exact and not (height == size and (mode == "center" or (mode, resize) == ("squash", size))):
         raise UsageError(
-            f"these weights expect timm's {mode!r} crop of {height} x {size}, {OWN_VIEW}"
+            f"these weights expect timm's {mode!r} crop of {height} x {size}, {UNSUPPORTED_CROP}"
         )
     return {
         "image_size": size,
@@ -81,14 +81,16 @@ def _from_transformers(
     if _is_dino(config, processor, name):
         return {**flags, **_colours({**DINO_COLOURS, **processor})}
     if config.get("model_type") == "vit" and config.get("hidden_act", "gelu") != "gelu":
-        raise UsageError(f"{name} has hidden_act {config['hidden_act']}, and only gelu is built")
+        raise UsageError(
+            f"{name} has hidden_act {config['hidden_act']}, but only gelu is supported"
+        )
     if "layer_norm_eps" in config:
         flags["norm_eps"] = float(config["layer_norm_eps"])
     return {**flags, **_view(processor, exact), **_colours(processor)} if processor else flags
 
 
 def _is_dino(config: dict[str, Any], processor: dict[str, Any], name: str) -> bool:
-    """transformers files the first DINO as a plain ViT, so only its name or its traits tell."""
+    """transformers labels DINO v1 as a plain ViT, so recognise it by its name or its settings."""
     names = [config.get("model_type"), config.get("_name_or_path"), name]
     if any(DINO_NAME.search(Path(each).name) for each in names if each):
         return True
@@ -98,7 +100,7 @@ def _is_dino(config: dict[str, Any], processor: dict[str, Any], name: str) -> bo
 
 
 def _view(processor: dict[str, Any], exact: bool) -> dict[str, Any]:
-    """Whatever the file leaves out is as in transformers' ViTImageProcessor."""
+    """The resize and crop flags. Missing keys take the defaults of the ViTImageProcessor class."""
     size = processor.get("size", 224)
     side, keys = _side(size), size if isinstance(size, dict) else {}
     crop = _side(processor.get("crop_size", size)) if processor.get("do_center_crop") else side
@@ -106,7 +108,9 @@ def _view(processor: dict[str, Any], exact: bool) -> dict[str, Any]:
         processor.get("do_center_crop") or "shortest_edge" in keys
     )
     if squashes and crop != side and exact:
-        raise UsageError(f"these weights expect an image that is squashed and cropped, {OWN_VIEW}")
+        raise UsageError(
+            f"these weights expect an image that is squashed and cropped, {UNSUPPORTED_CROP}"
+        )
     interpolation = Image.Resampling(processor.get("resample", 2)).name.lower()
     return {"image_size": crop, "resize": 0 if squashes else side, "interpolation": interpolation}
 
@@ -116,7 +120,7 @@ def _colours(processor: dict[str, Any]) -> dict[str, Any]:
     if not processor.get("do_normalize", True):
         colours = {"mean": 0, "std": 1}
     factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
-    white = round(255 * factor, 6)  # on the scale of the file's mean; ours is 1
+    white = round(255 * factor, 6)  # a white pixel on the scale of the file's mean; on ours it is 1
     return {key: _per_channel(values, white) for key, values in colours.items()}
 
 
@@ -125,7 +129,9 @@ def _side(size: Any) -> int:
     sides = list(size.values()) if isinstance(size, dict) else size
     sides = set(sides) - {None} if isinstance(sides, list) else {sides}
     if len(sides) != 1:
-        raise UsageError(f"the backbone's config asks for a size of {size}; only squares are made")
+        raise UsageError(
+            f"the backbone's config asks for a size of {size}; only squares are supported"
+        )
     return int(sides.pop())
 
 

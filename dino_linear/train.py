@@ -1,4 +1,4 @@
-"""Judge a frozen backbone on an image folder, by a linear probe and by k-NN.
+"""Evaluate a frozen backbone on an image folder, by a linear probe and by k-NN.
 
   python train.py --data DIR
   python train.py --data DIR --weights timm/resnet50.a1_in1k
@@ -6,7 +6,7 @@
 
 The backbone turns each image into a vector of features, once, and a cache keeps them for later
 runs. The probe is one linear layer, the head, which learns the classes from those features.
-With --augment, fresh crops pass the backbone in every step instead.
+With --augment, new random crops go through the backbone in every step instead.
 
 Without --lr, the head sees standardised features, so that one learning rate suits any backbone:
 see head.py. --evaluate also scores a linear head that DINO's own scripts have trained.
@@ -26,9 +26,9 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # to import this folder's modules, and common/
 if __name__ == "__main__":
-    gc.disable()  # until the last lines: it makes the imports two seconds slower
+    gc.disable()  # garbage collection slows the imports by two seconds; the last lines enable it
 
 import torch
 import torch.distributed as dist
@@ -70,7 +70,7 @@ from published import published_flags
 def create_datasets(args: Namespace) -> tuple[ImageFiles, ImageFiles, Sequence[str]]:
     """Two lists of image files with their transforms, and the class names.
 
-    Only --augment uses the training transform. Cached features all come from validation's.
+    Only --augment uses the training transform. All cached features use the validation transform.
     """
     size = args.image_size
     interpolation = args.interpolation if args.timm_model else "bilinear"  # as in DINO's script
@@ -97,7 +97,7 @@ def validation_transform(args: Namespace) -> Callable:
 
 def create_backbone(args: Namespace) -> nn.Module | None:
     """Any module from normalised images (N, 3, size, size) to features (N, width)."""
-    return None  # take --pretrained_weights
+    return None  # None loads the network that --pretrained_weights names
 
 
 def create_head(args: Namespace, width: int) -> nn.Module:
@@ -114,7 +114,7 @@ def create_optimizer(head: nn.Module, args: Namespace) -> Optimizer:
 
 
 def learning_rate(args: Namespace, step: int, steps_per_epoch: int) -> float:
-    """The learning rate of step 0, 1, 2...: --lr, scaled by the batch, on a cosine to zero."""
+    """The learning rate of step 0, 1, 2...: --lr, scaled by the batch size, with cosine decay."""
     decay = (1 + math.cos(math.pi * step / (args.epochs * steps_per_epoch))) / 2
     return args.lr * args.global_batch_size / BASE_BATCH * decay
 
@@ -130,7 +130,7 @@ def to_probabilities(logits: Tensor) -> Tensor:
 
 
 def extra_metrics(scorecard: Scorecard) -> dict[str, Any]:
-    """More numbers for result.json. `scorecard.rows` has each validation image's answer."""
+    """More numbers for result.json. `scorecard.rows` has each validation image's prediction."""
     return {}
 
 
@@ -146,9 +146,10 @@ class Trainer:
     ) -> None:
         self.args = args = flags.changed(extractor.args, lr=state.chosen_lr)  # given or chosen
         self.head, self.extractor, self.data = head, extractor, data
-        self.state, self.log = state, log  # `state.step` is the position
+        self.state, self.log = state, log  # `state.step` says how far training has come
         self.steps_per_epoch = data.steps_per_epoch(args)
-        # An image has the same weight however the batch is sharded, and in a short last batch.
+        # Divide by the full batch size, so that an image's weight in the loss is the same in any
+        # shard, and in a short last batch.
         full_batch = min(args.global_batch_size, len(data.train_set))
         self.loss_weights = data.image_weights(args.balance_classes) / full_batch
         self.meter = ScoreMeter(args.device)
@@ -187,13 +188,13 @@ class Trainer:
                 yield features, upload(data.labels[indices], self.args.device), indices
 
     def train_epoch(self, epoch: int, last_step: int, cached: FeatureSet | None) -> None:
-        """Take what is left of an epoch up to `last_step`, on `cached` features or fresh crops."""
+        """Train the rest of an epoch, up to `last_step`, on `cached` features or on fresh crops."""
         args, state, speed = self.args, self.state, self.log.throughput
         first_step = (epoch - 1) * self.steps_per_epoch
-        done = state.step - first_step  # steps of this epoch, before a stop
+        done = state.step - first_step  # steps of this epoch that were taken before a resume
         order = self.data.global_batches(args, epoch)[done : last_step - first_step]
         batches = (cached.take(each) for each in order) if cached else self.augmented(epoch, order)
-        # The saved sums of a stopped epoch are the total, so only one rank takes them.
+        # The saved sums of an interrupted epoch cover all ranks, so only rank 0 restores them.
         self.meter = ScoreMeter(args.device, state.train_sums if done and rank() == 0 else None)
         self.head.train()
 
@@ -201,8 +202,8 @@ class Trainer:
         speed.start()
         with closing(batches):
             for indices in progress(order, title, self.steps_per_epoch, done=done, every=every):
-                features, labels, kept_indices = next(batches)  # less any unreadable image
-                # For a head with dropout. The 1 keeps these seeds apart from the augmentation's.
+                features, labels, kept_indices = next(batches)  # without unreadable images
+                # Seed any dropout in the head. The 1 makes these seeds differ from the crops'.
                 seed_everything(args.seed, state.step, rank(), 1, gpus=args.device != "cpu")
                 rate = learning_rate(args, state.step, self.steps_per_epoch)
                 for group, ratio in zip(self.optimizer.param_groups, self.rate_ratios):
@@ -216,7 +217,7 @@ class Trainer:
         self.add_up_meters()
 
     def add_up_meters(self) -> None:
-        """Over all ranks. A run that has diverged stops here, and keeps its last checkpoint."""
+        """Sum the meters of all ranks. A diverged run stops here, and keeps its last checkpoint."""
         self.state.train_sums = [sum(each) for each in zip(*gather(self.meter.sums.tolist()))]
         if not math.isfinite(self.state.train_sums[0]):
             raise UsageError(f"the loss is not finite by step {self.state.step}; lower --lr")
@@ -226,7 +227,7 @@ class Trainer:
         args, state, length = self.args, self.state, self.steps_per_epoch
         last_step = max(self.data.last_step(args), state.step)
         epochs_done = self.log.logged_step // length  # trained and validated
-        # That is the usual start. The second term is for a log that has lost its rows.
+        # Normally the next epoch follows the log. The second term covers a log that lost rows.
         first_epoch = max(epochs_done + 1, math.ceil(state.step / length))
         for epoch in range(first_epoch, math.ceil(last_step / length) + 1):
             self.train_epoch(epoch, last_step, None if args.augment else train)
@@ -246,7 +247,7 @@ class Trainer:
 
         state.state_dict, state.log = head.state_dict(), log.state()
         state.standardised = None if head is self.head else self.head.state_dict()
-        # The outputs for a fixed image, which whoever loads the checkpoint must repeat.
+        # The outputs for a fixed image, which the code that loads the checkpoint must reproduce.
         state.fingerprint = fingerprint.take(head, self.extractor.sample)
         state.optimizer = {"class": type(self.optimizer).__name__, **self.optimizer.state_dict()}
         log.remove_result()
@@ -271,7 +272,7 @@ def validate(head: nn.Module, val: FeatureSet, classes: Sequence[str]) -> Scorec
 
 def start(command: Command) -> dict[str, Any]:
     """Begin a new run. Its defaults follow from the weights, and then from the data."""
-    args = command.for_new_run(world_size())  # each such call adds defaults, which stay
+    args = command.for_new_run(world_size())  # `command` remembers the defaults of each call
     checkpoint.refuse_kept_heads(args.output)
     own = own_backbone(args)
     data = open_data(command.for_new_head(backbone_defaults(command, own)))
@@ -283,28 +284,28 @@ def start(command: Command) -> dict[str, Any]:
 
 
 def resume(command: Command, state: Checkpoint) -> dict[str, Any]:
-    """Go on from the checkpoint, with its flags."""
+    """Continue from the checkpoint, with its flags."""
     if state.optimizer is None:
-        raise UsageError("cannot resume: the checkpoint holds no optimizer")
+        raise UsageError("cannot resume: the checkpoint contains no optimizer state")
     if state.ipu:
-        raise UsageError("cannot resume: momentum does not move from an IPU; use train_ipu.py")
+        raise UsageError("cannot resume: the optimizer's state is from an IPU; use train_ipu.py")
     args = command.for_resume(state.settings, world_size())
     data = open_data(args)
     data.check_resume(state, args)
     backbone, head = restore(command, own_backbone(args), state, data.val_set.transform)
-    if state.standardised:  # it goes on as it trained, and not as it was folded
+    if state.standardised:  # continue with the head as it trained, not with the folded one
         head = load_head(head, backbone.width, state.standardised)
     return probe(backbone, head, data, state)
 
 
 def probe(backbone: Backbone, head: nn.Module, data: Data, state: Checkpoint) -> dict[str, Any]:
-    """Extract the features, train the head on them, and score it beside k-NN."""
+    """Extract the features, train the head on them, and score both the head and k-NN."""
     extractor = Extractor(backbone, data.val_set.transform)
     val_extractor, args = extractor.for_validation(), extractor.args
     # Note the training files, and drop the validation files that are copies of them.
     data.record_in(state, extractor.digests(data.train_set))
     data.leave_out_seen(state, args, val_extractor.digests(data.val_set))
-    if state.step >= data.last_step(args):  # its result stays, and is refused for other code
+    if state.step >= data.last_step(args):  # reuse the result, unless the code or data changed
         digests = code_digest(HERE), dataset_digest(data.val_set)
         if result := finished_result(args.output, state.step, *digests):
             return result
@@ -316,7 +317,7 @@ def probe(backbone: Backbone, head: nn.Module, data: Data, state: Checkpoint) ->
         train = extractor.features(data.train_set)
         val = val_extractor.features(data.val_set)
         if not args.augment:
-            job.leave_group()  # the backbone's work is done, and rank 0 goes on alone
+            job.leave_group()  # the backbone's work is done, and rank 0 continues alone
             if not train:  # any other rank
                 return {}
         if train and state.chosen_lr is None:  # a new run without --lr
@@ -332,7 +333,7 @@ def probe(backbone: Backbone, head: nn.Module, data: Data, state: Checkpoint) ->
 
         knn = knn_top1(train, val, backbone.last_class_token())  # on that slice of the features
         say(f"k-NN: top-1 {knn:.2f}%")
-        scorecard = validate(folded(head.eval()), val, data.classes)  # `fit` may have had no step
+        scorecard = validate(folded(head.eval()), val, data.classes)  # `fit` may not have validated
         details = {"knn_top1": knn, "chosen_lr": state.chosen_lr, **extra_metrics(scorecard)}
         details["total_steps"] = args.epochs * data.steps_per_epoch(args)
         details |= run_details(extractor, data, state, train, val)
@@ -374,18 +375,18 @@ def own_backbone(args: Namespace) -> nn.Module | None:
 
 
 def backbone_defaults(command: Command, own: nn.Module | None) -> dict[str, Any]:
-    """What the backbone's publisher says of its features and its preprocessing."""
+    """The defaults for features and preprocessing, from the backbone's published config files."""
     if own is not None:
         return {"n_last_blocks": 1}
-    user_chose_crop = bool(command.typed & {"resize", "whole_image"})
+    user_chose_crop = bool(command.explicit & {"resize", "whole_image"})
     return published_flags(command.parse().pretrained_weights, exact=not user_chose_crop)
 
 
 def inherit_backbone(command: Command, saved: Checkpoint) -> nn.Module | None:
-    """Give the command a saved head's flags. Return create_backbone's network, if there is one."""
+    """Make a saved head's flags the defaults. Return create_backbone's network, if there is one."""
     own = own_backbone(command.inherit(saved.settings))
     is_ours = saved.classes is not None  # another script's head names no classes
-    if own is None and "pretrained_weights" not in {*saved.settings, *command.typed}:
+    if own is None and "pretrained_weights" not in {*saved.settings, *command.explicit}:
         raise UsageError("this head does not name its backbone; give --pretrained_weights")
     command.for_backbone(saved.settings if is_ours else backbone_defaults(command, own))
     return own
@@ -396,11 +397,11 @@ def restore(
 ) -> tuple[Backbone, nn.Module]:
     """The checkpoint's backbone and head, if this code still gives the outputs that it saved."""
     args = command.parse()
-    network, about = load_network(own, args)
-    saved.check_weights(about.digest, args.pretrained_weights if own is None else "create_backbone")
-    if saved.classes is None and "n_last_blocks" not in command.typed:  # another script's head
-        args = command.parse(**tokens_for(saved.state_dict["weight"].shape[1], about, args))
-    backbone = Backbone(network, about, args)
+    network, info = load_network(own, args)
+    saved.check_weights(info.digest, args.pretrained_weights if own is None else "create_backbone")
+    if saved.classes is None and "n_last_blocks" not in command.explicit:  # another script's head
+        args = command.parse(**tokens_for(saved.state_dict["weight"].shape[1], info, args))
+    backbone = Backbone(network, info, args)
     head = load_head(create_head(args, backbone.width), backbone.width, saved.state_dict)
     if saved.fingerprint:
         as_trained, checked = flags.as_trained(args, saved.settings), backbone
@@ -458,13 +459,13 @@ def load_classifier(
 ) -> tuple[nn.Module, list[str], Namespace]:
     """For predict.py and export.py: the head on its backbone, its classes and its flags.
 
-    `given` holds flags of the backbone and of the preprocessing.
+    Backbone and preprocessing flags in `given` override the saved ones.
     """
     command = Command(flags.build_parser(), [], device=device, **given)
     state = checkpoint.read(checkpoint.find(path))
     if state.own_transform and not state.fingerprint and not {*flags.PREPROCESSING} <= {*given}:
         raise UsageError(
-            "this run prepared its validation images in a way of its own; describe it with all of "
+            "this run used a custom validation transform; describe it by giving all of "
             "--image-size, --resize, --interpolation, --mean and --std"
         )
     own = inherit_backbone(command, state)
@@ -484,7 +485,7 @@ def training_sets(path: Path) -> list[tuple[int, float]]:
 def cached_features(paths: Sequence[Path], **given: Any) -> tuple[Tensor, list[int]]:
     """For other programs: the features (N, width) of the readable images, and their indices.
 
-    `given` holds flags, with `data_path`. A run with the same flags shares this cache.
+    `given` has the flags, including `data_path`. A run with the same flags shares this cache.
     """
     command = Command(flags.build_parser(), [], skip_bad_images=True, **given)
     own = own_backbone(command.parse())
@@ -513,7 +514,7 @@ def main(argv: Argv = None) -> dict[str, Any]:
     job.set_up_device(args.device)
     with job.exiting_on_sigterm(), job.process_group(args.device), ExitStack() as lock:
         folder = path = state = None
-        if rank() == 0:  # the others need not see its disk
+        if rank() == 0:  # the other ranks need no access to the run folder
             claimed = run_folder(args.output, flags.RUNS, checkpoint.NAME, args.resume)
             folder = lock.enter_context(claimed)
             if args.resume or args.evaluate:
@@ -527,6 +528,6 @@ def main(argv: Argv = None) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    gc.freeze()  # what was imported stays, so it need never be searched
+    gc.freeze()  # imported objects are never freed, so the garbage collector can skip them
     gc.enable()
     main()

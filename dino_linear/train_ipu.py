@@ -4,8 +4,9 @@
   python train_ipu.py --data DIR --weights backbone.pth --replica 4
   poprun --num-instances 2 --num-replicas 4 python train_ipu.py ...
 
-This is the original's protocol, train.py's --augment: fresh crops pass the frozen backbone in
-every step. It saves after each epoch, and train.py and predict.py open its checkpoints.
+It follows DINO's own protocol, like train.py --augment: new random crops go through the frozen
+backbone in every step. It saves after each epoch, and train.py and predict.py open its checkpoints.
+PopTorch always computes GELU in its tanh form, which moves DINOv2's features by about 0.3%.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # to import this folder's modules, and common/
 
 import torch
 import torch.nn.functional as F
@@ -52,7 +53,7 @@ try:
 except ImportError:  # --help needs no SDK
     poptorch = None
 
-PADDING = -1  # the index of a blank image that only fills a call
+PADDING = -1  # the index of a blank image that pads a call to its fixed size
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -65,25 +66,30 @@ def build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--data_path", "--data", type=flags.path, help="images, in a folder for each class")
     add("--skip-bad-images", action="store_true", help="leave out unreadable files")
-    add("--score-copies", action="store_true", help="also score images it has trained on")
-    add("--num_labels", type=count, help="outputs; by default one for each class")
+    add("--score-copies", action="store_true", help="also score copies of training images")
+    add("--num_labels", type=count, help="outputs of the head; by default one per class")
     add("--epochs", type=count, default=100, help="passes over the data")
     add("--lr", type=flags.amount, default=0.001, help="peak learning rate at a batch of 256")
     add("--batch_size", type=count, default=4, help="images that a replica takes at once")
     add("--ga", type=count, default=8, help="gradient accumulation: batches in a step")
-    add("--di", type=count, default=1, help="device iterations: steps in a call")
+    add("--di", type=count, default=1, help="device iterations: steps per call to the IPUs")
     add("--replica", type=count, default=1, help="data-parallel copies of the model")
-    add("--precision", choices=["fp16", "fp32"], default="fp16", help="the backbone's, in training")
-    add("--num_workers", type=flags.whole, default=8, help="loader processes")
+    add(
+        "--precision",
+        choices=["fp16", "fp32"],
+        default="fp16",
+        help="number format of the backbone in training",
+    )
+    add("--num_workers", type=flags.whole, default=8, help="data loader processes")
     add("--compile-only", action="store_true", help="compile into --cache_dir and stop")
     add("--cache_dir", type=flags.path, default=flags.CACHE, help="folder for the executables")
     add("--output", type=flags.path, help=f"the run folder; by default {flags.RUNS}/<n>")
     add("--resume", action="store_true", help="continue the run in --output, or the newest")
-    add("--log", default="linear.log", help="file for the output")
+    add("--log", default="linear.log", help="file in the run folder for a copy of what is printed")
     add("--save_freq", type=count, default=10, help="keep every Nth epoch's head")
-    add("--print_freq", type=count, default=10, help="calls between the lines of a log")
+    add("--print_freq", type=count, default=10, help="print progress every N calls to the IPUs")
     flags.add_input_flags(parser)
-    # The recipe's other parts are no flags here. `device` is that of the host's tensors.
+    # The rest of the recipe is fixed here. `device` is that of the host's tensors.
     parser.set_defaults(augment=True, scale=[0.08, 1.0], hflip=0.5, seed=0, val_fraction=0.2)
     parser.set_defaults(global_batch_size=None, balance_classes=None, device="cpu")
     parser.set_defaults(tensorboard=False, wandb=False, evaluate=None)
@@ -127,7 +133,7 @@ class Instances:
             import horovod.torch as hvd
 
             hvd.init()
-            # Horovod's own name is the value's type, and ranks whose names differ wait for ever.
+            # By default Horovod names the call after the value's type, and hangs if types differ.
             self.gather = lambda value: hvd.allgather_object(value, name="gather")
 
     def options(self, args: Namespace, accumulation: int) -> Any:
@@ -162,7 +168,7 @@ class Trainer:
     def calls(
         self, dataset: ImageFiles, batches: Sequence[Tensor], size: int, epoch: int = 0
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """This instance's images and indices, of --di global batches of `size` at a time."""
+        """For each call, this instance's images and indices from --di global batches of `size`."""
         args, rows = self.args, size // self.hosts.count
         shards = [batch[self.hosts.index * rows :][:rows].tolist() for batch in batches]
         shards += [[]] * (-len(shards) % args.di)
@@ -251,7 +257,9 @@ class Trainer:
 def settle_flags(command: Command, saved: Checkpoint | None, hosts: Instances) -> int:
     """Give the command its defaults. Return the number of replicas, which poprun may decide."""
     if saved and not (saved.ipu and saved.optimizer):
-        raise UsageError("cannot resume: momentum does not move to an IPU; use train.py")
+        raise UsageError(
+            "cannot resume: the checkpoint has no optimizer state for an IPU; use train.py"
+        )
     settings = {**saved.settings, **saved.ipu} if saved and saved.ipu else {}
     args = command.inherit(settings)
     if not Path(args.pretrained_weights).is_file():
@@ -289,7 +297,7 @@ def run(command: Command, hosts: Instances, stack: ExitStack) -> dict[str, Any]:
     state = saved or Checkpoint({}, data.classes, chosen_lr=args.lr)
     if saved:
         data.check_resume(saved, args)
-        saved.check_weights(backbone.about.digest, args.pretrained_weights)
+        saved.check_weights(backbone.info.digest, args.pretrained_weights)
         head = load_head(head, backbone.width, saved.state_dict)
         fingerprint.check(saved.fingerprint, head, sample)
     data.record_in(state, file_digests(data.train_set.split.paths()))
@@ -338,7 +346,7 @@ def main(argv: flags.Argv = None) -> dict[str, Any]:
         )
     is_simulated = os.environ.get("POPTORCH_IPU_MODEL") == "1"
     if not (is_simulated or args.compile_only or poptorch.ipuHardwareIsAvailable()):
-        raise UsageError("no IPU is here; POPTORCH_IPU_MODEL=1 selects the SDK's simulator")
+        raise UsageError("no IPU was found; POPTORCH_IPU_MODEL=1 selects the SDK's simulator")
     hosts = Instances()
     with job.exiting_on_sigterm(), ExitStack() as stack:
         if hosts.index > 0:

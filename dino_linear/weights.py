@@ -1,4 +1,4 @@
-"""Find the weights that --weights names, open them safely, and give a ViT's DINO's own names."""
+"""Find the weights that --weights names, open them safely, and rename a ViT's tensors to DINO's."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 MODEL_FILES = [name + ending for name in HUB_FILES for ending in ("", INDEX)]
 TIMM_HINT = "other networks load from timm's model folders and names, such as timm/resnet50.a1_in1k"
 
-CLASS_TOKEN = re.compile(r"(|.*?\.)(embeddings\.)?cls_token")  # behind its network's prefix
+CLASS_TOKEN = re.compile(r"(|.*?\.)(embeddings\.)?cls_token")  # group 1 is its network's prefix
 NOT_BACKBONE = re.compile(r"(head|dino_head|ibot_head|classifier|pooler)\..*|mask_token")
 # From transformers', timm's and DINOv2's chunked names to the official ones. Order matters.
 RENAMES = [
@@ -67,7 +67,7 @@ def locate(name: str) -> Path:
         raise FileNotFoundError(f"--weights: there is no file at {path}")
     file = next(filter(None, (model_file(name, each) for each in MODEL_FILES)), None)
     if file is None:
-        raise FileNotFoundError(f"--weights {name} holds no {' or '.join(HUB_FILES)}")
+        raise FileNotFoundError(f"--weights {name} contains no {' or '.join(HUB_FILES)}")
     for shard in _shard_names(file) if file.name.endswith(INDEX) else []:
         if not model_file(name, shard, beside=file):
             raise FileNotFoundError(f"{file} lists the shard {shard}, which is missing")
@@ -96,7 +96,7 @@ def model_file(name: str, file: str, beside: Path | None = None) -> Path | None:
         if isinstance(error, errors.EntryNotFoundError) and type(error) not in causes:
             return None
         cause = causes.get(type(error), str(error).strip().partition("\n")[0])
-        raise OSError(f"{name} is no file, and Hugging Face gave no {file}: {cause}") from error
+        raise OSError(f"{name} is not a file, and Hugging Face gave no {file}: {cause}") from error
 
 
 # Opening them
@@ -123,12 +123,14 @@ def read_file(path: Path) -> dict[str, Any]:
         raise DamagedFile(f"{path} is cut short, damaged or not a checkpoint") from error
     except DamagedFile as error:
         if refused := re.search(r"GLOBAL (\S+)", str(error.__cause__)):
-            raise UsageError(f"{path} holds a {refused[1]}, which is not safe to load") from error
+            raise UsageError(
+                f"{path} contains a {refused[1]}, which is not safe to load"
+            ) from error
         raise
 
 
 def allowing_harmless_objects() -> AbstractContextManager[Any]:
-    """DINO's trainer also saves its flags, and a learning rate that is a NumPy scalar."""
+    """Allow the other objects in DINO's checkpoints: its flags, and a NumPy learning rate."""
     scalar = np.float64(0).__reduce__()[0]
     scalars = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
     dtypes = [type(np.dtype(kind)) for kind in ("f4", "f8", "i8")]
@@ -163,7 +165,7 @@ def read_vit(path: Path, checkpoint_key: str) -> dict[str, Tensor]:
     _join_parts(weights)
     for name in ("pos_embed", "patch_embed.proj.weight", "blocks.0.mlp.fc2.weight"):
         if name not in weights:
-            raise UsageError(f"{path} seems to hold part of a ViT: it lacks {name};\n{TIMM_HINT}")
+            raise UsageError(f"{path} seems to be part of a ViT: it lacks {name};\n{TIMM_HINT}")
     if f"{prefix}reg_token" in tensors:  # timm has added the class token's position to the token
         weights["pos_embed"] = torch.nn.functional.pad(weights["pos_embed"], (0, 0, 1, 0))
     return weights
@@ -183,14 +185,15 @@ def _choose_prefix(path: Path, keys: list[str], checkpoint_key: str) -> str:
     """Each ViT in a file has one class token, and its other tensors share that one's prefix."""
     networks = [match[1] for match in map(CLASS_TOKEN.fullmatch, keys) if match]
     if not networks:
-        raise UsageError(f"{path} holds no ViT backbone; it seems to hold {_guess(keys)}")
+        raise UsageError(f"{path} contains no ViT backbone; it seems to contain {_guess(keys)}")
     named = [prefix for prefix in networks if checkpoint_key in prefix.split(".")]
     averaged = [prefix for prefix in networks if prefix.startswith("state_dict_ema.")]
     has_roles = any({"teacher", "student"} & set(prefix.split(".")) for prefix in networks)
     chosen = named if named or has_roles else averaged or networks
     if len(chosen) != 1:
         raise UsageError(
-            f"--checkpoint_key {checkpoint_key} picks none of {', '.join(networks)} in {path}"
+            f"--checkpoint_key {checkpoint_key} must select one of the networks in {path}: "
+            f"{', '.join(networks)}"
         )
     return chosen[0]
 
@@ -207,6 +210,6 @@ def _join_parts(weights: dict[str, Tensor]) -> None:
     for whole, parts in JOINED.items():
         for first in [name for name in weights if f".{parts[0]}." in name]:
             names = [first.replace(parts[0], part) for part in parts]
-            if all(name in weights for name in names):  # otherwise the strict load names the gap
+            if all(name in weights for name in names):  # otherwise the strict load reports it
                 tensors = [weights.pop(name) for name in names]
                 weights[first.replace(parts[0], whole)] = torch.cat(tensors)

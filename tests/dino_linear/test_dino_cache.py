@@ -153,7 +153,7 @@ def write_version_1(split, rows, digest, problems):
     (folder / "progress.json").write_text(json.dumps({**record, "problems": problems}))
 
 
-def test_version_1_caches_serve_but_their_problems_are_retried(train, folder, passes):
+def test_version_1_caches_are_used_but_their_problems_are_retried(train, folder, passes):
     first = train("first", QUICK)
     digest = torch.load(first / LAST, weights_only=True)["backbone"]["digest"]
     rows = np.fromfile(cache_file("features.bin"), "<f4").reshape(37, -1)
@@ -172,7 +172,7 @@ def test_version_1_caches_serve_but_their_problems_are_retried(train, folder, pa
 def test_a_stored_version_1_cache():
     rows = cache.Rows(STORED / "v1" / "feature_cache", width=3)
     np.testing.assert_array_equal(rows.read(), np.arange(6).reshape(2, 3))
-    assert rows.sound() == [0]
+    assert rows.valid_rows() == [0]
 
 
 def test_a_stored_version_2_cache_finds_files_by_their_content():
@@ -243,7 +243,7 @@ def test_edited_code_gets_its_own_cache(edit, released, train, passes, monkeypat
     assert sum(passes) == 4 * released  # an image checks each split, to hash it and to read it
 
 
-def test_a_warm_cache_serves_from_a_read_only_disk(train, folder, monkeypatch, capsys):
+def test_a_warm_cache_works_from_a_read_only_disk(train, folder, monkeypatch, capsys):
     class ReadOnly(FileLock):
         def acquire(self, *_, **__):
             raise OSError(errno.EROFS, "Read-only file system")
@@ -313,7 +313,7 @@ def test_an_image_that_failed_once_is_tried_again(train, monkeypatch):
     assert_as_without_a_cache(run, train, QUICK)
 
 
-def test_waiting_for_another_jobs_lock_is_said_aloud(train, monkeypatch):
+def test_waiting_for_another_jobs_lock_is_announced(train, monkeypatch):
     train("first", QUICK)
     locked, told = threading.Event(), threading.Event()
 

@@ -54,7 +54,7 @@ def run_everywhere(load, flags, data, capsys, exports=True):
 
 
 def test_own_flag(train, folder, capsys):
-    plain = result(train("plain", "--lr 0.1"))  # fills the cache that the flag must not meet
+    plain = result(train("plain", "--lr 0.1"))  # fills the cache that the flag must not reuse
     with edited_copy("dino_linear", EDITS["Own flag"]) as load:
         mirrored = run_everywhere(load, f"{BASE} --lr 0.1 --mirror", folder, capsys)
         flags = words(MACHINE, "--output run --resume --no-mirror --data_path", folder)
@@ -70,7 +70,7 @@ def test_a_flag_of_any_kind_is_saved_and_inherited(folder, capsys):
 +    parser.add_argument("--site", required=True)
 +    parser.add_argument("--masks", type=path, nargs="+")
 --- train.py
--    return None  # take --pretrained_weights
+-    return None  # None loads the network that --pretrained_weights names
 +    assert (args.tag, args.site, args.masks) == (["a", "b"], "x", [Path("m"), Path("n")])
 """
     own = "--tag a --tag b --site x --masks m n"
@@ -106,7 +106,7 @@ def test_an_own_head_exports_to_onnx(train, folder):
 
 
 def test_own_transform(train, folder, capsys):
-    plain = result(train("plain"))  # fills the cache that the edit must not meet
+    plain = result(train("plain"))  # fills the cache that the edit must not reuse
     with edited_copy("dino_linear", EDITS["Own transform"]) as load:
         edited = run_everywhere(load, BASE, folder, capsys, exports=False)
         assert "validation_transform" in refusal(capsys, load("export.py"), ["run", "out.onnx"])

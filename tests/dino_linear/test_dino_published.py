@@ -331,7 +331,7 @@ def test_gated_missing_empty_and_offline_repositories_each_get_their_cause(hub, 
     Path("hub/someone/empty").mkdir(parents=True)
     assert "is gated" in refusal(capsys, probe, "someone/gated")
     assert "not found" in refusal(capsys, probe, "someone/typo")
-    assert "holds no model.safetensors" in refusal(capsys, probe, "someone/empty")
+    assert "contains no model.safetensors" in refusal(capsys, probe, "someone/empty")
     hub.HF_HUB_OFFLINE = True
     assert "offline" in refusal(capsys, probe, "someone/vit")
 

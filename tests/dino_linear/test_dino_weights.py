@@ -179,7 +179,7 @@ def test_a_file_from_numpy_1_opens_and_exports_as_plain_tensors():
         (
             {"state_dict": {"module.linear.weight": torch.ones(1)}},
             "",
-            "seems to hold a linear head",
+            "seems to contain a linear head",
         ),
         ({"bn1.running_mean": torch.ones(1)}, "", "a convolutional network"),
         ({"made": datetime.date.today()}, "", "datetime.date, which is not safe"),
