@@ -8,7 +8,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --d
 # CI has no GPU, and there a skipped test fails.
 NO_GPU := $(if $(CI),and not gpu)
 
-.PHONY: help demo test test-slow test-legacy lint sync bench gpu-check
+.PHONY: help demo lab test test-slow test-legacy lint sync bench gpu-check
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
@@ -19,6 +19,10 @@ demo: .venv/base.done ## Train on handwritten digits, with no download, and draw
 	$(BIN)/python cifar_resnet/train.py --data-dir digits --recipe quick --epochs 5 \
 		--batch-size 32 --output runs/demo
 	$(BIN)/vision-recipes plot runs/demo
+
+lab: .venv/lab.done ## Set up the lessons, and open their notebook
+	$(BIN)/vision-recipes sample-data digits
+	$(BIN)/jupyter notebook $(if $(filter 0,$(shell id -u)),--allow-root) lab/images_to_model.ipynb
 
 test: .venv/dev.done ## Run the tests
 	$(PYTEST) -m "not slow and not legacy $(NO_GPU)"
@@ -53,6 +57,10 @@ $(BIN)/python:
 .venv/base.done: $(REQUIREMENTS) | $(BIN)/python
 	$(BIN)/python -m pip install --editable .
 	touch $@
+
+.venv/lab.done: $(REQUIREMENTS) | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".[lab]"
+	touch $@ .venv/base.done
 
 .venv/dev.done: $(REQUIREMENTS) | $(BIN)/python
 	$(BIN)/python -m pip install --editable ".[$(EXTRAS)]"

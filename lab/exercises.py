@@ -1,28 +1,38 @@
-"""Five functions for you to write, one for each lesson of docs/lessons.md.
+"""The exercises of docs/lessons.md. The number in each docstring is its lesson.
 
-Replace each `raise NotImplementedError` with a few lines, and grade it:
+Replace each `raise NotImplementedError` with a few lines, and grade your answer:
 
     pytest lab -k test_1
 """
 
 from __future__ import annotations
 
-import math  # noqa: F401 (you will want these three)
+import math  # noqa: F401 (you will need math, torch and F)
 from collections.abc import Callable
 
+import pytorch_lightning as pl
 import torch  # noqa: F401
 import torch.nn.functional as F  # noqa: F401
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def average_over_ranks(
-    gradient: Tensor, ranks: int, send: Callable[[Tensor], None], receive: Callable[[], Tensor]
+    gradient: Tensor,
+    shard_size: int,
+    batch_size: int,
+    ranks: int,
+    send: Callable[[Tensor], None],
+    receive: Callable[[], Tensor],
 ) -> Tensor:
-    """1. An all-reduce: sum all ranks' gradients, and divide to return their mean.
+    """1. An all-reduce: return the gradient of the whole batch's mean loss.
 
-    `ranks` processes stand in a ring, and each calls this with its own gradient. `send(tensor)`
-    hands a copy to the next one, and does not wait. `receive()` waits for one from the rank before.
-    Passing whole tensors on is enough; minimal_parallel.py cuts them up only to send less.
+    `ranks` processes share a batch of `batch_size` images, and each of them calls this function.
+    `gradient` is that of the mean loss over this rank's `shard_size` images. Shards may differ in
+    size: 64 images over 3 ranks are 22, 21 and 21.
+
+    The ranks form a ring. `send(tensor)` hands a copy to the next rank, and does not wait.
+    `receive()` waits for a tensor from the previous rank. You may send whole tensors;
+    minimal_parallel.py cuts them up only to send less data.
     """
     raise NotImplementedError("your code goes here")
 
@@ -30,10 +40,12 @@ def average_over_ranks(
 def shard_for_step(step: int, count: int, batch_size: int, rank: int, ranks: int) -> list[int]:
     """2. A sampler that resumes: return the indices of the images that this rank takes at `step`.
 
-    Steps count from 0, on through the epochs. Each epoch takes all `count` images once, in a new
-    random order, in batches of `batch_size`; its last batch may be short. The ranks share each
-    batch evenly. Keep no state: a resumed run calls this with any step, and any number of ranks.
-    Unlike minimal.py's, this sampler drops no image, so round the steps of an epoch up.
+    Steps count from 0, and do not restart at a new epoch. Each epoch takes all `count` images once,
+    in a new random order, in batches of `batch_size`. Unlike in minimal.py, no image is dropped, so
+    an epoch's last batch may be short. The shards of a batch differ in size by at most one.
+
+    A resumed run is a new process. It may start at any step, with any number of ranks, and must get
+    the batches that the first run would have got.
     """
     raise NotImplementedError("your code goes here")
 
@@ -41,17 +53,42 @@ def shard_for_step(step: int, count: int, batch_size: int, rank: int, ranks: int
 def learning_rate(step: int, peak: float, warmup_steps: int, total_steps: int) -> float:
     """3. A schedule: return the learning rate of step 0, 1, 2...
 
-    It rises in equal parts, from peak / warmup_steps at step 0 to `peak` at the warm-up's last
-    step. The next step is at `peak` too, and from there half a cosine falls to 0 at `total_steps`.
+    It rises linearly, from peak / warmup_steps at step 0 to `peak` at the warm-up's last step.
+    The next step is at `peak` too. From there, half a cosine wave falls to 0 at `total_steps`.
     """
     raise NotImplementedError("your code goes here")
+
+
+class Validator(pl.LightningModule):
+    """3. Lightning's hooks: log the balanced accuracy of each validation as "balanced_accuracy".
+
+    That is the mean, over the classes, of the share of a class's images that the model gets right.
+    It runs from 0 to 1. Leave out any class that has no validation images.
+
+    The Trainer calls the three hooks below in order, and `validation_step` once for each batch. It
+    does so again for every later validation. Log with `self.log(name, value)`.
+    """
+
+    def __init__(self, model: nn.Module, num_classes: int) -> None:
+        super().__init__()
+        self.model, self.num_classes = model, num_classes
+
+    def on_validation_epoch_start(self) -> None:
+        raise NotImplementedError("your code goes here")
+
+    def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:
+        """`batch` is (images, labels), and `self.model(images)` gives logits (N, num_classes)."""
+        raise NotImplementedError("your code goes here")
+
+    def on_validation_epoch_end(self) -> None:
+        raise NotImplementedError("your code goes here")
 
 
 def nearest_neighbours(queries: Tensor, features: Tensor, labels: Tensor, k: int) -> Tensor:
     """4. k-NN: return a class for each of the queries (Q, width), as a tensor (Q,).
 
     Find the `k` of the training features (N, width) with the highest cosine similarity to a query.
-    Each votes for its label, and a tie goes to the lower class.
+    Each has one vote for its label. If classes tie, return the one with the lowest number.
     """
     raise NotImplementedError("your code goes here")
 
@@ -66,7 +103,7 @@ def caffe2_step(
         velocity = momentum * velocity + gradient
         weight = weight - lr * (gradient + momentum * velocity)
 
-    Caffe2's takes the same steps while `lr` is constant. But its velocity remembers past changes of
-    the weight, not past gradients, so each gradient keeps the learning rate of its own step.
+    Caffe2 differs in one way. It multiplies the gradient by `lr` first, and uses that product in
+    both lines, with no further `lr`. So a new learning rate does not rescale the earlier gradients.
     """
     raise NotImplementedError("your code goes here")

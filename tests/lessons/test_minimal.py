@@ -1,4 +1,4 @@
-"""What the five one-file lessons have in common."""
+"""What the one-file lessons have in common."""
 
 import ast
 import shutil
@@ -24,7 +24,7 @@ def digits(tmp_path_factory):
     return place
 
 
-@pytest.mark.parametrize("path", ON_FOLDERS + ON_CIFAR)
+@pytest.mark.parametrize("path", [*ON_FOLDERS, *ON_CIFAR, "caffe2_port/minimal.py"])
 def test_a_lesson_imports_only_libraries(path):
     imported = set()
     for node in ast.walk(ast.parse((ROOT / path).read_text())):
