@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from .examples import PACKAGE, ROOT
@@ -9,8 +10,8 @@ from .examples import PACKAGE, ROOT
 SET_UP = """
 ## Set-up
 
-This project is a copy of `{example}` from vision-recipes, whose docs, `make` targets and
-`vision-recipes` command this page mentions. To train, it needs only:
+This project is a copy of `{example}` from vision-recipes. The docs and the `vision-recipes` command
+that this page mentions are part of that project. To train, this copy needs only:
 
 ```sh
 pip install -r requirements.txt
@@ -27,6 +28,7 @@ __pycache__/
 /wandb/
 """
 BACK_ENDS = ("ipu", "horovod")  # a lean copy has no file with one of these in its name
+LINK = re.compile(r"\[(?P<label>[^]]+)\]\((?P<file>[^)#]+)[^)]*\)")
 
 
 def source_files(folder: Path) -> list[Path]:
@@ -36,17 +38,20 @@ def source_files(folder: Path) -> list[Path]:
 
 
 def fit_page(text: str, example: str, left_out: list[str]) -> str:
-    """A page for the root of a copy, where a link to a file that is not there becomes text."""
-    replacements = {
-        f" {example}/": " ",
-        f"`{example}/": "`",
-        "](../common/": "](common/",
-        "](../": "] (see vision-recipes' ",
-        **{f"]({name}": f"] (see vision-recipes' {example}/{name}" for name in left_out},
-    }
-    for old, new in replacements.items():
-        text = text.replace(old, new)
-    return text
+    """Adapt a page to the root of a copy. A link to a file that the copy lacks becomes text."""
+
+    def fit_link(link: re.Match[str]) -> str:
+        label, target = link["label"], link["file"]
+        if target.startswith("../common/"):
+            return link[0].replace("](../", "](")
+        if target.startswith("../"):
+            return f"{label} (`{target.removeprefix('../')}` in vision-recipes)"
+        if target in left_out:
+            return f"{label} (`{example}/{target}` in vision-recipes)"
+        return link[0]
+
+    text = re.sub(rf"(?<=[ `]){example}/", "", text)  # from commands and file names
+    return LINK.sub(fit_link, text)
 
 
 def files_of_a_copy(example: str, lean: bool) -> dict[str, bytes]:

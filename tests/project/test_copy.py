@@ -18,8 +18,8 @@ PAGE = """Run `python demo/train.py` into runs/demo/1. Read [the loop](train.py#
 [meters](../common/meters.py), [the limits](../docs/limits.md#size) and [this](train_ipu.py).
 """
 LEAN_PAGE = """Run `python train.py` into runs/demo/1. Read [the loop](train.py#L1),
-[meters](common/meters.py), [the limits] (see vision-recipes' docs/limits.md#size) and \
-[this] (see vision-recipes' demo/train_ipu.py).
+[meters](common/meters.py), the limits (`docs/limits.md` in vision-recipes) and \
+this (`demo/train_ipu.py` in vision-recipes).
 """
 
 
@@ -51,6 +51,7 @@ def test_a_copy_has_its_code_and_pages_with_no_broken_link(example, lean):
     for page in ("README.md", "EDITS.md"):
         prose = re.sub(r"```.*?```", "", (project / page).read_text(encoding="utf-8"), flags=re.S)
         links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+        assert "] (" not in prose
         assert [link for link in links if ".." in link or not (project / link).exists()] == []
 
 
