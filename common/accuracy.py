@@ -163,12 +163,12 @@ class Scorecard:
         return text.getvalue().encode()
 
     def _name(self, output: int) -> str:
-        """A head that was kept from other weights may have more outputs than there are classes."""
+        """A pretrained head may have more outputs than there are classes."""
         return self.classes[output] if output < len(self.classes) else f"output {output}"
 
 
 def same_outputs(now: Tensor, before: Tensor, tolerance: float = 0.01) -> bool:
-    """Whether a model repeats its earlier outputs, to within a part of the largest of them.
+    """Whether two outputs agree, to within `tolerance` times the largest earlier value.
 
     The default allows for another device's rounding.
     """

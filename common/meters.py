@@ -134,7 +134,7 @@ def code_digest(folder: Path) -> str:
 
 
 def read_result(folder: Path) -> dict[str, Any]:
-    """The folder's result.json, or nothing if it has no whole one."""
+    """The folder's result.json, or an empty dict if that is missing or damaged."""
     try:
         return dict(json.loads((folder / "result.json").read_bytes()))
     except (OSError, TypeError, ValueError):
@@ -144,8 +144,8 @@ def read_result(folder: Path) -> dict[str, Any]:
 def finished_result(folder: Path, step: int, code: str, val_digest: Any) -> dict[str, Any] | None:
     """For a resumed run with no step left: its result, unless it was killed before it wrote one.
 
-    The digests are of the code and the validation data as they are now, for which an earlier
-    result must not pass. All ranks call this together.
+    The digests are of the current code and validation data. If either has changed, the stored
+    result would mislead, so this stops. All ranks call this together.
     """
     result = gather(read_result(folder))[0]
     if not result or result.get("step", step) != step:
@@ -245,11 +245,11 @@ class Log(ExitStack):
 
     @property
     def logged_step(self) -> int:
-        """The step of the last row. A checkpoint that is further has not been validated."""
+        """The step of the last row. A checkpoint at a later step has not been validated."""
         return self.rows[-1]["step"] if self.rows else 0
 
     def seconds(self) -> float:
-        """The run's time so far, with that of the earlier parts that it resumed."""
+        """The run's time so far, including the time before any resume."""
         return time.monotonic() - self._started
 
     def images_per_second(self) -> float | None:
@@ -274,13 +274,15 @@ class Log(ExitStack):
         val: Scorecard | None,
         mixed_labels: bool = False,
     ) -> None:
-        """Record and print an epoch. Its row replaces that of a part which --max-steps left."""
+        """Record and print an epoch. If --max-steps had cut it short, replace that row."""
         speed = self.throughput.lap()
         row: dict[str, Any] = {"epoch": epoch, "step": step, "lr": lr, "train_loss": train.loss}
-        if not mixed_labels:  # a mixed image has no one right answer
+        if not mixed_labels:  # top-1 needs one right class for each image
             row["train_top1"] = train.top1
         row.update(val.metrics if val else {})
         row.update(images_per_second=speed or None, seconds=self.seconds())
+        # The row goes into the checkpoint, which could not be loaded safely with a NumPy number.
+        row = json.loads(json.dumps(row, default=_plain))
         self.rows = [*(old for old in self.rows if old["epoch"] < epoch), row]
         for logger in self._loggers:
             logger(row)

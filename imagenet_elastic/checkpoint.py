@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and whose copy counts when several machines have one.
+"""What a checkpoint holds, and which copy to resume when several machines have one.
 
 The nodes need no common disk: the first process of each saves its own copy, and at every start
 the node that got furthest sends its checkpoint to all.
@@ -39,7 +39,7 @@ class Checkpoint:
     model: dict[str, Any] = field(default_factory=dict)  # its "arch", and how many "outputs"
     preprocessing: dict[str, Any] = field(default_factory=dict)  # for other programs to read
     fingerprint: dict[str, Any] | None = None  # see fingerprint.py
-    own_transform: bool = False  # without one: whether the flags fail to describe the input
+    own_transform: bool = False  # in older files: the validation transform was a custom one
 
     # What it has trained on, in this run or in one that its --weights came from
     seen_digests: str = ""  # of each file, joined by spaces: a long list would be slow to load
@@ -47,7 +47,7 @@ class Checkpoint:
 
     # This run's data
     train_count: int = 0
-    count_may_differ_by: int = 0  # bad images, which another release listed in another way
+    count_may_differ_by: int = 0  # an earlier release counted unreadable images differently
     data_digest: str | None = None
     skipped: list[str] = field(default_factory=list)  # why each bad image was left out
 
@@ -58,18 +58,19 @@ class Checkpoint:
     optimizer: dict[str, Any] | None = None
     scaler: dict[str, Any] = field(default_factory=dict)  # fp16's loss scale
     train_sums: list[float] | None = None  # the ScoreMeter of an epoch under way
+    scores: list[float] = field(default_factory=list)  # each finished epoch's `epoch_score`
     best_score: float = -math.inf  # the highest `epoch_score` so far
     best_epoch: int = 0
     log: dict[str, Any] = field(default_factory=dict)  # the rows of metrics.jsonl, and the time
 
 
 def write(state: Checkpoint, path: Path) -> None:
-    """Replace the file at `path`. The latest checkpoint keeps the one before it, as a spare."""
+    """Replace the file at `path`. The latest checkpoint keeps the one before it, as a backup."""
     with atomic_write(path) as file:
         content = {"example": EXAMPLE, "format_version": FORMAT_VERSION, **vars(state)}
         torch.save(on_cpu(content), file)
         if path.name != BEST_NAME:
-            with suppress(FileNotFoundError):  # until this block ends, a resume takes the spare
+            with suppress(FileNotFoundError):  # until this block ends, a resume takes the backup
                 path.replace(previous(path))
 
 
@@ -99,7 +100,7 @@ def read(path: Path) -> Checkpoint:
         names |= {"settings", "classes", "state_dict", "model", "step", "optimizer"}
         return Checkpoint(**{name: content[name] for name in names})
     except KeyError as error:
-        raise UsageError(f"{path} is no whole checkpoint of {EXAMPLE}: it lacks {error}") from None
+        raise UsageError(f"{path} is an incomplete checkpoint: it lacks {error}") from None
 
 
 def upgrade(old: dict[str, Any], version: int, path: Path) -> dict[str, Any]:
@@ -160,7 +161,7 @@ def trained_on(content: dict[str, Any]) -> tuple[str, list[tuple[int, float]]]:
 
 def newest(path: Path) -> Checkpoint | None:
     """The checkpoint to resume, if any node has one. All ranks call this together."""
-    own, damage = _read_whole_copy(path) if cluster.local_rank() == 0 else (None, [])
+    own, damage = _read_intact_copy(path) if cluster.local_rank() == 0 else (None, [])
     position, recipe = (-1, -1), None
     if own:
         position = own.step, own.epochs_done
@@ -172,14 +173,14 @@ def newest(path: Path) -> Checkpoint | None:
     for problem in sorted(set().union(*damages)):
         if max(positions) == (-1, -1):
             raise UsageError(f"{problem}, and no node has another; choose another --output")
-        say(f"warning: {problem}; resuming from the newest whole checkpoint")
+        say(f"warning: {problem}; resuming from the newest intact checkpoint")
     if own and damage:
-        previous(path).replace(path)  # or the next save would keep the damaged one as its spare
+        previous(path).replace(path)  # or the next save would keep the damaged one as its backup
     return cluster.broadcast(own, source=positions.index(max(positions)))
 
 
-def _read_whole_copy(path: Path) -> tuple[Checkpoint | None, list[str]]:
-    """This node's latest checkpoint or else its spare, and what was wrong on the way."""
+def _read_intact_copy(path: Path) -> tuple[Checkpoint | None, list[str]]:
+    """This node's latest checkpoint, or else its backup, and a message for each damaged file."""
     damage: list[str] = []
     for each in filter(Path.exists, (path, previous(path))):
         try:
@@ -203,8 +204,8 @@ def restore_optimizer(state: Checkpoint, optimizer: Optimizer, scaler: GradScale
             f"cannot resume: create_optimizer no longer gives the run's {state.optimizer['class']} "
             "with its groups of weights.\nUndo the edit, or choose another --output for a new run."
         )
-    groups = [
-        {**own, **saved, "fused": own.get("fused"), "capturable": False}  # these follow the machine
+    groups = [  # "fused" and "capturable" depend on the device, so they are not restored
+        {**own, **saved, "fused": own.get("fused"), "capturable": False}
         for own, saved in zip(own_groups, saved_groups)
     ]
     optimizer.load_state_dict({"state": state.optimizer["state"], "param_groups": groups})

@@ -49,7 +49,7 @@ def set_up_device(device: str) -> None:
     if not torch.cuda.is_available() and torch.cuda.device_count():
         say("note: there is a GPU, but PyTorch cannot use it; its driver may be too old")
     if platform.libc_ver()[0] == "glibc":
-        # Or else glibc gives each step's activations back to the system, only to ask again.
+        # By default, glibc returns each step's activations to the system, which is slow.
         ctypes.CDLL(None).mallopt(-3, 2**30)  # M_MMAP_THRESHOLD, in bytes
         ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD, in bytes
 
@@ -97,7 +97,7 @@ def process_group(device: str, backend: str | None, seconds: float) -> Iterator[
 
 
 def _end_with_parent(parent: int) -> None:
-    """kill -9 on torchrun leaves its workers running, and they would train on beside a restart."""
+    """kill -9 on torchrun leaves its workers running, and they would clash with a restart."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
@@ -112,8 +112,9 @@ def anyone(*votes: bool) -> list[bool]:
 
 
 def barrier() -> None:
-    """Wait for all ranks. A vote does that, and unlike dist.barrier it involves no GPU."""
-    anyone(True)
+    """Wait for all ranks. Unlike dist.barrier, summing a tensor on the CPU involves no GPU."""
+    if world_size() > 1:
+        dist.all_reduce(torch.zeros(1))
 
 
 def broadcast(value: T, source: int = 0) -> T:
@@ -126,7 +127,7 @@ def broadcast(value: T, source: int = 0) -> T:
 def sync_buffers(model: torch.nn.Module) -> None:
     """Each rank's BatchNorm statistics come from its own images. Score and save rank 0's.
 
-    DDP does the same before each step, so the time of a save changes nothing.
+    DDP does the same before each step, so it does not matter to the result when a save happens.
     """
     if world_size() > 1:
         for buffer in model.buffers():
@@ -134,7 +135,7 @@ def sync_buffers(model: torch.nn.Module) -> None:
 
 
 @contextmanager
-def noting_sigterm(received: threading.Event) -> Iterator[None]:
+def deferring_sigterm(received: threading.Event) -> Iterator[None]:
     """Within this block SIGTERM only sets the event, so that the loop can save between steps."""
     if threading.current_thread() is not threading.main_thread():  # no other may set a handler
         yield

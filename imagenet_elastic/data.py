@@ -30,6 +30,7 @@ from images import (
     MAX_HASHED,
     DataError,
     ImageFiles,
+    Split,
     UnreadableImage,
     dataset_digest,
     file_digests,
@@ -42,14 +43,14 @@ AUTO_AUGMENT = {
     "augmix": v2.AugMix,
     "imagenet": v2.AutoAugment,
 }
-Key = tuple[int, int, int]  # an epoch, a place in its order, and the index of the image there
+Key = tuple[int, int, int]  # an epoch, a position in its order, and the index of the image there
 
 
 class Batch(NamedTuple):
     images: Tensor
     labels: Tensor
     indices: list[int]  # in the Dataset
-    errors: list[DataError]  # of the images that are missing from it
+    errors: list[DataError]  # one for each image that could not be loaded
 
 
 class Data:
@@ -61,8 +62,10 @@ class Data:
             raise UsageError("there is no validation image; see --val-fraction")
         self.steps_per_epoch = math.ceil(len(train_set) / (args.global_batch_size or 1))
         self.last_step = min(args.epochs * self.steps_per_epoch, args.max_steps or sys.maxsize)
-        self.sample = first_image(val_set)  # for a pass that only tries the model
-        self.skipped: set[str] = set()  # the problem of each image that this rank left out
+        first = first_image(val_set)
+        self.sample = first.images  # for a pass that only tests the model
+        self.labels_are_classes = first.labels.ndim == 1  # or else each has a value for each output
+        self.skipped: set[str] = set()  # the error message of each image that this rank left out
         self.unscored_copies = 0
 
         self.digest = dataset_digest(train_set)
@@ -91,7 +94,7 @@ class Data:
             state.seen_digests = " ".join(
                 sorted(set(state.seen_digests.split()).union(*gather(own)))
             )
-        else:  # such a set can be known again only by its size
+        else:  # without hashes, this training set can be recognised only by its size
             state.unhashed = [*state.unhashed, (len(self.train_set), self.args.val_fraction)]
 
     def leave_out_seen(self, state: Checkpoint) -> None:
@@ -101,7 +104,7 @@ class Data:
         if self.args.score_copies:
             say("note: under --score-copies, images that were trained on are scored too")
             return
-        # create_datasets has just split this run's own data, so its entry needs no search.
+        # This run's own training set was just split from its validation set, so skip its entry.
         this_run = None if self.args.evaluate else (len(self.train_set), self.args.val_fraction)
         unhashed = [each for each in state.unhashed if each != this_run]
         unseen = without_seen(self.val_set.split, state.seen_digests, unhashed)
@@ -110,10 +113,10 @@ class Data:
         self.unscored_copies = len(self.val_set) - len(unseen.files)
         if self.unscored_copies:
             say(f"note: {self.unscored_copies:,} images are not scored, as they were trained on")
-        self.val_set = ImageFiles(unseen, self.val_set.transform)
+        self.val_set = with_split(self.val_set, unseen)
 
     def order(self, epoch: int) -> list[int]:
-        """The index of the image at each place of this epoch."""
+        """The indices of the images, in the order of this epoch."""
         generator = np.random.default_rng([self.args.seed, epoch])
         if not self.args.balance_classes:
             return generator.permutation(len(self.train_set)).tolist()
@@ -123,13 +126,13 @@ class Data:
         return balanced_order(labels, generator).tolist()
 
     def global_batch(self, step: int) -> np.ndarray:
-        """The places in the order that a step trains on. An epoch's last batch may be short."""
+        """The positions in the order that a step trains on. An epoch's last batch may be short."""
         size = self.args.global_batch_size
         start = step % self.steps_per_epoch * size
         return np.arange(start, min(start + size, len(self.train_set)))
 
     def micro_batches(self, step: int) -> list[np.ndarray]:
-        """This rank's shard of those places, in even parts: 33 go as 17 + 16, not as 32 + 1.
+        """This rank's shard of those positions, in even parts: 33 go as 17 + 16, not as 32 + 1.
 
         Nothing is padded, so a short batch may leave a rank with one empty part.
         """
@@ -138,8 +141,8 @@ class Data:
 
     def train_batches(self, epoch: int, steps: range) -> Generator[Batch, None, None]:
         order = self.order(epoch)
-        parts = (places.tolist() for step in steps for places in self.micro_batches(step))
-        keys = ([(epoch, place, order[place]) for place in places] for places in parts)
+        parts = (part.tolist() for step in steps for part in self.micro_batches(step))
+        keys = ([(epoch, position, order[position]) for position in part] for part in parts)
         return self.load(self.train_set, keys)
 
     def val_shards(self) -> list[list[Key]]:
@@ -157,7 +160,7 @@ class Data:
             collate_fn=collate,
             num_workers=choose_workers(args.device) if args.workers is None else args.workers,
             pin_memory=args.device == "cuda",
-            worker_init_fn=outlast_sigterm,
+            worker_init_fn=delay_sigterm,
         )
         for batch in loader:
             for error in batch.errors:
@@ -178,6 +181,11 @@ class Data:
         if isinstance(self.val_set, ImageFiles):
             return [path.absolute() for path in self.val_set.split.paths()]
         return None
+
+
+def with_split(dataset: ImageFiles, split: Split) -> ImageFiles:
+    """The same kind of Dataset, which may be your subclass of ImageFiles, for other files."""
+    return type(dataset)(split, dataset.transform)
 
 
 def labels_of(dataset: Any) -> np.ndarray | None:
@@ -202,24 +210,24 @@ def balanced_order(labels: np.ndarray, generator: np.random.Generator) -> np.nda
     """
     classes = generator.permutation(np.unique(labels))  # the first ones take the remainder
     parts = []
-    for label, places in zip(classes, np.array_split(np.arange(len(labels)), len(classes))):
+    for label, positions in zip(classes, np.array_split(np.arange(len(labels)), len(classes))):
         members = generator.permutation(np.flatnonzero(labels == label))
-        parts.append(np.resize(members, len(places)))
+        parts.append(np.resize(members, len(positions)))
     return generator.permutation(np.concatenate(parts))
 
 
 class Seeded(Dataset):
     """Seeds each image's augmentation from its key, so it is the same on any rank or worker.
 
-    It returns a DataError in place of raising it, which in a worker would end the epoch.
+    It returns a DataError instead of raising it, since an exception in a worker ends the epoch.
     """
 
     def __init__(self, dataset: Dataset, seed: int, like: Tensor | None = None) -> None:
         self.dataset, self.seed, self.like = dataset, seed, like
 
     def __getitem__(self, key: Key) -> tuple[Tensor, Tensor, int] | DataError:
-        epoch, place, index = key
-        seed_everything(self.seed, epoch, place, gpus=False)
+        epoch, position, index = key
+        seed_everything(self.seed, epoch, position, gpus=False)
         try:
             image, label = self.dataset[index]
         except UnreadableImage as error:
@@ -231,7 +239,12 @@ class Seeded(Dataset):
                 "uint8 is normalised for you.\nEnd a transform that makes floats from 0 to 1 with "
                 "v2.ToDtype(torch.uint8, scale=True), or normalise all images yourself."
             )
-        # A label is a class's number, or one value for each class.
+        if label.ndim == 0 and label != label.long():
+            return DataError(
+                f"create_datasets gives the label {label.item():g}, which is not a class's index. "
+                "To predict a number, see EDITS.md."
+            )
+        # A label is a class's index, or a list with one value for each of the model's outputs.
         return image, label.long() if label.ndim == 0 else label.float(), index
 
 
@@ -252,12 +265,14 @@ def collate(samples: list[Any]) -> Batch:
     return Batch(images, labels, indices.tolist(), errors)
 
 
-def first_image(dataset: Any) -> Tensor:
+def first_image(dataset: Any) -> Batch:
     """A batch of the first readable image."""
     for index in range(len(dataset)):
         batch = collate([Seeded(dataset, seed=0)[0, 0, index]])
         if batch.indices:
-            return batch.images
+            return batch
+        if not isinstance(batch.errors[0], UnreadableImage):
+            raise batch.errors[0]
     raise UsageError("create_datasets gives a Dataset with no readable image")
 
 
@@ -268,8 +283,8 @@ def choose_workers(device: str) -> int:
     return own_cores // 8 if device == "cpu" else min(max(own_cores - 1, 1), 16)
 
 
-def outlast_sigterm(_worker: int) -> None:
-    """Launchers signal the loader's workers too, but the step must end before the save."""
+def delay_sigterm(_worker: int) -> None:
+    """SIGTERM reaches the loader's workers too. They must live until the step is finished."""
     signal.signal(signal.SIGTERM, lambda *_: signal.alarm(30))
 
 
@@ -292,7 +307,7 @@ def to_input(images: Tensor, args: Namespace) -> Tensor:
     images = images.to(args.device, non_blocking=on_cuda).contiguous()
     if images.dtype != torch.uint8:
         return images.float()
-    statistics = 255 * torch.tensor([args.mean, args.std]).view(2, 3, 1, 1)
+    statistics = 255 * torch.tensor([args.mean, args.std]).view(2, -1, 1, 1)  # for each channel
     mean, std = statistics.to(args.device, non_blocking=on_cuda)
     return images.float().sub_(mean).div_(std)
 

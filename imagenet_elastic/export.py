@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # for this folder's files, and for common/
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it when imported
 
 import torch
@@ -50,15 +50,15 @@ class FromPixels(Classifier):
 
 
 def describe(classifier: Classifier) -> dict[str, Any]:
-    """The JSON file's content, if someone who follows it gets the input that validation had."""
-    about = flags.preprocessing(classifier.args)
-    size, interpolation = about["image_size"], InterpolationMode(about["interpolation"])
-    resized = v2.Resize(about["resize"] or (size, size), interpolation)(drawn_image())
-    theirs = to_tensor(v2.CenterCrop(size)(resized))
+    """The JSON file's content. Stop if following it would not give validation's input."""
+    details = flags.preprocessing(classifier.args)
+    size, interpolation = details["image_size"], InterpolationMode(details["interpolation"])
+    resized = v2.Resize(details["resize"] or (size, size), interpolation)(drawn_image())
+    theirs = v2.PILToTensor()(v2.CenterCrop(size)(resized))
     ours = to_tensor(classifier.transform(drawn_image()))
     if ours.dtype != theirs.dtype or not same_outputs(theirs.float(), ours.float()):
         raise UsageError("validation_transform does more than an export's resize and centre crop")
-    return flags.plain({"format_version": FORMAT_VERSION, "classes": classifier.classes, **about})
+    return flags.plain({"format_version": FORMAT_VERSION, "classes": classifier.classes, **details})
 
 
 def to_safetensors(classifier: Classifier) -> bytes:
@@ -73,14 +73,14 @@ def to_safetensors(classifier: Classifier) -> bytes:
 
 
 @torch.no_grad()
-def to_onnx(model: FromPixels, size: int, metadata: dict[str, str]) -> bytes:
+def to_onnx(model: FromPixels, shape: tuple[int, ...], metadata: dict[str, str]) -> bytes:
     """Convert the model, and check the result in onnxruntime at other batch sizes."""
     if not all(map(find_spec, ["onnx", "onnxscript", "onnxruntime"])):
         raise UsageError("a .onnx file needs `pip install onnx onnxscript onnxruntime`")
     from onnxruntime import InferenceSession
 
     draws = torch.Generator().manual_seed(0)
-    pixels = torch.randint(256, (3, size, size, 3), dtype=torch.uint8, generator=draws)
+    pixels = torch.randint(256, (3, *shape), dtype=torch.uint8, generator=draws)
     logging.disable(logging.CRITICAL)  # the exporter is talkative, even when all goes well
     try:
         with redirect_stderr(io.StringIO()):
@@ -88,7 +88,7 @@ def to_onnx(model: FromPixels, size: int, metadata: dict[str, str]) -> bytes:
                 model,
                 (pixels[:2],),
                 input_names=["pixels"],
-                output_names=["logits", "probabilities"],
+                output_names=["logits", "probabilities" if len(model.classes) > 1 else "value"],
                 dynamic_shapes=({0: torch.export.Dim("batch")},),
                 dynamo=True,
                 verbose=False,
@@ -112,23 +112,23 @@ def to_onnx(model: FromPixels, size: int, metadata: dict[str, str]) -> bytes:
     return content
 
 
-def check_output(output: Path, about: dict[str, Any]) -> None:
+def check_output(output: Path, details: dict[str, Any]) -> None:
     """An export may replace an earlier, unedited export, and no other file."""
     json_path, earlier = output.with_suffix(".json"), {}
     if json_path.name.lower() == "result.json":
         raise UsageError(f"{json_path} is the name of a run's results; choose another name")
     with suppress(OSError, TypeError, ValueError):
         earlier = dict(json.loads(json_path.read_bytes()))
-    is_ours = earlier.keys() >= about.keys()
+    is_ours = earlier.keys() >= details.keys()
     if json_path.exists() and not is_ours:
         raise UsageError(f"{json_path} exists, and is not from an export; choose another name")
     if output.exists() and not is_unedited_export(output, json_path):
         raise UsageError(
-            f"{output} exists, and with its JSON file is no unedited export; "
+            f"{output} exists, and is not an unedited export with its JSON file; "
             "delete it, or choose another name"
         )
     twin = output.with_suffix(".safetensors" if output.suffix == ".onnx" else ".onnx")
-    if twin.exists() and is_ours and earlier != about:
+    if twin.exists() and is_ours and earlier != details:
         raise UsageError(f"{json_path} describes {twin}, which differs; choose another name")
 
 
@@ -154,16 +154,17 @@ def main(argv: Argv = None) -> None:
         raise UsageError(f"{output} must be a file whose name ends in .onnx or .safetensors")
 
     classifier = FromPixels(options.checkpoint, "cpu", **input_flags(options))
-    about, json_path = describe(classifier), output.with_suffix(".json")
-    check_output(output, about)
-    size = about["image_size"]
-    logits, _ = classifier(torch.zeros(1, size, size, 3, dtype=torch.uint8))
+    details, json_path = describe(classifier), output.with_suffix(".json")
+    check_output(output, details)
+    size, channels = details["image_size"], len(details["mean"])
+    shape = (size, size, channels)
+    logits, _ = classifier(torch.zeros(1, *shape, dtype=torch.uint8))
     if not logits.isfinite().all():
         raise UsageError("the model's outputs are not finite: its weights have diverged")
-    description = f"{json.dumps(about, indent=2)}\n"
+    text = f"{json.dumps(details, indent=2)}\n"
     if output.suffix == ".onnx":
         sizes = json.dumps(train.training_sets(options.checkpoint))
-        content = to_onnx(classifier, size, {"description": description, "training_sets": sizes})
+        content = to_onnx(classifier, shape, {"description": text, "training_sets": sizes})
     else:
         content = to_safetensors(classifier)
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -172,7 +173,7 @@ def main(argv: Argv = None) -> None:
         file.flush()
         os.fsync(file.fileno())  # a full disk must show before the JSON file is replaced
         with atomic_write(json_path) as json_file:
-            json_file.write(description.encode())
+            json_file.write(text.encode())
     print(f"wrote {output} and {json_path}")
 
 

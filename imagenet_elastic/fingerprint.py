@@ -1,8 +1,8 @@
 """Notice when a checkpoint is loaded by other code than the code that wrote it.
 
 A checkpoint holds no code, and weights may fit a model that computes something else: one with
-another stride, say. So it keeps a fingerprint, which is one drawn image as validation would
-prepare it, and the model's logits for that image. Whoever loads it must get both again.
+another stride, say. So it keeps a fingerprint: one synthetic test image as validation would prepare
+it, and the model's logits for that image. Code that loads it must reproduce both, to within 1%.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ def check_model(saved: Fingerprint, model: nn.Module, args: Namespace) -> None:
 
 
 def check_input(saved: Fingerprint, usual_transform: Callable, data: Data | None = None) -> None:
-    """The usual transform must give the saved image, or else the validation set's own must."""
+    """Stop unless validation_transform, or the validation set's own, gives the saved image."""
     images = [to_tensor(usual_transform(drawn_image()))]
     if data:
         images += [_as_validated(data, usual_transform) if saved["is_drawn"] else data.sample[0]]
@@ -73,7 +73,7 @@ def check_input(saved: Fingerprint, usual_transform: Callable, data: Data | None
 
 
 def _as_validated(data: Data, usual_transform: Callable) -> Any:
-    """The drawn image, prepared as the validation images are, or None if we cannot tell how."""
+    """The test image, prepared as the validation images are, or None if we cannot tell how."""
     dataset = getattr(data.val_set, "dataset", data.val_set)  # look inside a Subset
     transform = getattr(dataset, "transform", None) or usual_transform
     with suppress(Exception):  # your own transform may not take a PIL image

@@ -5,7 +5,7 @@ it from there. List it in PER_COMMAND if it should not be saved, or in MAY_CHANG
 change it.
 
 Some defaults depend on the weights, the data or the checkpoint. Once we know them, we give them to
-the parser and parse again. So what the user typed always wins, and nothing assigns to `args`.
+the parser and parse again. So a flag on the command line always wins. Nothing assigns to `args`.
 """
 
 from __future__ import annotations
@@ -29,8 +29,9 @@ from images import DataError
 Argv = Sequence[str] | None
 
 RUNS = Path("runs/imagenet_elastic")  # not numbered, since a restarted job must find it
+CHANNELS = 3  # of an image, as the model takes it. EDITS.md shows how to take one or four.
 
-# These flags hold for one command, and are not saved.
+# These flags apply to one command, and are not saved.
 PER_COMMAND = {
     "dir", "data", "output", "checkpoint_file", "resume", "evaluate", "split",
     "max_steps", "checkpoint_steps", "checkpoint_seconds", "print_freq",
@@ -51,6 +52,8 @@ FINE_TUNING = {
     "scale": [0.5, 1.0],
     "hflip": 0.0,  # a flip would turn a left arrow into a right one
 }
+# These were chosen on held-out images, with ResNets, a MobileNet, a ConvNeXt and a ViT. A learning
+# rate of 0.0005 cost the last two 4 to 7 points. Frozen BatchNorm won even with 10,000 images.
 FINE_TUNING_BY_OPTIMIZER: dict[str, dict[str, Any]] = {
     "adamw": {"lr": 2e-4, "freeze_bn": True, "clip_grad": 1.0},
     "sgd": {"lr": 0.02},
@@ -68,16 +71,16 @@ def build_parser(description: str | None = None) -> ArgumentParser:
     add = parser.add_argument_group("data").add_argument
     add("dir", type=path, nargs="?", metavar="DIR", help="the images, in a folder for each class")
     add("--data", type=path, help="the same as DIR")
-    add("--val-fraction", type=fraction, default=0.2, help="part to validate on, without a val/")
+    add("--val-fraction", type=fraction, default=0.2, help="share to hold out if there is no val/")
     add("--balance-classes", action=switch, default=False, help="draw all classes equally often")
     add("--skip-bad-images", action=switch, default=False, help="leave out unreadable files")
-    add("--score-copies", action=switch, default=False, help="also score images it has trained on")
-    add("-j", "--workers", type=whole, help="loader processes for each rank")
+    add("--score-copies", action=switch, default=False, help="score training images' copies too")
+    add("-j", "--workers", type=whole, help="loader workers for each process (default: automatic)")
 
     add = parser.add_argument_group("model").add_argument
     add("-a", "--arch", default="resnet18", help="a classifier of torchvision, or timm/NAME")
     add("--weights", help="weights to fine-tune: timm/NAME, DEFAULT, a file or a run folder")
-    # These two are no flags. The weights or the checkpoint decide them, and they are saved.
+    # These settings have no flag. The weights or the checkpoint decide them, and they are saved.
     parser.set_defaults(timm_options=None, transform_input=False)
 
     add_input_flags(parser)
@@ -85,7 +88,7 @@ def build_parser(description: str | None = None) -> ArgumentParser:
     add = parser.add_argument_group("augmentation").add_argument
     add("--hflip", type=fraction, default=0.5, help="chance of a horizontal flip")
     add("--vflip", type=fraction, default=0.0, help="chance of a vertical flip")
-    add("--scale", type=fraction, nargs=2, default=[0.08, 1.0], help="a crop's least and most area")
+    add("--scale", type=fraction, nargs=2, default=[0.08, 1.0], help="range of a crop's area")
     add(
         "--auto-augment",
         choices=["ta_wide", "ra", "augmix", "imagenet"],
@@ -98,52 +101,68 @@ def build_parser(description: str | None = None) -> ArgumentParser:
 
     add = parser.add_argument_group("training").add_argument
     add("--epochs", type=count, default=90, help="passes over the data")
-    add("-b", "--batch-size", type=count, default=32, help="most images that a rank takes at once")
-    add("--global-batch-size", type=count, help="images in a step; by default -b times the ranks")
-    add("--optimizer", choices=["sgd", "adamw"], help="sgd, but adamw for --weights and timm/NAME")
+    add("-b", "--batch-size", type=count, default=32, help="largest batch for one forward pass")
+    add("--global-batch-size", type=count, help="images in a step (default: -b times processes)")
+    add(
+        "--optimizer", choices=["sgd", "adamw"], help="default: sgd, or adamw for --weights or timm"
+    )
     add("--lr", "--learning-rate", type=amount, default=0.1, help="peak learning rate")
     add("--head-lr-factor", type=positive, default=1.0, help="multiplies the last layer's rate")
     add("--lr-schedule", choices=["step", "cosine"], default="step", help="how the rate falls")
     add("--warmup-epochs", type=amount, default=0.0, help="epochs of linear warm-up")
     add("--momentum", type=amount, default=0.9, help="momentum of SGD")
     add("--weight-decay", "--wd", type=amount, default=1e-4, help="pulls the weights towards zero")
-    add("--label-smoothing", type=fraction, default=0.0, help="part of a label to spread evenly")
+    add("--label-smoothing", type=fraction, default=0.0, help="share of a label to spread evenly")
     add("--clip-grad", type=amount, default=0.0, help="largest norm of the gradient; 0 is off")
     add("--freeze-bn", action=switch, default=False, help="keep BatchNorm's statistics as they are")
     add("--seed", type=whole, default=0, help="for the weights, the order and the augmentation")
 
     add = parser.add_argument_group("the run").add_argument
     add("--output", type=path, help=f"the run folder; by default {RUNS}")
-    add("--resume", action="store_true", help="accept a finished run; a stopped one always resumes")
+    add("--resume", action="store_true", help="not needed: repeating a command resumes its run")
     add("--evaluate", type=path, metavar="CHECKPOINT", help="score this checkpoint and stop")
     add("--split", choices=["val", "test"], default="val", help="what --evaluate scores")
     add("--max-steps", type=count, help="validate and stop after this step")
     add("--checkpoint-file", type=path, help="where to save; by default in the run folder")
-    add("--checkpoint-steps", type=count, help="most steps between saves")
-    add("--checkpoint-seconds", type=amount, default=300, help="most seconds between saves")
+    add("--checkpoint-steps", type=count, help="save after every so many steps")
+    add("--checkpoint-seconds", type=amount, default=300, help="save at least this often")
     add("-p", "--print-freq", type=count, default=10, help="steps between the lines of a log")
     add("--tensorboard", action=switch, default=False, help="also log for TensorBoard")
     add("--wandb", action=switch, default=False, help="also log to Weights & Biases")
 
     add = parser.add_argument_group("the machine").add_argument
     add("--device", type=device, default="auto", help="auto, cpu, cuda or mps")
-    add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="in training")
+    add(
+        "--precision",
+        choices=["auto", "fp32", "bf16", "fp16"],
+        default="auto",
+        help="number format in training; validation is always fp32",
+    )
     add("--compile", action=switch, default=False, help="use torch.compile")
     add("--cuda-graphs", action=switch, default=False, help="faster on a GPU; see cuda_graph.py")
-    add("--dist-backend", choices=["nccl", "gloo"], help="nccl on GPUs, and gloo elsewhere")
-    add("--dist-timeout", type=positive, default=600, help="seconds to wait for a silent rank")
+    add("--dist-backend", choices=["nccl", "gloo"], help="default: nccl on GPUs, or else gloo")
+    add("--dist-timeout", type=positive, default=600, help="seconds to wait for another process")
     return parser
 
 
 def add_input_flags(parser: ArgumentParser) -> None:
     """How an image becomes the model's input. predict.py and export.py take these flags too."""
-    add = parser.add_argument_group("preprocessing (weights bring their own)").add_argument
+    add = parser.add_argument_group("preprocessing (--weights change the defaults)").add_argument
     add("--image-size", type=count, default=224, help="side of the input, in pixels")
     add("--resize", type=whole, default=256, help="short side before the centre crop; 0 is no crop")
-    add("--whole-image", action=switch, default=False, help="keep the ends of a tall or wide image")
+    add("--whole-image", action=switch, default=False, help="resize without a centre crop")
     add("--interpolation", choices=["bilinear", "bicubic"], default="bilinear", help="for resizing")
-    add("--mean", type=amount, nargs=3, default=[0.485, 0.456, 0.406], help="of red, green, blue")
-    add("--std", type=positive, nargs=3, default=[0.229, 0.224, 0.225], help="of red, green, blue")
+    mean, std = per_channel([0.485, 0.456, 0.406]), per_channel([0.229, 0.224, 0.225])  # ImageNet's
+    add("--mean", type=amount, nargs=CHANNELS, default=mean, help="subtracted from each channel")
+    add("--std", type=positive, nargs=CHANNELS, default=std, help="then divides each channel")
+
+
+def per_channel(values: list[float]) -> list[float]:
+    """Fit a mean or std to CHANNELS. A grey channel, or a fourth one, gets the average."""
+    average = sum(values) / len(values)
+    if CHANNELS == 1:
+        return [average]
+    return values[:CHANNELS] + [average] * (CHANNELS - len(values))
 
 
 def preprocessing(args: Namespace) -> dict[str, Any]:
@@ -159,7 +178,8 @@ def as_trained(args: Namespace, saved: dict[str, Any]) -> Namespace:
 
 class HelpWithDefaults(argparse.RawDescriptionHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str | None:
-        has_default = action.default not in (None, False, argparse.SUPPRESS)
+        default = action.default
+        has_default = default is not False and default not in (None, argparse.SUPPRESS)
         return f"{action.help} (default: %(default)s)" if has_default else action.help
 
 
@@ -169,7 +189,7 @@ class HelpWithDefaults(argparse.RawDescriptionHelpFormatter):
 class Command:
     """One command line, which is parsed again whenever more of its defaults are known.
 
-    Flags that are `given` as values, as by predict.py, count as typed.
+    `explicit` holds the flags on the command line, and those that predict.py has `given` as values.
     """
 
     def __init__(self, argv: Argv, description: str | None = None, **given: Any) -> None:
@@ -179,11 +199,11 @@ class Command:
         for action in self.required:  # a checkpoint may supply them
             action.required = False
         self.parser.set_defaults(**given)
-        self.typed = {**given, **typed_flags(self.parser, argv)}
+        self.explicit = {**given, **explicit_flags(self.parser, argv)}
 
     def parse(self, **defaults: Any) -> Namespace:
-        """The flags, under these defaults and all the earlier ones."""
-        self.parser.set_defaults(**{k: v for k, v in defaults.items() if k not in self.typed})
+        """Parse the command line, with these defaults on top of all earlier ones."""
+        self.parser.set_defaults(**{k: v for k, v in defaults.items() if k not in self.explicit})
         return self.parser.parse_args(self.argv)
 
     def for_new_run(self, stated: dict[str, Any]) -> Namespace:
@@ -199,30 +219,31 @@ class Command:
         if args.weights:
             self.parse(**FINE_TUNING, **FINE_TUNING_BY_OPTIMIZER[optimizer])
         # Under AdamW, such a learning rate would wreck the pretrained weights.
-        if args.weights and not args.optimizer and self.typed.get("lr", 0) >= 0.002:
+        if args.weights and not args.optimizer and self.explicit.get("lr", 0) >= 0.002:
             raise UsageError(
                 f"--lr {args.lr:g} suits SGD, but --weights are fine-tuned with AdamW.\n"
                 "Leave out --lr, or say which you mean: --optimizer sgd or --optimizer adamw."
             )
         if not 0 < args.scale[0] <= args.scale[1]:
-            raise UsageError("--scale needs two rising numbers above 0")
+            raise UsageError("--scale needs two numbers above 0, the smaller one first")
         return self.parse()
 
     def for_fine_tuning(self, is_uneven: bool, has_new_head: bool) -> Namespace:
         """Apply the two defaults of fine-tuning that depend on the classes."""
         args = self.parse(balance_classes=is_uneven)
         # A new head learns faster, unless the user chose a rate. Under SGD a faster head does harm.
-        if has_new_head and args.optimizer == "adamw" and "lr" not in self.typed:
+        if has_new_head and args.optimizer == "adamw" and "lr" not in self.explicit:
             args = self.parse(head_lr_factor=25.0)
         return args
 
     def for_model(self, stated: dict[str, Any]) -> Namespace:
-        """Take a model's flags as the defaults. --resize follows --image-size, to keep the view."""
+        """Take a model's flags as the defaults. --resize scales with --image-size."""
         size, resize = stated.get("image_size", 224), stated.get("resize", 256)
-        args = self.inherit(stated)
-        if self.typed.get("whole_image") and self.typed.get("resize"):
+        colours = {name: per_channel(stated[name]) for name in ("mean", "std") if name in stated}
+        args = self.inherit(stated | colours)
+        if self.explicit.get("whole_image") and self.explicit.get("resize"):
             raise UsageError("--whole-image takes no centre crop, so leave out --resize")
-        resize = 0 if self.typed.get("whole_image") else round(resize * args.image_size / size)
+        resize = 0 if self.explicit.get("whole_image") else round(resize * args.image_size / size)
         args = self.parse(resize=resize)
         if 0 < args.resize < args.image_size:
             raise UsageError(f"--resize {args.resize} is below the image size, {args.image_size}")
@@ -233,7 +254,7 @@ class Command:
         args = self.inherit(saved)
         for name, value in to_save(args).items():
             before = plain(saved.get(name, self.parser.get_default(name)))
-            if name in self.typed and name not in MAY_CHANGE and value != before:
+            if name in self.explicit and name not in MAY_CHANGE and value != before:
                 raise UsageError(
                     f"cannot resume: the run was started with {as_flag(name)} {before}, not "
                     f"{value}.\nLeave that out to resume, or choose another --output for a new run."
@@ -257,8 +278,8 @@ class Command:
         return self.parse(**{**saved, **lists})
 
 
-def typed_flags(parser: ArgumentParser, argv: Argv) -> dict[str, Any]:
-    """Only the flags that stand on the command line. argparse sets no default over a None."""
+def explicit_flags(parser: ArgumentParser, argv: Argv) -> dict[str, Any]:
+    """Only the flags on the command line. argparse leaves a preset None without its default."""
     unset = Namespace(**dict.fromkeys(vars(parser.parse_args(argv))))
     values = vars(parser.parse_args(argv, unset))
     return {name: value for name, value in values.items() if value is not None}
@@ -281,7 +302,7 @@ def as_flag(name: str) -> str:
 
 
 def amount(text: str) -> float:
-    return float(text) if 0 <= float(text) < 1e30 else refuse("must be a number from 0 up")
+    return float(text) if 0 <= float(text) < 1e30 else refuse("must be a number, 0 or more")
 
 
 def positive(text: str) -> float:
@@ -323,7 +344,7 @@ class UsageError(ValueError):
 
 @contextmanager
 def short_errors() -> Iterator[None]:
-    """End with a message and status 2 where the user can mend it. A bug keeps its traceback."""
+    """End with a message and status 2 if the user can fix the cause. A bug keeps its traceback."""
     try:
         yield
     except KeyboardInterrupt:

@@ -40,7 +40,7 @@ DECODERS = {*Image.registered_extensions().values()} & {*Image.OPEN, "MPO"}
 DECODERS -= {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}  # Pillow knows but cannot decode these
 SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in DECODERS}
 FORMATS = ["JPEG", *(kind for kind in Image.ID if kind in DECODERS)]  # tried in this order
-ANNOTATIONS = {".txt", ".xml", ".json", ".csv"}  # never images, and too many to look into
+ANNOTATIONS = {".txt", ".xml", ".json", ".csv"}  # never images, so they are not opened
 JUNK = re.compile(
     r"\..*|__macosx|__pycache__|@eadir|#recycle|\$recycle\.bin|system volume information"
     r"|lost\+found|(eh)?thumbs\.db|desktop\.ini|icon\r|.*zone\.identifier|.*\.\w+~",
@@ -79,7 +79,7 @@ def load_image(path: Path, crop: RandomCrop | None = None) -> Image.Image:
         try:
             file.load()
         except OSError:  # which is also how a decoder says that it ran out of memory
-            np.empty(8 * width * height, np.uint8)  # ask for as much, to learn which it was
+            np.empty(8 * width * height, np.uint8)  # raises MemoryError if that was the cause
             raise
         x, y = file.width / width, file.height / height
         return to_rgb(file.crop((left * x, top * y, right * x, bottom * y)) if crop else file)
@@ -151,9 +151,9 @@ class RandomCrop:
 
 
 def drawn_image() -> Image.Image:
-    """Patches of colour, which any change of a crop, a size or a colour will alter.
+    """A synthetic test image, which shows any change to a transform's crop, size or colours.
 
-    It is tall, dull and framed, since a transform may touch only such images.
+    It is tall, low in contrast and has a border, since some transforms change only such images.
     """
     patches = np.random.RandomState(0).randint(32, 192, size=(14, 10, 3), dtype=np.uint8)
     framed = ImageOps.expand(Image.fromarray(patches), border=1)
@@ -201,10 +201,10 @@ class ImageFiles:
 
 
 def _label_of(name: str, split: Split) -> int:
-    """For a class whose folder is spelt in another case or Unicode form than in training."""
+    """The label of a class whose name differs from training's in case or Unicode form."""
     alike = [each for each in split.classes if fold(each) == fold(name)]
     if len(alike) != 1:
-        cause = f"could be {' or '.join(map(ascii, alike))}" if alike else "is no training class"
+        cause = f"could be {' or '.join(map(ascii, alike))}" if alike else "is not a training class"
         raise DataError(f"{split.folder} has images of {name!r}, which {cause}; {PREPARE}")
     return split.classes.index(alike[0])
 
@@ -231,7 +231,7 @@ def list_for_training(root: Path, val_fraction: float, say: Callable) -> tuple[S
         say(f"note: there is no val/, so {len(val.files):,} images are held out (--val-fraction)")
         return train, val
     if "val" not in splits:
-        say(f"note: validating on {scored}, so any choice is made on test data")
+        say(f"note: validating on {scored}, so settings that you choose are tuned to the test data")
     if val_fraction not in (0, 0.2):
         say(f"note: --val-fraction is not used, as there is {scored}")
     val = _list_split(scored, say)
@@ -253,7 +253,7 @@ def list_for_scoring(root: Path, split: str, say: Callable) -> Split:
 
 
 def hold_out(split: Split, fraction: float) -> tuple[Split, Split]:
-    """Divide a split in two. An empty file or a broken link takes no image's place."""
+    """Divide a split in two. Empty files and broken links are never held out."""
     sizes = [path.stat().st_size if path.is_file() else 0 for path in split.paths()]
     held = held_out([file for file, size in zip(split.files, sizes) if size], fraction)
     train = split._replace(files=[file for file in split.files if file not in held])
@@ -261,7 +261,7 @@ def hold_out(split: Split, fraction: float) -> tuple[Split, Split]:
 
 
 def held_out(files: Sequence[File], fraction: float) -> set[File]:
-    """That part of each class, chosen by a hash of the files' names so that no seed matters."""
+    """That fraction of each class, chosen by a hash of the file names, so no seed matters."""
 
     def name_hash(file: File) -> tuple[bytes, str]:
         name = unicodedata.normalize("NFC", Path(file.path).name)  # macOS decomposes accents
@@ -299,7 +299,7 @@ def find_splits(root: Path, say: Callable) -> dict[str, Path]:
         raise DataError(f"there is no data folder at {root}")
     folders = subfolders(root)
     splits = _named_splits(root)
-    if not any(map(subfolders, splits.values())):  # a flat train/ is a class, as beside bus/
+    if not any(map(subfolders, splits.values())):  # without subfolders, train/ is a class like bus/
         if _look_like_splits(folders):
             raise _unclear_splits(root)
         return {}
@@ -309,7 +309,7 @@ def find_splits(root: Path, say: Callable) -> dict[str, Path]:
                 raise _unclear_splits(root)
             say(f"note: the images in {folder} are not used")
     if "test" in splits and not subfolders(splits["test"]):
-        del splits["test"]  # a competition's, without labels
+        del splits["test"]  # it has no labels, as in a competition
     return splits
 
 
@@ -331,7 +331,7 @@ def _named_splits(root: Path) -> dict[str, Path]:
 
 
 def _look_like_splits(folders: list[Path]) -> bool:
-    """As test/ does, or seg_train/ and seg_test/, or any two that both hold cat/ and dog/."""
+    """True for test/, for seg_train/ and seg_test/, or if two folders have the same subfolders."""
     names = [folder.name.lower() for folder in folders]
     inner = Counter(each.name for folder in folders for each in subfolders(folder))
     return (
@@ -391,7 +391,7 @@ def check_bit_depth(paths: Sequence[Path]) -> None:
 
 
 def is_mostly_tall(folder: Path) -> bool:
-    """Or wide. A centre crop would drop over half of such an image."""
+    """Whether most images are so tall or wide that a centre crop would drop over half."""
     verdicts = []
     for name in sample(find_images(folder, _quiet) if folder.is_dir() else []):
         with suppress(UnreadableImage), open_image(folder / name) as file:
@@ -451,7 +451,7 @@ def _quiet(_note: str) -> None:
 
 
 def file_digests(paths: Sequence[Path]) -> Iterator[str]:
-    """A digest of each file's bytes, by which a copy is known under any name."""
+    """A digest of each file's bytes, which identifies a copy under any name."""
 
     def digest(path: Path) -> str:
         with suppress(OSError):
@@ -464,7 +464,7 @@ def file_digests(paths: Sequence[Path]) -> Iterator[str]:
 
 
 def dataset_digest(dataset: Any) -> str:
-    """Of a Dataset's length and `targets`. For files, also of their names and a sample's bytes."""
+    """A digest of a Dataset's length and `targets`, and of any file names and sampled files."""
     parts = [len(dataset), np.asarray(getattr(dataset, "targets", [])).tolist()]
     if isinstance(dataset, ImageFiles):
         folder, files, _ = dataset.split
@@ -498,7 +498,10 @@ def without_seen(split: Split, digests: str, unhashed: Sequence[tuple[int, float
 
 
 def _find_training_set(folder: Path, count: int, fraction: float) -> list[Path]:
-    """Class folders that give a run's number of training images are taken to be its own."""
+    """The images in these class folders that a run without hashes was trained on.
+
+    If the folders split into its number of training images, they are taken to be its own data.
+    """
     everything = _list_split(folder, _quiet)
     train, _ = hold_out(everything, fraction)
     if len(train.files) == count:

@@ -6,7 +6,7 @@ torchrun --standalone --nproc-per-node 2 minimal.py DIR    # stop it, then resum
 DIR holds train/<class>/ and val/<class>/. torchrun starts several processes and gives each a
 number from 0 up, its rank. Each rank trains on its own part of every batch, called its shard.
 
-The idea: the step is the run's only position. The order of the images, their crops and the
+The idea: the step number says exactly where a run is. The order of the images, their crops and the
 learning rate all follow from it. So a resumed run ends with an uninterrupted run's weights, bit for
 bit on a CPU. With another number of ranks it sees the same batches; only BatchNorm, which takes its
 statistics from a shard, can tell the difference.
@@ -116,7 +116,7 @@ def save(state: dict, path: Path) -> None:
 
 
 def resume(model: nn.Module, optimizer: torch.optim.Optimizer, job: dict, path: Path) -> int:
-    """The step to go on from. Rank 0 reads the checkpoint for all, so they cannot disagree."""
+    """The step to continue from. Rank 0 reads the checkpoint for all, so they cannot disagree."""
     message = [torch.load(path, "cpu") if dist.get_rank() == 0 and path.exists() else None]
     dist.broadcast_object_list(message, src=0)
     if (saved := message[0]) is None:

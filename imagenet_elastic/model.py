@@ -13,7 +13,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.optim import SGD
 from torchvision import models
 
@@ -34,10 +35,24 @@ def build_arch(args: Namespace, num_classes: int) -> nn.Module:
             model = timm_model(args.arch, num_classes, args.image_size, args.timm_options)
     except AssertionError as error:  # as a ViT's, whose patches must fit into the image
         raise UsageError(f"--arch {args.arch} does not take this --image-size: {error}") from error
+    if len(args.mean) != 3:  # it has one value for each channel of an image
+        stem = next(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
+        stem.in_channels = len(args.mean)
+        stem.weight = nn.Parameter(for_channels(stem.weight.detach(), stem.in_channels))
     if takes_channels_last(args):
         model.to(memory_format=torch.channels_last)
     vars(model)["arch"] = args.arch
     return model
+
+
+def for_channels(weight: Tensor, channels: int) -> Tensor:
+    """A first convolution's weight (out, 3, H, W), converted so that it keeps what it has learnt.
+
+    Grey is the same in red, green and blue, so their weights add up. Extra channels start at zero.
+    """
+    if channels == 1:
+        return weight.sum(1, keepdim=True)
+    return F.pad(weight, (0, 0, 0, 0, 0, channels - 3))  # width, height, and then channels
 
 
 def takes_channels_last(args: Namespace) -> bool:
@@ -53,7 +68,7 @@ def takes_channels_last(args: Namespace) -> bool:
 
 
 def name_of(model: nn.Module) -> str:
-    """A model that --arch did not build goes by the name of its class."""
+    """The --arch of a model, or for a model of your own, the name of its class."""
     return getattr(model, "arch", type(model).__name__)
 
 
@@ -118,7 +133,7 @@ def parameter_groups(model: nn.Module, args: Namespace) -> list[dict[str, Any]]:
     The head takes --head-lr-factor. AdamW's strong decay spares biases, norms and embeddings.
     """
     in_head = {weight for layer in head_layers(model).values() for weight in layer.parameters()}
-    spared: set[str] = getattr(model, "no_weight_decay", set)()  # timm's name their embeddings
+    spared: set[str] = getattr(model, "no_weight_decay", set)()  # a timm model's embeddings
     groups = defaultdict(list)
     for name, weight in model.named_parameters():
         lr = args.lr * args.head_lr_factor if weight in in_head else args.lr
@@ -164,7 +179,7 @@ def choose_precision(model: nn.Module, args: Namespace) -> str:
 
 @contextmanager
 def evaluating(*modules: nn.Module) -> Iterator[None]:
-    """Eval mode for a while. Then each layer has its own mode back, so a frozen one stays so."""
+    """Use eval mode in this block. Then restore each layer's mode, so frozen ones stay frozen."""
     modes = [(layer, layer.training) for module in modules for layer in module.modules()]
     for module in modules:
         module.eval()

@@ -37,8 +37,8 @@ HUB_FILES = ("model.safetensors", "pytorch_model.bin")  # each has a config.json
 FILE_SUFFIXES = (".pt", ".pth", ".tar", ".bin", ".ckpt", ".safetensors")
 # Where training scripts put the state dict. If a file has several, the first counts.
 STATE_DICT_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "weights")
-# What they save beside it: their flags, with paths among them, and NumPy's scores and arrays.
-BYSTANDERS = [
+# Other objects that such scripts save: their flags, paths, and NumPy's numbers and arrays.
+IGNORED_TYPES = [
     "argparse.Namespace",
     *(f"pathlib{sub}.{kind}Path" for sub in ("", "._local") for kind in ("Posix", "Windows")),
     *(f"numpy.{sub}.multiarray._reconstruct" for sub in ("core", "_core")),
@@ -47,36 +47,36 @@ BYSTANDERS = [
 ]
 
 
-def fetch(name: str, args: Namespace, typed: Mapping[str, Any]) -> Checkpoint:
+def fetch(name: str, args: Namespace, explicit: Mapping[str, Any]) -> Checkpoint:
     """Look for a file or a folder, and then for a name on Hugging Face or in torchvision."""
     path = Path(name).expanduser()
     if path.is_dir():
         files = [path / file for file in (checkpoint.NAME, "last.ckpt", *HUB_FILES)]
-        return from_file(next(filter(Path.exists, files), files[0]), args, typed)
+        return from_file(next(filter(Path.exists, files), files[0]), args, explicit)
     if path.exists():
-        return from_file(path, args, typed)
+        return from_file(path, args, explicit)
     if path.suffix in FILE_SUFFIXES or name.count("/") > 1 or name.startswith(("/", ".", "~")):
         raise FileNotFoundError(f"there is no file at {path}")
-    return from_hub(name, typed) if "/" in name else from_torchvision(name, args.arch)
+    return from_hub(name, explicit) if "/" in name else from_torchvision(name, args.arch)
 
 
-def stated_flags(found: Checkpoint | None, args: Namespace, typed: Mapping[str, Any]) -> dict:
+def stated_flags(found: Checkpoint | None, args: Namespace, explicit: Mapping[str, Any]) -> dict:
     """The architecture and the preprocessing of a new run, as far as its weights or timm say."""
     names = {"arch", "timm_options", "transform_input", *INPUT_FLAGS} - {"whole_image"}
     stated = {name: found.settings[name] for name in names & found.settings.keys()} if found else {}
-    arch = typed.get("arch", stated.get("arch", args.arch))
+    arch = explicit.get("arch", stated.get("arch", args.arch))
     if stated.get("timm_options") is None and arch not in TORCHVISION:
-        stated = timm_preprocessing(timm_config(arch), typed) | stated | {"timm_options": {}}
-    if found and "whole_image" not in typed:
-        has_no_crop = typed.get("resize", stated.get("resize")) == 0
-        if has_no_crop or ("resize" not in typed and is_mostly_tall(args.data)):
+        stated = timm_preprocessing(timm_config(arch), explicit) | stated | {"timm_options": {}}
+    if found and "whole_image" not in explicit:
+        has_no_crop = explicit.get("resize", stated.get("resize")) == 0
+        if has_no_crop or ("resize" not in explicit and is_mostly_tall(args.data)):
             stated |= {"whole_image": True, "resize": 0}
     return stated
 
 
-def published(name: str, args: Namespace, typed: Mapping[str, Any]) -> Checkpoint:
+def published(name: str, args: Namespace, explicit: Mapping[str, Any]) -> Checkpoint:
     """Other people's weights with their own head, for prediction."""
-    found = fetch(name, args, typed)
+    found = fetch(name, args, explicit)
     outputs = found.model.get("outputs")
     if not outputs:
         raise UsageError(f"{name} states no classes; fine-tune it with train.py --weights")
@@ -86,9 +86,11 @@ def published(name: str, args: Namespace, typed: Mapping[str, Any]) -> Checkpoin
     return found
 
 
-def from_file(path: Path, args: Namespace, typed: Mapping[str, Any]) -> Checkpoint:
+def from_file(path: Path, args: Namespace, explicit: Mapping[str, Any]) -> Checkpoint:
     if path.name in HUB_FILES and path.with_name("config.json").is_file():
-        found = described_by_timm(read_json(path.with_name("config.json")), path.parent.name, typed)
+        found = described_by_timm(
+            read_json(path.with_name("config.json")), path.parent.name, explicit
+        )
         found.state_dict = find_state_dict(read_file(path), path)
         return found
     content = read_file(path)
@@ -96,22 +98,25 @@ def from_file(path: Path, args: Namespace, typed: Mapping[str, Any]) -> Checkpoi
         return checkpoint.read(path)
 
     if "example" in content:  # lightning_resnet's checkpoints describe themselves as ours do
-        about = {**content, **(content.get("preprocessing") or {})}
+        stated = {**content, **(content.get("preprocessing") or {})}
     else:  # and export.py writes a JSON file
-        about = read_json(path.with_suffix(".json")) if path.with_suffix(".json").is_file() else {}
-        about = about if "format_version" in about else {}
-    settings = {name: about[name] or 0 for name in INPUT_FLAGS if name in about}
+        stated = read_json(path.with_suffix(".json")) if path.with_suffix(".json").is_file() else {}
+        stated = stated if "format_version" in stated else {}
+    settings = {name: stated[name] or 0 for name in INPUT_FLAGS if name in stated}
     settings = settings or recognise(path, args.arch)
     if not settings:
         say(f"note: {path} does not state its preprocessing; check the line that shows it")
     settings["transform_input"] = args.arch in RESCALE_INPUT  # as torchvision publishes them
-    found = Checkpoint(settings, about.get("classes"), find_state_dict(content, path))
-    found.fingerprint, found.model = about.get("fingerprint"), {"outputs": len(found.classes or [])}
-    found.seen_digests, found.unhashed = checkpoint.trained_on(about)
+    found = Checkpoint(settings, stated.get("classes"), find_state_dict(content, path))
+    found.fingerprint, found.model = (
+        stated.get("fingerprint"),
+        {"outputs": len(found.classes or [])},
+    )
+    found.seen_digests, found.unhashed = checkpoint.trained_on(stated)
     return found
 
 
-def from_hub(repository: str, typed: Mapping[str, Any]) -> Checkpoint:
+def from_hub(repository: str, explicit: Mapping[str, Any]) -> Checkpoint:
     """timm's own registry describes its weights, so they work offline once they are cached."""
     import timm
 
@@ -121,7 +126,7 @@ def from_hub(repository: str, typed: Mapping[str, Any]) -> Checkpoint:
         repository = config.get("hf_hub_id") or repository
     else:
         config = read_json(download(repository, "config.json"))
-    found = described_by_timm(config, repository, typed)
+    found = described_by_timm(config, repository, explicit)
     path = download(repository, *HUB_FILES)
     found.state_dict = find_state_dict(read_file(path), path)
     return found
@@ -141,27 +146,29 @@ def download(repository: str, *files: str) -> Path:
             raise OSError(f"{repository} is gated: {advice}") from error
         except Exception as error:  # the client raises its own errors and its HTTP library's
             causes.append(str(error).strip().partition("\n")[0])
-    raise OSError(f"{repository} is no file, and fetching it from Hugging Face failed: {causes[0]}")
+    raise OSError(
+        f"{repository} is not a file, and fetching it from Hugging Face failed: {causes[0]}"
+    )
 
 
-def described_by_timm(config: dict[str, Any], name: str, typed: Mapping[str, Any]) -> Checkpoint:
-    """All but the weights, from a config of timm."""
+def described_by_timm(config: dict[str, Any], name: str, explicit: Mapping[str, Any]) -> Checkpoint:
+    """A Checkpoint without its weights, from a config of timm."""
     if "architecture" not in config:
         raise UsageError(
-            f"{name} is not a model of timm; for one of transformers, take timm's twin, "
-            f"such as --weights timm/{nearest_in_timm(name)}"
+            f"{name} is not a model of timm; for a model of transformers, see EDITS.md, "
+            f"or take timm's version, such as --weights timm/{nearest_in_timm(name)}"
         )
     config = {**config.get("pretrained_cfg", {}), **config}  # older files have one level
     arch, options = config["architecture"], dict(config.get("model_args") or {})
     if options.pop("in_chans", 3) != 3:
         raise UsageError(f"the model of {name} does not take RGB images")
-    if typed.get("arch", arch).removeprefix("timm/").partition(".")[0] != arch:
-        raise UsageError(f"--weights {name} is a {arch}, not {typed['arch']}; leave --arch out")
+    if explicit.get("arch", arch).removeprefix("timm/").partition(".")[0] != arch:
+        raise UsageError(f"--weights {name} is a {arch}, not {explicit['arch']}; leave --arch out")
     classes = config.get("label_names")
     if isinstance(classes, dict):  # from each number to its name, or the other way round
         pairs = [(k, v) if isinstance(v, str) else (v, k) for k, v in classes.items()]
         classes = [each for _, each in sorted(pairs, key=lambda pair: int(pair[0]))]
-    settings = {"arch": arch, "timm_options": options, **timm_preprocessing(config, typed)}
+    settings = {"arch": arch, "timm_options": options, **timm_preprocessing(config, explicit)}
     return Checkpoint(settings, classes, model={"outputs": config.get("num_classes")})
 
 
@@ -173,16 +180,16 @@ def nearest_in_timm(name: str) -> str:
     return ".".join(filter(None, [arch, timm_config(arch)["tag"]]))
 
 
-def timm_preprocessing(config: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:
+def timm_preprocessing(config: Mapping[str, Any], explicit: Mapping[str, Any]) -> dict[str, Any]:
     """What timm would do to a validation image, as flags."""
     height, size = config.get("input_size", (224, 224))[-2:]
     resize = math.floor(size / (config.get("crop_pct") or 0.875))
     mode = config.get("crop_mode") or "center"
     is_same_view = height == size and (mode == "center" or (mode == "squash" and resize == size))
-    if not (is_same_view or "resize" in typed or typed.get("whole_image")):
+    if not (is_same_view or "resize" in explicit or explicit.get("whole_image")):
         raise UsageError(
             f"these weights expect timm's {mode!r} crop of {height} x {size} pixels, which is not "
-            "reproduced here; choose a square view yourself, with --image-size and --resize"
+            "reproduced here; choose a square input yourself, with --image-size and --resize"
         )
     colours = {key: list(config[key]) for key in ("mean", "std") if key in config}
     view = {"image_size": size, "resize": resize if mode == "center" else 0}
@@ -196,7 +203,7 @@ def from_torchvision(name: str, arch: str) -> Checkpoint:
     choices = models.get_model_weights(arch).__members__ if arch in TORCHVISION else {}
     if short not in choices:
         raise UsageError(
-            f"the weights {name} are no file, and for {arch} torchvision has "
+            f"the weights {name} are not a file, and for {arch} torchvision has "
             f"{', '.join(choices) or 'none'}; timm's go by timm/NAME"
         )
     entry = choices[short]
@@ -217,7 +224,7 @@ def preset_flags(entry: models.WeightsEnum) -> dict[str, Any]:
 
 
 def recognise(path: Path, arch: str) -> dict[str, Any]:
-    """The preprocessing of torchvision's weights for `arch`, if it is plain which these are."""
+    """The preprocessing of torchvision's weights for `arch`, if they can be identified."""
     entries = list(models.get_model_weights(arch)) if arch in TORCHVISION else []
     digest = hashlib.sha256(path.read_bytes()).hexdigest()  # a published name ends in its start
     for entry in entries:
@@ -231,7 +238,7 @@ def recognise(path: Path, arch: str) -> dict[str, Any]:
 
 
 class Ignored:
-    """Takes a bystander's place when a file is read, so that none of its code is called."""
+    """Replaces each of the IGNORED_TYPES when a file is read, so that their code never runs."""
 
     def __init__(self, *_: object) -> None:
         pass
@@ -244,7 +251,7 @@ def read_file(path: Path) -> dict[str, Any]:
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals([(Ignored, name) for name in BYSTANDERS]):
+        with torch.serialization.safe_globals([(Ignored, name) for name in IGNORED_TYPES]):
             return checked_load(path)
     except safetensors.SafetensorError as error:
         raise DamagedFile(f"{path} is cut short, damaged or not a checkpoint") from error

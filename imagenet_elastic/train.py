@@ -5,14 +5,14 @@
   TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --standalone --nproc-per-node 2 \\
       --max-restarts 10 train.py DIR
 
---weights bring their own preprocessing, and change the defaults to those for fine-tuning, which
-stand at the top of flags.py. torchrun needs that variable to restart its processes; without it,
-they look for their dead predecessors.
+--weights selects the preprocessing that those weights expect, and the defaults for fine-tuning,
+which are at the top of flags.py. torchrun needs the environment variable above to restart its
+processes; without it, the new processes try to connect to the old ones.
 
-The same command again resumes from the newest checkpoint. The order of the images, their
+Repeat a command to resume its run from the newest checkpoint. The order of the images, their
 augmentation and the learning rate are computed from the step, so there is no random state to
-restore. With any number of processes, each step gets the same images. On a CPU, with the same
-number and the same -b, the weights also equal an uninterrupted run's to the bit.
+restore. Each step gets the same images with any number of processes. On a CPU, with the same number
+of processes and the same -b, a resumed run ends with exactly the weights of an uninterrupted one.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # for this folder's files, and for common/
 
 import torch
 import torch.nn.functional as F
@@ -69,6 +69,7 @@ from data import (
     resize_to_tensor,
     seed_everything,
     to_input,
+    with_split,
 )
 from flags import Argv, Command, UsageError
 from images import (
@@ -162,6 +163,11 @@ def epoch_score(scorecard: Scorecard, args: Namespace) -> float:
     return scorecard.metrics["balanced_top1" if by_class else "top1"]
 
 
+def stops_early(scores: list[float], args: Namespace) -> bool:
+    """Whether to end the run before --epochs. `scores` has each finished epoch's `epoch_score`."""
+    return False
+
+
 def extra_metrics(scorecard: Scorecard) -> dict[str, Any]:
     """More numbers for result.json. `scorecard.rows` has each validation image's answer."""
     return {}
@@ -179,8 +185,9 @@ class Trainer:
     ) -> None:
         self.args = args = data.args
         self.model, self.data, self.log, self.precision = model, data, log, precision
-        self.state = state  # `state.step` is the position
+        self.state = state  # `state.step` says how far the run has come
         self.mix = batch_mixer(args, state.model["outputs"])
+        self.mixed_labels = bool(self.mix) or not data.labels_are_classes  # then top-1 is not shown
         self.meter = ScoreMeter(args.device)
         self.sigterm = threading.Event()
         self.saved_at = time.monotonic()
@@ -197,8 +204,8 @@ class Trainer:
         self.ddp_model: Any = model
         if world_size() > 1:
             self.ddp_model = DistributedDataParallel(model)
-            # DDP's first pass sums in another order than the rest. Make that a dummy pass, or a
-            # resumed run would round its first step differently.
+            # DDP's first backward pass sums in a different order than later ones. Make it a dummy
+            # pass, or a resumed run would round its first step differently.
             self.idle_pass()
         if args.compile:
             self.ddp_model = torch.compile(self.ddp_model)
@@ -240,7 +247,7 @@ class Trainer:
             return self.ddp_model(images).float()
 
     def idle_pass(self) -> None:
-        """Run a spare image at zero loss, only to take part in summing the ranks' gradients."""
+        """Run a dummy image at zero loss, so that this rank still joins the sum of gradients."""
         logits = self.forward(to_input(self.data.sample, self.args))
         self.scaler.scale(logits.sum() * 0).backward()
 
@@ -252,8 +259,11 @@ class Trainer:
             labels = batch.labels.to(images.device, non_blocking=images.is_cuda)
             yield self.mix(images, labels) if self.mix and len(images) else (images, labels)
 
+    def rate_at(self, step: int) -> float:
+        return learning_rate(self.args, step, self.data.steps_per_epoch)
+
     def set_learning_rates(self) -> None:
-        rate = learning_rate(self.args, self.state.step, self.data.steps_per_epoch)
+        rate = self.rate_at(self.state.step)
         for group, factor in zip(self.optimizer.param_groups, self.lr_factors):
             if torch.is_tensor(group["lr"]):  # a CUDA graph reads it from there
                 group["lr"].fill_(rate * factor)
@@ -261,7 +271,7 @@ class Trainer:
                 group["lr"] = rate * factor
 
     def train_epoch(self, epoch: int, steps: range) -> None:
-        """Take these steps of an epoch. Save after the last one, and whenever else that is due."""
+        """Take these steps of an epoch. Save after the last one, and whenever a save is due."""
         args, data, state, speed = self.args, self.data, self.state, self.log.throughput
         graphed = None
         if uses_graphs(args.cuda_graphs, args.device):
@@ -293,7 +303,8 @@ class Trainer:
 
     def with_progress(self, epoch: int, steps: range) -> Iterator[int]:
         def status() -> str:
-            return self.meter.scores().describe(len(self.data.classes))
+            scores, classes = self.meter.scores(), len(self.data.classes)
+            return f"loss {scores.loss:.4f}" if self.mixed_labels else scores.describe(classes)
 
         title, length = f"epoch {epoch}/{self.args.epochs}", self.data.steps_per_epoch
         done = steps.start % length
@@ -302,12 +313,15 @@ class Trainer:
     def fit(self) -> Scorecard:
         """Take the run's remaining steps, validate after each epoch, and return the last scores."""
         args, data, state = self.args, self.data, self.state
-        # A resume may have no step left, and still owe its last epoch a validation.
+        # A resumed run may have no steps left, but still need to validate its last epoch.
         last_epoch = math.ceil(max(data.last_step, state.step) / data.steps_per_epoch)
         scorecard = None
-        with cluster.noting_sigterm(self.sigterm):
+        with cluster.deferring_sigterm(self.sigterm):
             for epoch in range(state.epochs_done + 1, last_epoch + 1):
-                # The saved sums of a stopped epoch are the total, so only one rank takes them.
+                if stops_early(state.scores, args):
+                    say(f"stopped early, after epoch {state.epochs_done}")
+                    break
+                # A checkpoint from mid-epoch has the sums of all ranks, so only rank 0 takes them.
                 self.meter = ScoreMeter(args.device, state.train_sums if rank() == 0 else None)
                 end = min(epoch * data.steps_per_epoch, data.last_step)
                 self.train_epoch(epoch, range(state.step, end))
@@ -316,14 +330,17 @@ class Trainer:
         return scorecard or validate(self.model, data, args)
 
     def end_epoch(self, epoch: int, scorecard: Scorecard) -> None:
-        """Log and save an epoch, or the part of one that --max-steps left."""
+        """Log and save an epoch, even one that --max-steps cut short."""
         args, state = self.args, self.state
-        rate = learning_rate(args, state.step - 1, self.data.steps_per_epoch) * self.lr_factors[0]
-        scores = Scores.from_sums(*self.train_sums())
-        self.log.add_epoch(epoch, args.epochs, state.step, rate, scores, scorecard, bool(self.mix))
+        rate = self.rate_at(state.step - 1) * self.lr_factors[0]
+        train = Scores.from_sums(*self.train_sums())
+        self.log.add_epoch(
+            epoch, args.epochs, state.step, rate, train, scorecard, self.mixed_labels
+        )
         is_best = False
         if state.step == epoch * self.data.steps_per_epoch:
-            score = epoch_score(scorecard, args)
+            score = float(epoch_score(scorecard, args))
+            state.scores.append(score)
             is_best = score > state.best_score
             if is_best:
                 state.best_score, state.best_epoch = score, epoch
@@ -347,7 +364,7 @@ class Trainer:
         """Write a checkpoint on each node. All ranks call this together."""
         state, path = self.state, self.args.checkpoint_file
         cluster.sync_buffers(self.model)
-        self.stop_if_diverged()  # before that replaces the last good checkpoint
+        self.stop_if_diverged()  # so that it never replaces the last good checkpoint
         state.state_dict = self.model.state_dict()
         state.fingerprint = fingerprint.renew(state.fingerprint, self.model, self.args)
         state.optimizer = {"class": type(self.optimizer).__name__, **self.optimizer.state_dict()}
@@ -357,7 +374,7 @@ class Trainer:
         state.log = self.log.state()
         if cluster.local_rank() == 0:
             self.log.remove_result()
-            if is_best:  # first: after a kill between the two, the resume writes it again
+            if is_best:  # written first: if a kill comes between the two, a resume repeats both
                 checkpoint.write(state, path.with_name(checkpoint.BEST_NAME))
             checkpoint.write(state, path)
             self.log.write_metrics()
@@ -399,21 +416,21 @@ def start(command: Command) -> dict[str, Any]:
     args = command.parse()
     refuse_results(args.output)
     if (best := args.checkpoint_file.with_name(checkpoint.BEST_NAME)).exists():
-        raise UsageError(f"{best} is another run's; move it, or choose another --output")
-    parent = sources.fetch(args.weights, args, command.typed) if args.weights else None
-    args = command.for_new_run(sources.stated_flags(parent, args, command.typed))
+        raise UsageError(f"{best} belongs to another run; move it, or choose another --output")
+    parent = sources.fetch(args.weights, args, command.explicit) if args.weights else None
+    args = command.for_new_run(sources.stated_flags(parent, args, command.explicit))
 
     train_set, val_set, classes = open_datasets(args)
     model = open_model(args, len(classes))
     state = Checkpoint({}, classes, model={"arch": name_of(model), "outputs": len(classes)})
-    state.first_flags = sorted(command.typed.keys() - flags.PER_COMMAND)
+    state.first_flags = sorted(command.explicit.keys() - flags.PER_COMMAND)
     if parent:
         new_rows = weights.load_pretrained(model, parent, classes, args)
         if parent.fingerprint and not weights.own_head(model, parent.state_dict):
-            # Only as a check: it stops if this code computes something else than the parent's did.
+            # This is only a check: it stops if our model does not give the parent's outputs.
             restore_model(args, parent)
         args = command.for_fine_tuning(is_uneven(train_set), has_new_head=new_rows > 0)
-        # What the parent has trained on, this run must not score.
+        # This run must not score the images that the parent was trained on.
         state.seen_digests, state.unhashed = parent.seen_digests, parent.unhashed
     data = Data(train_set, val_set, classes, args)
     data.record_training_set(state)
@@ -422,7 +439,7 @@ def start(command: Command) -> dict[str, Any]:
 
 
 def resume(command: Command, state: Checkpoint) -> dict[str, Any]:
-    """Go on from the checkpoint, with its flags, unless the run is finished."""
+    """Continue from the checkpoint, with its flags, unless the run is finished."""
     if state.classes:
         args = command.for_resume(state.settings)
     else:  # a checkpoint of TorchElastic's example holds neither classes nor a recipe
@@ -450,7 +467,7 @@ def train(model: nn.Module, data: Data, state: Checkpoint) -> dict[str, Any]:
     """What a new run and a resume have in common."""
     args = data.args
     state.settings, state.preprocessing = flags.to_save(args), flags.preprocessing(args)
-    # The model's outputs for one drawn image, which whoever loads a checkpoint must repeat.
+    # The model's outputs for one test image. Code that loads the checkpoint must reproduce them.
     state.fingerprint = fingerprint.take(model, data, validation_transform(args))
 
     precision = choose_precision(model, args)
@@ -472,7 +489,7 @@ def evaluate(command: Command) -> dict[str, Any]:
 
     train_set, val_set, classes = open_datasets(args)
     if state.classes and isinstance(val_set, ImageFiles):  # the folder may lack some classes
-        val_set = ImageFiles(val_set.split._replace(classes=state.classes), val_set.transform)
+        val_set = with_split(val_set, val_set.split._replace(classes=state.classes))
     elif state.classes not in (None, classes):
         raise UsageError(f"{path} knows other classes than create_datasets gives")
     data = Data(train_set, val_set, state.classes or classes, args)
@@ -491,7 +508,7 @@ def evaluate(command: Command) -> dict[str, Any]:
         return finish(validate(model, data, args), data, state, log, path)
 
 
-# Helpers of those three
+# Helpers for start, resume and evaluate
 
 
 def open_datasets(args: Namespace) -> tuple[Any, Any, list[str]]:
@@ -501,15 +518,16 @@ def open_datasets(args: Namespace) -> tuple[Any, Any, list[str]]:
 
 
 def result_if_finished(command: Command, data: Data, state: Checkpoint) -> dict[str, Any] | None:
-    """The result of a run that has taken and validated its last step, which is never rewritten.
+    """The stored result, if the run has taken and validated its last step. It is never rewritten.
 
-    That result must not pass for one of other flags, code or validation images: those are refused.
+    That result would mislead if the flags, the code or the validation images differ, so then stop.
     """
     args = data.args
     validated_steps = [row["step"] for row in state.log.get("rows", [])]
-    if state.step < data.last_step or state.step not in validated_steps:
+    has_steps_left = state.step < data.last_step and not stops_early(state.scores, args)
+    if has_steps_left or state.step not in validated_steps:
         return None
-    differing = [name for name in state.first_flags if name not in command.typed]
+    differing = [name for name in state.first_flags if name not in command.explicit]
     if args.batch_size != state.settings.get("batch_size", args.batch_size):
         differing.append("batch_size")
     if differing and not args.resume:
@@ -532,7 +550,7 @@ def open_model(args: Namespace, outputs: int) -> nn.Module:
 
 
 def restore_model(args: Namespace, saved: Checkpoint) -> nn.Module:
-    """The checkpoint's model, if this code still gives the outputs that it saved."""
+    """Rebuild the checkpoint's model, and check that it still gives the saved outputs."""
 
     def load(args: Namespace) -> nn.Module:
         model = open_model(args, saved.model["outputs"])
@@ -544,7 +562,7 @@ def restore_model(args: Namespace, saved: Checkpoint) -> nn.Module:
     model = load(as_trained)
     if saved.fingerprint:
         fingerprint.check_model(saved.fingerprint, model, as_trained)
-    return model if args.image_size == as_trained.image_size else load(args)
+    return model if flags.preprocessing(args) == flags.preprocessing(as_trained) else load(args)
 
 
 def open_log(args: Namespace, precision: str, saved: dict[str, Any], writes: bool) -> Log:
@@ -570,12 +588,13 @@ def finish(
     scorecard: Scorecard, data: Data, state: Checkpoint, log: Log, path: Path
 ) -> dict[str, Any]:
     """Write predictions.csv and result.json. All ranks call this together."""
-    name, skipped = state.model["arch"], data.all_skipped()
+    args, name, skipped = data.args, state.model["arch"], data.all_skipped()
+    epochs = state.epochs_done if stops_early(state.scores, args) else args.epochs
     details = {
         **extra_metrics(scorecard),
-        "model": f"{name} from {data.args.weights}" if data.args.weights else name,
+        "model": f"{name} from {args.weights}" if args.weights else name,
         "step": state.step,
-        "total_steps": None if data.args.evaluate else data.args.epochs * data.steps_per_epoch,
+        "total_steps": None if args.evaluate else epochs * data.steps_per_epoch,
         "data_digest": state.data_digest,
         "val_digest": dataset_digest(data.val_set),
         "unscored_copies": data.unscored_copies,
@@ -604,8 +623,8 @@ def load_classifier(
         fingerprint.check_input(state.fingerprint, usual_transform)
     elif state.own_transform and not flags.preprocessing(args).keys() <= given.keys():
         raise UsageError(
-            "this run prepared its validation images in a way of its own; describe it with all of "
-            "--image-size, --resize, --interpolation, --mean and --std"
+            "this run prepared its validation images with a custom transform; describe it with "
+            "all of --image-size, --resize, --interpolation, --mean and --std"
         )
     classes = state.classes or [str(output) for output in range(state.model["outputs"])]
     return restore_model(args, state), classes, args
@@ -621,7 +640,7 @@ def training_sets(path: Path) -> list[tuple[int, float]]:
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Or else it names published weights."""
+    """Whether `path` is a run or a checkpoint of ours, as opposed to published weights."""
     return checkpoint.find(path).is_file() and path.name not in sources.HUB_FILES
 
 
@@ -629,7 +648,8 @@ def is_checkpoint(path: Path) -> bool:
 def main(argv: Argv = None) -> dict[str, Any]:
     """Train or evaluate. Return what result.json holds, with the run folder as `run_folder`."""
     command = Command(argv, __doc__)
-    args = command.parse(data=command.typed.get("dir"))  # each `parse` may add defaults, which stay
+    # Each call of `parse` may add defaults, which also apply to all later calls.
+    args = command.parse(data=command.explicit.get("dir"))
     if not args.data:
         raise UsageError("name the folder of images: train.py DIR [flags]")
     if args.split == "test" and not args.evaluate:

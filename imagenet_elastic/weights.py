@@ -17,7 +17,7 @@ from common.meters import say
 
 from checkpoint import Checkpoint
 from flags import UsageError
-from model import TORCHVISION, head_layers, torchvision_model
+from model import TORCHVISION, for_channels, head_layers, torchvision_model
 
 WRAPPERS = ("module", "_orig_mod")  # DataParallel and torch.compile add these, at any depth
 SIDE_HEADS = ("aux1.", "aux2.", "AuxLogits.")  # of GoogLeNet and Inception, and not built here
@@ -29,10 +29,13 @@ IMAGENET_CLASSES = models.ResNet18_Weights.DEFAULT.meta["categories"]
 def load_pretrained(
     model: nn.Module, found: Checkpoint, classes: list[str], args: Namespace
 ) -> int:
-    """Load --weights strictly, except for the head. Return how many of its rows are new."""
+    """Load --weights strictly, except for the head. Return how many classes are new to it.
+
+    Classes that the weights already know keep their output weights.
+    """
     weights = adapt(model, found.state_dict, args.image_size)
     if own := own_head(model, weights):
-        say(f"note: {own} is not the weights' own head, so it starts anew")
+        say(f"note: {own} differs from the head in the weights, so it starts anew")
         weights = {key: value for key, value in weights.items() if not key.startswith(f"{own}.")}
         weights |= model.get_submodule(own).state_dict(prefix=f"{own}.")
     rows = {} if own else rows_by_class(found, model, weights, classes)
@@ -54,7 +57,7 @@ def load_pretrained(
     except UsageError as error:
         raise UsageError(f"{error}\n{name_the_arch(found.state_dict)}") from error
     kept = sum(name in rows for name in classes)
-    say(f"note: the head keeps {kept} of the weights' classes, and gains {len(classes) - kept}")
+    say(f"note: the weights already know {kept} of the classes, and {len(classes) - kept} are new")
     return len(classes) - kept
 
 
@@ -64,13 +67,13 @@ def head_state(model: nn.Module) -> dict[str, Tensor]:
 
 
 def own_head(model: nn.Module, weights: Mapping[str, Tensor]) -> str | None:
-    """The block, such as `fc`, that ends in the last layer, if the weights have another there."""
+    """The name of a custom head, such as `fc`, if its layers differ from those in the weights."""
     block, _, _ = next(iter(head_layers(model))).rpartition(".")
     own = model.get_submodule(block).state_dict(prefix=f"{block}.")
     if not block or any(tensor.ndim > 2 for tensor in own.values()):  # that is more than a head
         return None
     theirs = {key: value for key, value in weights.items() if key.startswith(f"{block}.")}
-    # The number of rows aside, which follows the classes.
+    # Ignore the number of outputs, which depends on the classes.
     shapes = [{key: value.shape[1:] for key, value in each.items()} for each in (own, theirs)]
     return block if shapes[0] != shapes[1] else None
 
@@ -78,7 +81,7 @@ def own_head(model: nn.Module, weights: Mapping[str, Tensor]) -> str | None:
 def rows_by_class(
     found: Checkpoint, model: nn.Module, weights: Mapping[str, Tensor], classes: list[str]
 ) -> dict[str, int]:
-    """The row of their head that each name is known to stand for."""
+    """For each class that the weights know, by name or by number, its row in their head."""
     own = head_state(model)
     if any(key not in weights or weights[key].shape[1:] != own[key].shape[1:] for key in own):
         return {}
@@ -108,7 +111,7 @@ def load_strictly(model: nn.Module, weights: Mapping[str, Tensor], source: str) 
 
 
 def adapt(model: nn.Module, weights: Mapping[str, Tensor], image_size: int) -> dict[str, Tensor]:
-    """The weights under the model's own keys, with position embeddings for its image size."""
+    """The weights under the model's own keys, converted to its channels and its image size."""
     own = model.state_dict()
     keys = [OLD_DENSENET_KEY.sub(r"\1\2", unwrapped(key)) for key in weights]
     own_keys = {unwrapped(key): key for key in own}
@@ -122,6 +125,9 @@ def adapt(model: nn.Module, weights: Mapping[str, Tensor], image_size: int) -> d
         for key, value in zip(keys, weights.values())
         if key in own_keys or not key.startswith(SIDE_HEADS)
     }
+    for key in adapted.keys() & own.keys():
+        if adapted[key].ndim == own[key].ndim == 4 and adapted[key].shape[1] == 3:  # it takes RGB
+            adapted[key] = for_channels(adapted[key], own[key].shape[1])
     with_our_head = adapted | head_state(model)
     if all(key in own and own[key].shape == value.shape for key, value in with_our_head.items()):
         return adapted

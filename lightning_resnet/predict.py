@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 HERE = Path(__file__).resolve().parent
-sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # for this folder's files, and for common/
 
 import torch
 from torch import Tensor, nn
@@ -49,14 +49,14 @@ class Classifier(nn.Module):
         if suffix in (".onnx", ".safetensors") and checkpoint.with_suffix(".json").is_file():
             raise UsageError(f"{checkpoint} is an export; give the run's checkpoint")
         self.model, self.classes, self.args = train.load_classifier(checkpoint, device, **given)
-        if len(self.classes) < 2:
+        if len(self.classes) == 1 and train.to_probabilities(torch.zeros(1, 1)) == 1:  # a softmax
             raise UsageError("the model has one class, whose probability would always be 1")
         self.transform = train.validation_transform(self.args)
         self.eval()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.model(to_input(images, self.args))
-        logits = logits[:, : len(self.classes)].float()  # a kept head may have spare outputs
+        logits = logits[:, : len(self.classes)].float()  # a pretrained head may have more outputs
         return logits, train.to_probabilities(logits)
 
 
@@ -85,7 +85,10 @@ def read_batch(transform: Callable, paths: list[Path]) -> tuple[list[str], Any, 
 
 @torch.no_grad()
 def predict(classifier: Classifier, paths: Any, options: Namespace) -> Iterator[dict[str, Any]]:
-    """For each image that can be read: its path, its likeliest classes and their probabilities."""
+    """For each image that can be read: its path, its likeliest classes and their probabilities.
+
+    A model with a single output, as for regression, gives its `value` instead.
+    """
     workers = min(options.workers, (len(paths) - 1) // options.batch_size)  # none for one batch
     read = partial(read_batch, classifier.transform)
     batches = DataLoader(paths, options.batch_size, num_workers=workers, collate_fn=read)
@@ -105,12 +108,17 @@ def predict(classifier: Classifier, paths: Any, options: Namespace) -> Iterator[
         top = probabilities.topk(min(options.top, len(classifier.classes)))
         for path, labels, values in zip(readable, top.indices.tolist(), top.values.tolist()):
             names = [classifier.classes[label] for label in labels]
-            yield {"path": path, "classes": names, "probabilities": values}
+            if len(classifier.classes) == 1:
+                yield {"path": path, "value": values[0]}
+            else:
+                yield {"path": path, "classes": names, "probabilities": values}
 
 
 def write_row(prediction: dict[str, Any], output: TextIO, with_header: bool) -> None:
     row = {"path": spreadsheet_text(prediction["path"])}
-    for place, name in enumerate(prediction["classes"]):
+    if "value" in prediction:
+        row["value"] = prediction["value"]
+    for place, name in enumerate(prediction.get("classes", [])):
         suffix = f"_{place + 1}" if place else ""
         row[f"prediction{suffix}"] = spreadsheet_text(name)
         row[f"confidence{suffix}"] = f"{prediction['probabilities'][place]:.6f}"
@@ -121,7 +129,9 @@ def checkpoint_parser(description: str | None) -> ArgumentParser:
     """A parser of the checkpoint, and of the flags of train.py that may overrule its input."""
     formatter = argparse.RawDescriptionHelpFormatter
     parser = ArgumentParser(description=description, formatter_class=formatter, allow_abbrev=False)
-    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="or its run folder")
+    parser.add_argument(
+        "checkpoint", type=Path, metavar="CHECKPOINT", help="a checkpoint, or its run folder"
+    )
     flags.add_input_flags(parser)
     parser.set_defaults(**dict.fromkeys(flags.INPUT_FLAGS))  # None leaves it to the checkpoint
     return parser
@@ -149,7 +159,7 @@ def main(argv: Argv = None) -> None:
 
     output, count = sys.stdout, 0
     if isinstance(output, io.TextIOWrapper):
-        output.reconfigure(encoding="utf-8", newline="")  # a CSV's, whatever the system's are
+        output.reconfigure(encoding="utf-8", newline="")  # as a CSV needs, on any system
     with redirect_stdout(sys.stderr):
         paths = list_places(options.images)
         classifier = Classifier(options.checkpoint, options.device, **input_flags(options))

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.torch
 import timm
 import torch
 import torch.nn.functional as F
@@ -19,54 +18,25 @@ from torch.utils.data import Dataset, TensorDataset, random_split
 from torchvision.transforms import v2
 
 from support import assert_identical, load_script, metrics, refusal, result, weights, words
-from support.edits import documented_edits, edited_copy
-from support.elastic import CPU, LAST, predict, predictions, saved, script
+from support.edits import edited_copy
+from support.elastic import (
+    CPU,
+    EDITS,
+    LAST,
+    assert_predicts_as_it_validated,
+    predict,
+    predictions,
+    saved,
+    script,
+)
 from support.tiny_model import tiny_model
 
-EDITS = documented_edits("imagenet_elastic")
 LEARN = "--epochs 12 -b 12 --lr-schedule cosine"
 
 
-@pytest.fixture
-def train_resume_and_evaluate(train, folder):
-    """Whatever the edit, a resume is exact and --evaluate gives the run's score."""
-
-    def run(*flags, main=script.main):
-        whole = train("whole", *flags, main=main)
-        train("parts", *flags, "--max-steps 3 -j 1", main=main)
-        assert_identical(weights(train("parts", *flags, main=main) / LAST), weights(whole / LAST))
-        again = main(words(folder, CPU, "--evaluate", whole / LAST))
-        assert again["val_loss"] == pytest.approx(result(whole)["val_loss"], rel=1e-5)
-        return whole
-
-    return run
-
-
-def assert_predicts_as_it_validated(run, folder, capsys, main):
-    lines = predict(capsys, run / LAST, folder / "val", main=main)
-    validated = [float(row["confidence"]) for row in predictions(run)]
-    assert [line["probabilities"][0] for line in lines] == pytest.approx(validated, abs=1e-4)
-
-
-@pytest.fixture
-def holds_everywhere(train_resume_and_evaluate, folder, capsys):
-    """Apply an edit, and take it through a resume, --evaluate, predict.py and export.py."""
-
-    def run(title, *flags):
-        with edited_copy("imagenet_elastic", EDITS[title]) as load:
-            run = train_resume_and_evaluate(*flags, main=load())
-            assert_predicts_as_it_validated(run, folder, capsys, load("predict.py"))
-            load("export.py")(words(run / LAST, "model.safetensors"))
-        exported = safetensors.torch.load_file("model.safetensors")
-        assert_identical(exported, dict(weights(run / LAST)))
-        return run
-
-    return run
-
-
-def test_every_edit_has_a_test_here():
-    source = Path(__file__).read_text()
-    assert len(EDITS) == 11 and all(f'"{title}"' in source for title in EDITS)
+def test_every_edit_has_a_test():
+    source = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
+    assert len(EDITS) == 20 and all(f'"{title}"' in source for title in EDITS)
 
 
 def stem_and_head(_, num_classes):

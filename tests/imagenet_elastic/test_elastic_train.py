@@ -348,7 +348,7 @@ def test_changed_data_is_refused_by_name(state, cause, tiny, train, capsys):
 
 def test_a_folder_is_shared_within_a_job_and_closed_to_others(tiny, train, capsys, monkeypatch):
     locking = load_script("common/locking.py")
-    monkeypatch.setattr(locking, "PATIENCE", 0)
+    monkeypatch.setattr(locking, "LOCK_TIMEOUT", 0)
     with locking.folder_lock(Path("run"), "job"), locking.folder_lock(Path("run"), "job"):
         assert "in use by another job" in refusal(capsys, train, "run")
 

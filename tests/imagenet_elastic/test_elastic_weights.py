@@ -87,7 +87,7 @@ def test_a_head_of_unknown_classes_is_replaced_even_if_it_fits(name, tiny, train
     run = train("run", FROZEN, "--weights", name)
     assert_identical(weights(run / LAST)["4.weight"], source["4.weight"])
     assert not weights(run / LAST)["9.weight"].any()
-    assert "the head keeps 0 of the weights' classes" in capsys.readouterr().out
+    assert "already know 0 of the classes" in capsys.readouterr().out
     Path(name).unlink()  # a resume does not need the file again
     assert metrics(train("run", "--lr 0 --weights", name))[-1]["step"] == 10
 
@@ -448,7 +448,7 @@ def test_a_failed_download_gives_its_real_cause(train, monkeypatch, capsys):
         assert "Permission denied: 'cache'" in refusal(capsys, train, "run", "--weights", name)
 
 
-def test_a_model_of_transformers_is_sent_to_its_twin(train, capsys):
+def test_a_model_of_transformers_is_sent_to_timm(train, capsys):
     Path("resnet-50").mkdir()
     Path("resnet-50/config.json").write_text('{"architectures": ["ResNetForImageClassification"]}')
     safetensors.torch.save_file({"resnet.weight": torch.ones(2, 2)}, "resnet-50/model.safetensors")

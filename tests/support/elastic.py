@@ -5,12 +5,15 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
 from . import load_script, words
+from .edits import documented_edits
 
 script = load_script("imagenet_elastic/train.py")
+EDITS = documented_edits("imagenet_elastic")
 LAST = "checkpoint.pth.tar"
 CPU = "--device cpu --precision fp32 -j 0"
 
@@ -30,6 +33,12 @@ def predict(capsys, *flags, main=None):
     capsys.readouterr()
     main(words(*flags, "--device cpu --workers 0"))
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+def assert_predicts_as_it_validated(run, folder, capsys, main):
+    lines = predict(capsys, run / LAST, folder / "val", main=main)
+    validated = [float(row["confidence"]) for row in predictions(run)]
+    assert [line["probabilities"][0] for line in lines] == pytest.approx(validated, abs=1e-4)
 
 
 def probabilities(lines, classes):

@@ -89,6 +89,10 @@ def load_folder_example(
     """For the three examples that read image folders, whose predict.py wraps `load_classifier`."""
     predict = scripts.module("predict")
     wrapped = predict.Classifier(checkpoint, device, **given)
+    if len(wrapped.classes) == 1 or len(wrapped.args.mean) != 3:
+        raise ValueError(
+            f"{checkpoint} does not classify RGB images, so use its own predict.py and export.py"
+        )
 
     def transform(image: Image.Image) -> Tensor:
         return predict.to_tensor(wrapped.transform(image))

@@ -97,8 +97,10 @@ def read_export(path: Path) -> Export:
     if [name for name in shapes if name != "familiar"] != ["pixels", "logits", "probabilities"]:
         raise ValueError(
             f"{path} does not map `pixels` to `probabilities`; "
-            "name an export of imagenet_elastic, lightning_resnet or dino_linear"
+            "name an exported classifier of imagenet_elastic, lightning_resnet or dino_linear"
         )
+    if shapes["pixels"][-1] != 3:
+        raise ValueError(f"{path} does not take RGB images, so run it in onnxruntime yourself")
     if has_metadata:
         metadata = session.get_modelmeta().custom_metadata_map
         source, description = path, metadata["description"]
@@ -117,15 +119,15 @@ def read_export(path: Path) -> Export:
 
 def parse_description(text: str, source: Path) -> tuple[list[str], View]:
     try:
-        about = dict(json.loads(text))
+        fields = dict(json.loads(text))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{source} is damaged, or not from an export; export again") from error
     for key, (expected, is_valid) in KEYS.items():
-        if key not in about or not is_valid(about[key]):
+        if key not in fields or not is_valid(fields[key]):
             raise ValueError(f'{source} is damaged: its "{key}" must be {expected}')
-        if key == "format_version" and about[key] > FORMAT_VERSION:
-            raise ValueError(f"{source} has format {about[key]}, from a newer release")
-    return about["classes"], View(*(about[name] for name in View._fields))
+        if key == "format_version" and fields[key] > FORMAT_VERSION:
+            raise ValueError(f"{source} has format {fields[key]}, from a newer release")
+    return fields["classes"], View(*(fields[name] for name in View._fields))
 
 
 def open_session(content: bytes, path: Path) -> Any:
