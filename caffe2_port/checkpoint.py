@@ -15,7 +15,7 @@ from torch import GradScaler, Tensor, nn
 from torch.optim import Optimizer
 
 from common.locking import (
-    PATIENCE,
+    LOCK_TIMEOUT,
     atomic_write,
     checked_load,
     folder_lock,
@@ -273,7 +273,7 @@ def open_run(explicit: Values, locks: ExitStack) -> Run:
     if args.file_store_path:  # other jobs may keep their checkpoints there, under other names
         store.mkdir(parents=True, exist_ok=True)
         try:
-            locks.enter_context(FileLock(store / f".{stem}.lock", timeout=PATIENCE))
+            locks.enter_context(FileLock(store / f".{stem}.lock", timeout=LOCK_TIMEOUT))
         except Timeout:
             raise OSError(
                 f"{store / stem} is in use by another job; choose another --save-model-name"

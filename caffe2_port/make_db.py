@@ -26,7 +26,7 @@ from itertools import islice
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # for this folder's files, and for common/
 
 import cv2
 import lmdb
@@ -40,7 +40,7 @@ from data import opencv_memory, scale
 from databases import FORMAT_VERSION, classes_file
 from flags import SHORT_SIDE, Argv, UsageError
 from formats import Datum, write_minidb_record
-from shards import SIGTERM_STATUS, noting_sigterm
+from shards import SIGTERM_STATUS, deferring_sigterm
 
 MAX_JPEG_SIDE = 65_500  # px
 SPARE_PAGES = 1024  # for LMDB's own tree
@@ -153,7 +153,7 @@ def main(argv: Argv = None) -> None:
         splits = [list_one(args.folder)]
 
     write, lines = write_lmdb if args.db_type == "lmdb" else write_minidb, []
-    with noting_sigterm(sigterm := threading.Event()), ExitStack() as unfinished:
+    with deferring_sigterm(sigterm := threading.Event()), ExitStack() as unfinished:
         for database, split in zip(databases, splits):
             path = unfinished.enter_context(atomic_database(database))
             skipped: list[str] = []

@@ -211,7 +211,7 @@ def on_each_device(work: Callable[[int], Any], devices: int) -> Any:
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     job = mp.spawn(_spawned, (work, threads, reports), devices, join=False)
     try:
-        with noting_sigterm(sigterm := threading.Event()):
+        with deferring_sigterm(sigterm := threading.Event()):
             while not job.join(timeout=0.1):
                 if sigterm.is_set():
                     sigterm.clear()
@@ -310,8 +310,9 @@ def anyone(*votes: bool) -> list[bool]:
 
 
 def barrier() -> None:
-    """Wait for all ranks. A vote does that, and unlike dist.barrier it involves no GPU."""
-    anyone(True)
+    """Wait for all ranks. Unlike dist.barrier, summing a tensor on the CPU involves no GPU."""
+    if world_size() > 1:
+        dist.all_reduce(torch.zeros(1))
 
 
 def broadcast(value: Any) -> Any:
@@ -330,7 +331,7 @@ def sync_buffers(model: torch.nn.Module) -> None:
 
 
 @contextmanager
-def noting_sigterm(received: threading.Event) -> Iterator[None]:
+def deferring_sigterm(received: threading.Event) -> Iterator[None]:
     """Within this block SIGTERM only sets the event, so that the loop can save between steps."""
     # Only the main thread may set a signal handler.
     if threading.current_thread() is not threading.main_thread():

@@ -30,7 +30,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # for this folder's files, and for common/
 
 import torch
 import torch.nn.functional as F
@@ -216,7 +216,7 @@ class Trainer:
             return validate(self.model, data, state.classes)
         # A resumed run may have no step left, but still need to validate its last epoch.
         last_epoch = math.ceil(max(data.last_step, state.step) / data.steps_per_epoch)
-        with shards.noting_sigterm(self.sigterm), closing(self.batches):
+        with shards.deferring_sigterm(self.sigterm), closing(self.batches):
             for epoch in range(state.epochs_done + 1, last_epoch + 1):
                 end = min(epoch * data.steps_per_epoch, data.last_step)
                 self.train_epoch(epoch, range(state.step, end))

@@ -73,6 +73,8 @@ def upgrade(old: dict[str, Any], path: Path) -> dict[str, Any]:
     """Convert an older checkpoint to the current format. No other code handles older formats."""
     settings = {**old["settings"], "widths": list(old["widths"])}
     settings.pop("device_iterations", None)
+    if "hurry" in settings:
+        settings["lazy_validation"] = settings.pop("hurry")
     new: dict[str, Any] = {"train_digest": None, **old, "settings": settings, "fingerprint": None}
     if old["format_version"] <= 2:
         settings["tta"] = old["tta"]

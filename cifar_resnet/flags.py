@@ -50,8 +50,8 @@ class Recipe(NamedTuple):
     tta: bool  # also report the score with test-time augmentation
     plateau: float = 0.0  # the fraction of the steps before the learning rate starts to fall
     # Save time: validate only after the last epoch, and use test-time augmentation only on the
-    # images that the model is unsure about. Checkpoints store the setting under this name.
-    hurry: bool = False
+    # images that the model is unsure about.
+    lazy_validation: bool = False
 
 
 RECIPES = {
@@ -60,7 +60,7 @@ RECIPES = {
     "standard": Recipe([32,  96, 160],  6, 192, "muon",   0.4,  0.85, 0.2,  True,  1,  0.5, False),
     "best":     Recipe([64, 192, 256], 12, 384, "muon",   0.4,  0.85, 0.2,  True,  2,  0.5, True),
     "speedrun": Recipe([64, 192, 256],  9, 384, "muon",   0.32, 0.85, 0.2,  True,  2,  0.6, True,
-                       plateau=0.4, hurry=True),
+                       plateau=0.4, lazy_validation=True),
     "original": Recipe([],              5, 256, "sgd",    0.001, 0.9, 0.0,  False, 0,  0.0, False),
 }  # fmt: skip
 
@@ -170,7 +170,7 @@ def build_parser(description: str | None = None) -> ArgumentParser:
 
 class HelpWithDefaults(argparse.RawDescriptionHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str | None:
-        if action.default not in (None, False, argparse.SUPPRESS):
+        if action.default is not False and action.default not in (None, argparse.SUPPRESS):
             return f"{action.help} (default: %(default)s)"
         if action.dest in Recipe._fields:
             values = [f"{name} {getattr(each, action.dest)}" for name, each in RECIPES.items()]

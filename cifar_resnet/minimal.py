@@ -3,7 +3,7 @@
 python minimal.py
 python minimal.py --data-dir DIR --epochs 3
 
-Read it downwards: data, model, training loop, validation. After them come two tricks that make it
+Read it from the top: data, model, training loop, validation. Then come two tricks that make it
 fast, which a first reading can skip. minimal_parallel.py shares a loop like this between processes,
 and train.py adds what longer runs need, such as checkpoints.
 """
@@ -145,7 +145,7 @@ def mixed_precision(device: torch.device) -> torch.autocast:
 def main(argv: list[str] | None = None) -> dict[str, float]:
     parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
     flag = parser.add_argument
-    flag("--data-dir", type=Path, default="~/.torch/datasets", help="holds CIFAR-10 or receives it")
+    flag("--data-dir", type=Path, default="~/.torch/datasets", help="the folder for CIFAR-10")
     flag("--epochs", type=int, default=1, help="passes over the training set")
     flag("--batch-size", type=int, default=64, help="images per step")
     flag("--lr", type=float, default=0.1, help="peak learning rate")

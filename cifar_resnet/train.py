@@ -28,7 +28,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-sys.path[:0] = [str(HERE), str(HERE.parent)]  # for the siblings, and for common/
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # for this folder's files, and for common/
 
 import torch
 import torch.nn.functional as F
@@ -235,7 +235,8 @@ class Trainer:
         args, data, step = self.args, self.data, self.state.step
         self.stop_if_diverged()
         replicas.sync_buffers(self.model)  # all ranks take rank 0's BatchNorm statistics
-        scorecard = None if args.hurry and step < data.last_step else validate(self.model, data)
+        skips_validation = args.lazy_validation and step < data.last_step
+        scorecard = None if skips_validation else validate(self.model, data)
         rate = learning_rate(args, step - 1, data.total_steps)
         if 1 not in self.lr_factors:  # no group follows --lr, so log the first one's rate
             rate *= self.lr_factors[0]
@@ -428,7 +429,7 @@ def finish(
         "val_digest": data.val_digest,
     }
     if args.tta:
-        scores = validate(model, data, tta=True, if_unsure=args.hurry).scores
+        scores = validate(model, data, tta=True, if_unsure=args.lazy_validation).scores
         details["top1_tta"] = scores.top1
         say(f"with test-time augmentation: {scores.describe(len(data.classes))}")
     return log.finish(scorecard, args.evaluate or args.output / NAME.format(0), details)

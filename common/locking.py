@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
-PATIENCE = 6  # seconds; a killed job's loader workers hold its lock for up to five
+LOCK_TIMEOUT = 6  # seconds; a killed job's loader workers hold its lock for up to five
 RESULT_FILES = ("metrics.jsonl", "result.json", "predictions.csv")
 # How PyTorch words it on a GPU, on Linux and on Windows.
 OUT_OF_MEMORY = re.compile("out of memory|allocate memory|not enough memory", re.IGNORECASE)
@@ -28,20 +28,20 @@ CHECKSUM = re.compile(rb"sha256:[0-9a-f]{64}")
 
 
 class DamagedFile(OSError):
-    """A file that is cut short, has changed on the disk, or is no checkpoint at all."""
+    """A file that is cut short, has changed on the disk, or is not a checkpoint at all."""
 
 
 @contextmanager
 def folder_lock(folder: Path, job: str = "") -> Iterator[None]:
     """Create a run folder and keep other jobs out. The system frees a killed process's lock.
 
-    A holder with the same `job` name is another node on a shared disk, and no reason to stop.
+    If the lock's holder has the same `job` name, it is another node of this job, which is fine.
     """
     is_new = not any(folder.glob("*"))
     lock, owner = FileLock(folder / ".lock"), folder / ".job"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=PATIENCE)
+        lock.acquire(timeout=LOCK_TIMEOUT)
     except Timeout:
         if not job or owner.read_text() != job:
             raise OSError(f"{folder} is in use by another job; choose another --output") from None
@@ -102,7 +102,7 @@ def numbered_folder(runs: Path) -> Path:
 
 
 def newest_run(runs: Path, checkpoints: str) -> Path:
-    """The folder that --resume means by itself: the last one started, evaluations aside."""
+    """The folder that --resume takes without --output: the newest that is not an evaluation."""
     for number in sorted(_numbers(runs), reverse=True):
         folder = runs / str(number)
         if any(folder.glob(checkpoints)):
@@ -121,7 +121,7 @@ def _numbers(runs: Path) -> list[int]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that replaces `path` only once it is whole and on the disk."""
+    """Open a file that replaces `path` only once it is complete and on the disk."""
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")  # one per writer
     try:
         with temporary.open("wb") as file:
@@ -165,14 +165,14 @@ def on_cpu(value: Any) -> Any:
 
 
 def checked_load(path: Path) -> dict[str, Any]:
-    """The dict that torch.save wrote, if the file is whole. No code in the file is run."""
+    """The dict that torch.save wrote, if the file is intact. No code in the file is run."""
     import torch
 
     if not path.is_file():
         raise FileNotFoundError(f"there is no checkpoint file at {path}")
     with path.open("rb") as file:
         try:
-            if file.read(2) == b"PK":  # files from before PyTorch 1.6 are no zip archives
+            if file.read(2) == b"PK":  # files from before PyTorch 1.6 are not zip archives
                 _check_archive(zipfile.ZipFile(file))
             file.seek(0)
             return dict(torch.load(file, map_location="cpu", weights_only=True))

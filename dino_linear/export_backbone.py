@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-sys.path[:0] = [str(HERE), str(HERE.parent)]  # to import this folder's modules, and common/
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # for this folder's files, and for common/
 
 import torch
 

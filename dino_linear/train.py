@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-sys.path[:0] = [str(HERE), str(HERE.parent)]  # to import this folder's modules, and common/
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # for this folder's files, and for common/
 if __name__ == "__main__":
     gc.disable()  # garbage collection slows the imports by two seconds; the last lines enable it
 

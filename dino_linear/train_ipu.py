@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-sys.path[:0] = [str(HERE), str(HERE.parent)]  # to import this folder's modules, and common/
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # for this folder's files, and for common/
 
 import torch
 import torch.nn.functional as F

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 import parsing
-from model import MODELS
+from model import MIN_WIDTH, MODELS
 from parsing import UsageError, amount, as_flag, count, fraction, path, positive, whole
 from parsing import short_errors as short_errors  # for predict.py and export.py
 
@@ -356,6 +356,8 @@ def checked(args: Namespace) -> Namespace:
     """Refuse a recipe whose flags contradict each other."""
     if args.split == "test":
         raise UsageError("--split test is for --evaluate; training validates on val/")
+    if args.width < MIN_WIDTH:  # before any data is downloaded
+        raise UsageError(f"--width must be {MIN_WIDTH} or more")
     if args.lr_epoch_decay and args.lr_schedule != "step":
         raise UsageError("--lr-epoch-decay needs --lr-schedule step")
     if args.scale and not 0 < args.scale[0] <= args.scale[1]:

@@ -12,6 +12,7 @@ from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
 from parsing import UsageError
 
+MIN_WIDTH = 16  # with fewer channels, PyTorch's strided 1 x 1 convolution can crash
 # For each model: the kind of block, the blocks per stage, the convolution groups, and their width.
 MODELS = {
     "resnet18": (BasicBlock, [2, 2, 2, 2], 1, 64),
@@ -33,8 +34,8 @@ class ScaledResNet(ResNet):
     def __init__(
         self, name: str, classes: int, norm_type: str, norm_groups: int, stem: str, width: int
     ) -> None:
-        if width < 16:  # with fewer channels, PyTorch's strided 1 x 1 convolution can crash
-            raise UsageError("--width must be 16 or more")
+        if width < MIN_WIDTH:
+            raise UsageError(f"--width must be {MIN_WIDTH} or more")
         if norm_type == "group" and width % norm_groups:
             raise UsageError(f"--norm-num-groups {norm_groups} must divide the width, {width}")
         norms: dict[str, Any] = {"batch": nn.BatchNorm2d, "none": nn.Identity}

@@ -70,7 +70,8 @@ def as_flag(name: str) -> str:
 
 class HelpWithDefaults(argparse.RawDescriptionHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str | None:
-        has_default = action.default not in (None, False, [], argparse.SUPPRESS)
+        default = action.default
+        has_default = default is not False and default not in (None, [], argparse.SUPPRESS)
         return f"{action.help} (default: %(default)s)" if has_default else action.help
 
 

@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-sys.path[:0] = [str(HERE), str(HERE.parent)]  # to import this folder's modules, and common/
+sys.path[:0] = [str(HERE), str(HERE.parent)]  # for this folder's files, and for common/
 
 import pytorch_lightning as pl
 import torch
@@ -160,7 +160,7 @@ def build_parser() -> ArgumentParser:
     add("--output", type=path, help=f"the run folder; by default runs/{EXAMPLE}/<n>")
     add("--checkpoint-output-dir", type=path, help="checkpoint folder; by default the run folder")
     add("--wandb", action="store_true", help="also log to Weights & Biases")
-    add("--seed", type=whole, default=0, help="seed of the shuffling and augmentation")
+    add("--seed", type=whole, default=0, help="for the weights, the order and the augmentation")
 
     add = parser.add_argument_group("for IPUs").add_argument
     add("--replicas", type=count, default=1, help="data-parallel replicas, unless poprun sets them")
@@ -488,6 +488,7 @@ class Host(pl.Callback):
 
 def train(args: Namespace, job: Instances, host: Host) -> None:
     training, inference = ipu_options(args, training=True), ipu_options(args, training=False)
+    torch.manual_seed(args.seed)  # for the first weights
     module = IpuClassifier(args, len(host.classes))
     job.share_weights(module)
     pl.seed_everything(args.seed + job.index)  # for the augmentation and mixup

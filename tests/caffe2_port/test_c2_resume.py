@@ -211,7 +211,7 @@ def test_an_older_run_resumes_without_the_record_that_it_found_unreadable(train,
 
 def test_two_jobs_share_a_store_only_under_different_names(train, capsys, monkeypatch):
     Path("store").mkdir()
-    monkeypatch.setattr(script.checkpoint, "PATIENCE", 0)
+    monkeypatch.setattr(script.checkpoint, "LOCK_TIMEOUT", 0)
     flags = "--file_store_path store --max-steps 1"
     with FileLock("store/.resnext_model.lock"):
         assert "in use" in refusal(capsys, train, "run", flags)

@@ -290,7 +290,7 @@ def test_bad_data_gets_a_short_error(damage, cause, train, capsys):
 
 
 def test_a_busy_run_folder_is_refused(train, capsys, monkeypatch):
-    monkeypatch.setattr(load_script("common/locking.py"), "PATIENCE", 0.1)
+    monkeypatch.setattr(load_script("common/locking.py"), "LOCK_TIMEOUT", 0.1)
     with folder_lock(Path("run")):
         assert "in use by another job" in refusal(capsys, train, "run")
 

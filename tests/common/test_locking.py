@@ -24,7 +24,7 @@ with folder_lock(pathlib.Path(sys.argv[1])):
 
 
 def test_processes_exclude_each_other_and_a_killed_holder_releases(tmp_path, monkeypatch):
-    monkeypatch.setattr(locking, "PATIENCE", 0)
+    monkeypatch.setattr(locking, "LOCK_TIMEOUT", 0)
     command = [sys.executable, "-c", HOLDER, tmp_path]
     with subprocess.Popen(command, cwd=ROOT, stdin=-1, stdout=-1) as holder:
         holder.stdout.readline()
