@@ -359,9 +359,8 @@ class Batches(Dataset):
 
     def __getitem__(self, keys: list[Key]) -> Any:
         pass_number, first = keys[0]
-        seed_everything(
-            self.args.seed, pass_number or 0, first, 1
-        )  # for another library's transforms
+        # Seed the global generators, for the transforms of other libraries.
+        seed_everything(self.args.seed, pass_number or 0, first, 1)
         try:
             return default_collate([self.read(key) for key in keys])
         except UsageError as error:

@@ -182,9 +182,7 @@ class Trainer:
                 self.state.step += 1
                 speed.step(self.data.global_batch_size)
 
-                if (
-                    step % 50 == 0
-                ):  # not every step, since the check waits for the GPU and all ranks
+                if step % 50 == 0:  # not in every step, since it waits for the GPU and all ranks
                     self.stop_if_diverged()
                 if step == steps[-1]:
                     check_last_loss(loss, self.state.step)

@@ -183,9 +183,7 @@ class Trainer:
 
     def set_learning_rates(self, rate: float) -> None:
         for group, factor in zip(self.optimizer.param_groups, self.lr_factors):
-            if torch.is_tensor(
-                group["lr"]
-            ):  # a CUDA graph reads this tensor, so update it in place
+            if torch.is_tensor(group["lr"]):  # a CUDA graph reads it from there
                 group["lr"].fill_(rate * factor)
             else:
                 group["lr"] = rate * factor

@@ -97,9 +97,7 @@ class DataModule(pl.LightningDataModule):
     `saved` is the checkpoint that is being resumed or evaluated.
     """
 
-    @isolate_rng(
-        include_cuda=False
-    )  # so that a seed that you set still decides the initial weights
+    @isolate_rng(include_cuda=False)  # so that your own seed still decides the initial weights
     def __init__(self, args: Namespace, saved: dict[str, Any] | None = None) -> None:
         super().__init__()
         self.args, saved = args, saved or {}
@@ -118,9 +116,8 @@ class DataModule(pl.LightningDataModule):
         if self.validates and len(self.val_set) == 0:
             raise UsageError("there is no validation image; see --val-fraction")
         self.sample = Seeded(self.val_set if self.validates else self.train_set, 0)[0][0]
-        self.skipped = (
-            set() if args.evaluate else {*saved.get("skipped", [])}
-        )  # one message per file
+        # The error message of each file that was left out.
+        self.skipped = set() if args.evaluate else {*saved.get("skipped", [])}
         self.record = saved if args.evaluate else self.describe_training_set(saved)
         self.unscored_copies = self.leave_out_seen()
 

@@ -105,9 +105,8 @@ def raise_threshold(threshold: float, similarity: np.ndarray) -> float:
     floor, and 0.98 for handwritten digits.
     """
     while len(similarity) >= FEW_PAIRS:
-        distinct = similarity[
-            (similarity < threshold) & (similarity != 0)
-        ]  # 0: they differ in colour
+        # A similarity of 0 means that the pair differs in colour.
+        distinct = similarity[(similarity < threshold) & (similarity != 0)]
         higher = threshold_above(np.quantile(distinct, 0.9) if len(distinct) else 0)
         if higher <= threshold:
             break
