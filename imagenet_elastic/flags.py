@@ -157,12 +157,12 @@ def add_input_flags(parser: ArgumentParser) -> None:
     add("--std", type=positive, nargs=CHANNELS, default=std, help="then divides each channel")
 
 
-def per_channel(values: list[float]) -> list[float]:
+def per_channel(values: Sequence[float]) -> list[float]:
     """Fit a mean or std to CHANNELS. A grey channel, or a fourth one, gets the average."""
     average = sum(values) / len(values)
     if CHANNELS == 1:
         return [average]
-    return values[:CHANNELS] + [average] * (CHANNELS - len(values))
+    return list(values[:CHANNELS]) + [average] * (CHANNELS - len(values))
 
 
 def preprocessing(args: Namespace) -> dict[str, Any]:
