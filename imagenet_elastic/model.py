@@ -171,7 +171,7 @@ def choose_precision(model: nn.Module, args: Namespace) -> str:
         has_bf16 = args.device == "cpu" and any(map(cpu.get, ["avx512_bf16", "amx_bf16"]))
         # Depthwise convolutions do too little arithmetic to repay a CPU for the casts.
         convolutions = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
-        is_depthwise = any(layer.groups == layer.in_channels for layer in convolutions)
+        is_depthwise = any(layer.groups == layer.in_channels > 1 for layer in convolutions)
         precision = "bf16" if has_bf16 and not is_depthwise else "fp32"
     # fp16's gradients are scaled up, and must not be averaged with another rank's plain ones.
     return precision if set(gather(precision)) == {precision} else "fp32"

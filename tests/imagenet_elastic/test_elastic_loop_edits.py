@@ -1,5 +1,7 @@
 """The edits of EDITS.md that change the loop, or bring in another library."""
 
+import random
+import runpy
 from pathlib import Path
 
 import pytest
@@ -97,6 +99,15 @@ def test_albumentations(tiny, holds_everywhere, train):
     assert metrics(run)[0]["train_loss"] != metrics(train("unedited"))[0]["train_loss"]
 
 
+def test_albumentations_transforms_apply_independently():
+    with edited_copy("imagenet_elastic", EDITS["albumentations"]):
+        augment = runpy.run_path("project/augmentation.py")["with_albumentations"]
+    random.seed(0)
+    image = Image.linear_gradient("L").resize((32, 32)).convert("RGB")
+    unchanged = sum(augment(image) == image for _ in range(200))
+    assert unchanged == pytest.approx(200 / 2**3, abs=15)  # each of the three has an even chance
+
+
 def transformers_loss(name, run):
     """Each validation image's loss, by transformers' own model and preprocessing."""
     from transformers import AutoImageProcessor, AutoModelForImageClassification
@@ -126,7 +137,7 @@ def test_a_classifier_of_transformers(family, train, train_resume_and_evaluate, 
     transformers.AutoModelForImageClassification.from_config(config).save_pretrained("pretrained")
     processor.save_pretrained("pretrained")
 
-    with edited_copy("imagenet_elastic", EDITS["A classifier of transformers"]) as load:
+    with edited_copy("imagenet_elastic", EDITS["A model from the transformers library"]) as load:
         run = train_resume_and_evaluate("--weights pretrained", main=load())
         assert result(run)["val_loss"] == pytest.approx(transformers_loss("pretrained", run), 1e-4)
         Path("pretrained").rename("gone")  # the checkpoint is enough from here on
@@ -136,11 +147,24 @@ def test_a_classifier_of_transformers(family, train, train_resume_and_evaluate, 
     assert result(child)["val_loss"] == pytest.approx(result(run)["val_loss"])
 
 
+def test_preprocessing_that_is_not_reproduced_stops_the_run(train, capsys):
+    import transformers
+
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1])
+    transformers.ResNetForImageClassification(config).save_pretrained("pretrained")
+    transformers.ViTImageProcessor(do_normalize=False).save_pretrained("pretrained")
+    transformers.logging.disable_progress_bar()
+    with edited_copy("imagenet_elastic", EDITS["A model from the transformers library"]) as load:
+        message = refusal(capsys, train, "run", "--weights pretrained", main=load())
+    assert "needs other preprocessing" in message
+
+
 @pytest.mark.slow
 def test_microsoft_s_resnet_50(folder):
     name = "microsoft/resnet-50"
     needs_hub(name)
-    with edited_copy("imagenet_elastic", EDITS["A classifier of transformers"]) as load:
+    with edited_copy("imagenet_elastic", EDITS["A model from the transformers library"]) as load:
         ours = load()(words(folder, CPU, "-b 2 --max-steps 1 --output run --weights", name))
     assert ours["flags"]["image_size"] == 224 and ours["flags"]["freeze_bn"]
-    assert ours["val_loss"] == pytest.approx(transformers_loss(name, Path("run")), rel=1e-4)
+    # transformers rounds the centre crop's position down, and torchvision to the nearest pixel.
+    assert ours["val_loss"] == pytest.approx(transformers_loss(name, Path("run")), rel=2e-3)

@@ -82,6 +82,7 @@ def test_several_labels(tiny, train_resume_and_evaluate, capsys):
     last = predictions(run)[-1]
     assert (last["path"], last["label"]) == (str(paths[-1].absolute()), "red;=green;blue")
     assert float(last["'=green"]) == pytest.approx(chances[-1, 1], abs=1e-5)
+    assert "--multilabel" in refusal(capsys, cli.main, words("predict", run, paths[0]))
     assert "train_top1" not in metrics(run)[0] and "mAP" in metrics(run)[0]
 
 
@@ -122,7 +123,35 @@ def test_a_number(tiny, train, train_resume_and_evaluate, capsys):
     )
 
 
-@pytest.mark.parametrize("edit", ["Several labels for an image", "A number in place of a class"])
+@pytest.mark.parametrize("parent", ["a classifier", "another quantity"])
+def test_a_new_quantity_gets_its_own_scale(parent, tiny, train):
+    data = write_tables(["path", "year"], lambda bright: [1900 + sum(bright)])
+    with edited_copy("imagenet_elastic", EDITS["A number in place of a class"]) as load:
+        where = {} if parent == "a classifier" else {"main": load(), "data": data}
+        first = train("first", "--max-steps 1", **where)
+        for split in ("train", "val"):
+            paths = [path for path, _ in read_csv(f"data/{split}.csv")[1:]]
+            prices = [[path, number % 2 * 10] for number, path in enumerate(paths)]
+            write_csv(f"data/{split}.csv", [["path", "price"], *prices])
+        run = train("run", "--lr 0 --max-steps 1 --weights", first, main=load(), data=data)
+    assert [float(row["prediction"]) for row in predictions(run)] == [5] * 16  # the mean
+
+
+TABLE_EDITS = ["Several labels for an image", "A number in place of a class"]
+
+
+@pytest.mark.parametrize("edit", TABLE_EDITS)
+def test_tables_with_other_columns_or_too_dark_images_are_refused(edit, tiny, train, capsys):
+    data = write_tables(["path", "a"], lambda bright: bright[:1])
+    write_csv("data/val.csv", [["path", "b"], *read_csv("data/val.csv")[1:]])
+    with edited_copy("imagenet_elastic", EDITS[edit]) as load:
+        assert "the column 'a'" in refusal(capsys, train, "run", main=load(), data=data)
+        for path in data.glob("images/*"):
+            Image.fromarray(np.full((32, 32), 4000, np.uint16)).save(path)
+        assert "12-bit" in refusal(capsys, train, "run", main=load(), data=data)
+
+
+@pytest.mark.parametrize("edit", TABLE_EDITS)
 @pytest.mark.parametrize(
     ("table", "cause"),
     [
