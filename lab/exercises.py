@@ -1,4 +1,4 @@
-"""The exercises of docs/lessons.md. The number in each docstring is its lesson.
+"""The exercises of docs/lessons.md.
 
 Replace each `raise NotImplementedError` with a few lines, and grade your answer:
 
@@ -24,7 +24,7 @@ def average_over_ranks(
     send: Callable[[Tensor], None],
     receive: Callable[[], Tensor],
 ) -> Tensor:
-    """1. An all-reduce: return the gradient of the whole batch's mean loss.
+    """Lesson 1. Combine the ranks' gradients into the gradient of the whole batch's mean loss.
 
     `ranks` processes share a batch of `batch_size` images, and each of them calls this function.
     `gradient` is that of the mean loss over this rank's `shard_size` images. Shards may differ in
@@ -38,7 +38,7 @@ def average_over_ranks(
 
 
 def shard_for_step(step: int, count: int, batch_size: int, rank: int, ranks: int) -> list[int]:
-    """2. A sampler that resumes: return the indices of the images that this rank takes at `step`.
+    """Lesson 2. Return the indices of the images that this rank takes at `step`.
 
     Steps count from 0, and do not restart at a new epoch. Each epoch takes all `count` images once,
     in a new random order, in batches of `batch_size`. Unlike in minimal.py, no image is dropped, so
@@ -51,16 +51,16 @@ def shard_for_step(step: int, count: int, batch_size: int, rank: int, ranks: int
 
 
 def learning_rate(step: int, peak: float, warmup_steps: int, total_steps: int) -> float:
-    """3. A schedule: return the learning rate of step 0, 1, 2...
+    """Lesson 3. A schedule: return the learning rate of step 0, 1, 2...
 
     It rises linearly, from peak / warmup_steps at step 0 to `peak` at the warm-up's last step.
-    The next step is at `peak` too. From there, half a cosine wave falls to 0 at `total_steps`.
+    Then half a cosine wave falls from `peak` at step `warmup_steps` to 0 at step `total_steps`.
     """
     raise NotImplementedError("your code goes here")
 
 
 class Validator(pl.LightningModule):
-    """3. Lightning's hooks: log the balanced accuracy of each validation as "balanced_accuracy".
+    """Lesson 3. Log the balanced accuracy of each validation as "balanced_accuracy".
 
     That is the mean, over the classes, of the share of a class's images that the model gets right.
     It runs from 0 to 1. Leave out any class that has no validation images.
@@ -85,7 +85,7 @@ class Validator(pl.LightningModule):
 
 
 def nearest_neighbours(queries: Tensor, features: Tensor, labels: Tensor, k: int) -> Tensor:
-    """4. k-NN: return a class for each of the queries (Q, width), as a tensor (Q,).
+    """Lesson 4. k-NN: return a class for each of the queries (Q, width), as a tensor (Q,).
 
     Find the `k` of the training features (N, width) with the highest cosine similarity to a query.
     Each has one vote for its label. If classes tie, return the one with the lowest number.
@@ -96,7 +96,7 @@ def nearest_neighbours(queries: Tensor, features: Tensor, labels: Tensor, k: int
 def caffe2_step(
     weight: Tensor, gradient: Tensor, velocity: Tensor, lr: float, momentum: float
 ) -> tuple[Tensor, Tensor]:
-    """5. Caffe2's momentum: return the new weight and the new velocity, which starts at zero.
+    """Lesson 5. Take Caffe2's step: return the new weight and velocity. The velocity starts at 0.
 
     PyTorch's SGD with Nesterov momentum does this:
 

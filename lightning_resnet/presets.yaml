@@ -1,7 +1,7 @@
 # Presets for --config. The keys are flags, and the command line overrides them.
 # A YAML file of your own contains just the `flag: value` lines, with no preset name above them.
 
-# A half-width ResNet-18 that a CPU can train. README.md has its result.
+# A half-width ResNet-18 that a CPU can train. docs/benchmarks.md has its result.
 cifar10:
   data: cifar10
   model: resnet18

@@ -47,8 +47,18 @@ def first_block(page, language):
 
 def broken_links(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
-    targets = re.findall(r"\]\(([^)#]+)[^)]*\)", prose)
-    return [each for each in targets if "://" not in each and not (page.parent / each).exists()]
+    links = [each for each in re.findall(r"\]\(([^)]+)\)", prose) if "://" not in each]
+    return [link for link in links if not leads_somewhere(page, link)]
+
+
+def leads_somewhere(page, link):
+    """Whether the file exists, and has the heading that follows the #, as GitHub spells it."""
+    name, _, anchor = link.partition("#")
+    target = page.parent / name if name else page
+    if not anchor or not target.exists():
+        return target.exists()
+    headings = re.findall(r"^#+ (.+)", target.read_text(), re.M)
+    return anchor in {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -56,6 +66,30 @@ def test_links_lead_to_files_that_hold_what_they_name(page):
     assert broken_links(page) == []
     for name, target in re.findall(r"\[`(\w+)`\]\(([^)]+\.py)\)", page.read_text()):
         assert re.search(rf"(def|class) {name}\b", (page.parent / target).read_text()), name
+
+
+def test_the_front_page_quotes_the_code_and_its_sizes():
+    page = ROOT / "README.md"
+    for function in first_block(page, "python").split("\n\n\n"):
+        assert function in (ROOT / "imagenet_elastic/train.py").read_text()
+    for example in EXAMPLES:
+        row = re.search(rf"\[{example}\].*\| (\S+) \| (\S+) \|", page.read_text())
+        lines = {path.name: path.read_text().count("\n") for path in (ROOT / example).glob("*.py")}
+        shown = [int(number.replace(",", "")) for number in row.groups()]
+        assert shown == pytest.approx([lines["train.py"], sum(lines.values())], rel=0.05)
+
+
+@pytest.mark.slow
+def test_lesson_2_kills_a_run_and_resumes_it_on_more_processes(folder):
+    lesson = (ROOT / "docs/lessons.md").read_text().split("\n## ")[2]
+    first, second = re.findall(r"```sh\n(.*?)```", lesson, re.S)
+    Path("imagenet_elastic").symlink_to(ROOT / "imagenet_elastic")
+    Path("digits").symlink_to(folder)
+    job = first.splitlines()[0].replace("--epochs 4", "--epochs 50 --batch-size 6")
+    printed = shell(f"export PET_LOCAL_ADDR=127.0.0.1\n{job}\n{second}")
+    before, step = re.search(r"(.*)\nresuming runs/cut.pt at step (\d+)", printed).groups()
+    assert before.startswith(f"step {step}/200") and int(step) < 200
+    assert "step 200/200" in printed
 
 
 @pytest.mark.parametrize("example", EXAMPLES)

@@ -51,7 +51,7 @@ def test_validation_predict_and_the_exported_model_agree(example, run_of, folder
     for line in lines:
         expected = pytest.approx(by_class(line["classes"], line["probabilities"]), abs=1e-4)
         variables = run_snippet(line["path"])
-        assert by_class(variables["about"]["classes"], variables["probabilities"]) == expected
+        assert by_class(variables["details"]["classes"], variables["probabilities"]) == expected
         for model in models:
             (prediction,) = model.predict([line["path"]])
             assert by_class(prediction.classes, prediction.probabilities) == expected
