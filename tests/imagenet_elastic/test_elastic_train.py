@@ -303,7 +303,7 @@ def test_a_bare_checkpoint_file_name_works_and_keeps_its_best_model(tiny, folder
     assert "--output" in refusal(capsys, script.main, other)
     for name in ("metrics.jsonl", "result.json", "predictions.csv"):
         Path(name).unlink()
-    assert "another run's" in refusal(capsys, script.main, other)
+    assert "belongs to another run" in refusal(capsys, script.main, other)
     assert_identical(weights("mine.tar"), weights("model_best.pth.tar"))
 
 
